@@ -1,0 +1,139 @@
+//! The command line: one file for each subcommand, and what they share.
+
+mod check;
+mod log;
+mod output;
+mod replay;
+mod routes;
+mod send;
+mod trace;
+mod up;
+
+use std::{fmt, io, process::ExitCode, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+use tokio::runtime::Builder;
+
+use crate::{
+    Client, ClientError, FileError, network::Endpoint, text::describe,
+    transport::raise_descriptor_limit,
+};
+
+/// Relays messages between machines that cannot reach each other directly.
+#[derive(Parser)]
+#[command(name = "outernet", version, after_help = AFTER_HELP)]
+struct CommandLine {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "\
+Start with `outernet up`, which runs a demo network and says what to type next.
+
+Exit status: 0 done, 1 a negative answer, 2 bad usage or a bad file.
+RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the nodes of a network file, or the built-in demo
+    Up(up::Up),
+    /// Play a batch file through real nodes and print the transcript
+    Replay(replay::Replay),
+    /// Send files or standard input, and wait until the far end confirms them
+    Send(send::Send),
+    /// Show the path to a destination, or where it fails
+    Trace(trace::Trace),
+    /// Validate a network file, and find its loops and dead ends
+    Check(check::Check),
+    /// Print the routing tables of a network file
+    Routes(routes::Routes),
+}
+
+/// Runs the `outernet` command with this process's arguments.
+pub fn run_command_line() -> ExitCode {
+    let command = CommandLine::parse().command;
+    raise_descriptor_limit();
+    let outcome = match command {
+        Command::Up(up) => up.run(),
+        Command::Replay(replay) => replay.run(),
+        Command::Send(send) => block_on(Builder::new_current_thread(), send.run()),
+        Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
+        Command::Check(check) => check.run(),
+        Command::Routes(routes) => routes.run(),
+    };
+    let (status, message) = match outcome {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Reported) => return ExitCode::from(1),
+        Err(Failure::Negative(message)) => (1, message),
+        Err(Failure::BadInput(message)) => (2, message),
+    };
+    output::note(format_args!("error: {message}"));
+    ExitCode::from(status)
+}
+
+enum Failure {
+    /// A negative answer that is already printed.
+    Reported,
+    Negative(String),
+    BadInput(String),
+}
+
+impl Failure {
+    fn negative(message: impl fmt::Display) -> Self {
+        Self::Negative(message.to_string())
+    }
+}
+
+impl From<FileError> for Failure {
+    fn from(error: FileError) -> Self {
+        Self::BadInput(error.to_string())
+    }
+}
+
+fn block_on<T>(
+    mut runtime: Builder,
+    work: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
+    let runtime = runtime.enable_all().build();
+    let runtime = runtime
+        .map_err(|error| Failure::negative(format_args!("cannot start: {}", describe(&error))))?;
+    let outcome = runtime.block_on(work);
+    // A thread may be stuck on standard input or output for good.
+    runtime.shutdown_timeout(Duration::from_millis(200));
+    outcome
+}
+
+/// The node that a command talks to.
+#[derive(Args)]
+struct Entrance {
+    /// Any port of a node
+    #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA", default_value = "127.0.0.1:7100")]
+    via: Endpoint,
+    /// The longest wait for a reply, such as 30s [default: 11m]
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<humantime::Duration>,
+}
+
+impl Entrance {
+    fn client(&self) -> Client {
+        let mut client = Client::new(self.via.clone());
+        self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
+        client
+    }
+
+    /// Says what went wrong, naming the node that could not be reached.
+    fn explain(&self, error: &ClientError) -> String {
+        match error {
+            ClientError::Connection(cause) => {
+                let advice = match cause.kind() {
+                    io::ErrorKind::ConnectionRefused => {
+                        "; start one with `outernet up`, or name one with --via"
+                    }
+                    _ => "",
+                };
+                format!("no connection to a node at {}: {}{advice}", self.via, describe(cause))
+            }
+            _ => error.to_string(),
+        }
+    }
+}

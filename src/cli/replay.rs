@@ -1,0 +1,111 @@
+//! `outernet replay`: a batch file in, its transcript or a diff out.
+
+use std::{
+    io::{self, IsTerminal},
+    path::{Path, PathBuf},
+};
+
+use tokio::runtime::Builder;
+use tracing::level_filters::LevelFilter;
+
+use super::{
+    Failure, block_on,
+    log::{self, LogFormat},
+    output::{self, Progress},
+};
+use crate::{
+    Batch, ReplayError,
+    replay::{Comparison, Format, Mode, Playback, compare},
+    text::{Source, is_control, spell_out},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Replay {
+    /// A batch file [default: standard input]
+    file: Option<PathBuf>,
+    /// Compare the transcript with this file, and print a diff in its place
+    #[arg(long, value_name = "FILE")]
+    expect: Option<PathBuf>,
+    /// Use the same engine with no sockets
+    #[arg(long)]
+    offline: bool,
+    /// The file's format [default: found from its content]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+}
+
+impl Replay {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let expected = self
+            .expect
+            .as_deref()
+            .map(|path| Source::open(path, Batch::LARGEST_FILE * 4_u64))
+            .transpose()?;
+        let batch = Batch::new(read(self.file.as_deref())?, self.format)?;
+        let _log = log::start(LogFormat::Text, LevelFilter::ERROR);
+
+        let progress = Progress::new(Some(batch.size() as u64));
+        let on_progress = move |offset| progress.reached(offset as u64);
+        let mut playback = Playback::new(&on_progress);
+        let mode = if self.offline { Mode::Offline } else { Mode::Sockets };
+        // Commands go one at a time, so a second thread would only add wake-ups.
+        block_on(Builder::new_current_thread(), async {
+            batch.play(mode, &mut playback).await.map_err(|error| match error {
+                ReplayError::File(error) => error.into(),
+                error => Failure::negative(error),
+            })
+        })?;
+        let Playback { transcript, note, .. } = playback;
+        drop(on_progress);
+
+        note.into_iter().for_each(|note| output::note(format_args!("note: {note}")));
+        match expected {
+            Some(expected) => {
+                report(compare(batch.format(), &expected, &transcript), expected.name())
+            }
+            None if io::stdout().is_terminal() => output::result(spell_out(&transcript, |c| {
+                matches!(c, '\n' | '\t') || !is_control(c)
+            })),
+            None => output::result(transcript),
+        }
+    }
+}
+
+fn read(file: Option<&Path>) -> Result<Source, Failure> {
+    if let Some(path) = file.filter(|path| *path != Path::new("-")) {
+        return Ok(Source::open(path, Batch::LARGEST_FILE)?);
+    }
+    if io::stdin().is_terminal() {
+        output::note("note: reading a batch file from the keyboard; end it with Ctrl-D");
+    }
+    Ok(Source::read("standard input", io::stdin(), Batch::LARGEST_FILE)?)
+}
+
+fn report(comparison: Comparison, expected: &str) -> Result<(), Failure> {
+    match comparison {
+        Comparison::Same => {}
+        Comparison::SameButForLastMark => {
+            output::note(format_args!(
+                "note: {expected} lacks the last #-1, as the statement's sample does"
+            ));
+        }
+        Comparison::Differs(diff) => {
+            output::result(if output::takes_colour(&io::stdout()) {
+                coloured(&diff)
+            } else {
+                diff
+            })?;
+            return Err(Failure::negative(format_args!("the transcript differs from {expected}")));
+        }
+    }
+    output::result(format!("the transcript matches {expected}\n"))
+}
+
+fn coloured(diff: &str) -> String {
+    let paint = |line: &str| match line.as_bytes().first() {
+        Some(b'-') => format!("\x1b[31m{line}\x1b[0m\n"),
+        Some(b'+') => format!("\x1b[32m{line}\x1b[0m\n"),
+        _ => format!("{line}\n"),
+    };
+    diff.lines().map(paint).collect()
+}

@@ -1,0 +1,56 @@
+//! `outernet routes`: the routing tables of a network file.
+
+use std::{path::PathBuf, slice};
+
+use super::{Failure, output};
+use crate::{
+    Network,
+    network::NodeSpec,
+    routing::{Entry, Origin},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Routes {
+    /// A network file
+    file: PathBuf,
+    /// Print only this node's table
+    node: Option<String>,
+}
+
+impl Routes {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let network = Network::load(&self.file)?;
+        let nodes = match &self.node {
+            Some(name) => slice::from_ref(network.node(name)?),
+            None => &network.nodes,
+        };
+        let line_of = network.source.line_finder();
+        for (index, node) in nodes.iter().enumerate() {
+            let gap = if index == 0 { "" } else { "\n" };
+            output::result(format!("{gap}{}\n{}", node.name, table(node, &line_of)))?;
+        }
+        Ok(())
+    }
+}
+
+fn table(node: &NodeSpec, line_of: impl Fn(usize) -> usize) -> String {
+    let row = |Entry { pattern, port, origin }: &Entry| {
+        let origin = match *origin {
+            Origin::Written(offset) => format!("line {}", line_of(offset)),
+            Origin::OwnSubnet(offset) => format!("own subnet, line {}", line_of(offset)),
+            Origin::OwnName => "own name".into(),
+            Origin::Automatic => "automatic".into(),
+        };
+        [pattern.to_string(), port.to_string(), node.leads_to(*port), origin]
+    };
+    let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
+    rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));
+    // A wider cell runs over, rather than pushing every row apart.
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60)
+    };
+    let [a, b, c] = [0, 1, 2].map(width);
+    rows.iter()
+        .map(|[to, port, next, origin]| format!("  {to:a$}  {port:>b$}  {next:c$}  {origin}\n"))
+        .collect()
+}

@@ -1,0 +1,37 @@
+//! `outernet trace`: each hop to a destination, and the verdict last.
+
+use super::{Entrance, Failure, output};
+use crate::{ClientError, Hop, engine::Verdict, routing::Destination, text::quoted};
+
+#[derive(clap::Args)]
+pub(super) struct Trace {
+    #[command(flatten)]
+    entrance: Entrance,
+    /// A name, an X.400 address or an IPv4 address
+    #[arg(value_name = "DEST")]
+    destination: String,
+}
+
+impl Trace {
+    pub(super) async fn run(self) -> Result<(), Failure> {
+        let reply =
+            self.entrance.client().trace(&self.destination).await.map_err(|error| match error {
+                ClientError::Usage(message) => Failure::BadInput(message),
+                error => Failure::Negative(self.entrance.explain(&error)),
+            })?;
+        if Destination::parse(&self.destination).is_none() {
+            output::note(format_args!(
+                "note: {} is no name, X.400 address or IPv4 address",
+                quoted(&self.destination)
+            ));
+        }
+        let width = reply.path().iter().map(|hop| hop.node().len()).max().unwrap_or(0);
+        let line = |(hop, number): (&Hop, usize)| match hop.port() {
+            Some(port) => format!("{number:>2}  {:width$}  port {port}\n", hop.node()),
+            None => format!("{number:>2}  {}\n", hop.node()),
+        };
+        let hops: String = reply.path().iter().zip(1..).map(line).collect();
+        output::result(format!("{hops}{}\n", Verdict(&reply)))?;
+        if reply.code().is_accepted() { Ok(()) } else { Err(Failure::Reported) }
+    }
+}

@@ -1,0 +1,184 @@
+//! `outernet up`: runs nodes until a signal, and reloads them on SIGHUP.
+
+use std::{fmt::Write, io, path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::{
+    runtime::Builder,
+    signal::unix::{Signal, SignalKind, signal},
+    task::spawn_blocking,
+};
+use tracing::level_filters::LevelFilter;
+
+use super::{
+    Failure, block_on,
+    log::{self, LogFormat},
+};
+use crate::{
+    Daemon, FileError, Network, StartError,
+    engine::{Dialect, walk},
+    network::{AppSpec, NodeSpec, Peer, Role},
+    node::write_to_stdout,
+    protocol::Port,
+    routing::Destination,
+    text::{counted, describe},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Up {
+    /// A network file [default: the built-in demo]
+    file: Option<PathBuf>,
+    /// Run only this node; may be repeated
+    #[arg(long = "node", value_name = "NAME")]
+    nodes: Vec<String>,
+    /// How to write the log
+    #[arg(long, value_name = "FORMAT", env = "OUTERNET_LOG_FORMAT", value_enum, default_value_t)]
+    log_format: LogFormat,
+}
+
+impl Up {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let network = load(self.file.clone())?;
+        let _log = log::start(self.log_format, LevelFilter::INFO);
+        block_on(Builder::new_multi_thread(), self.serve(network))
+    }
+
+    async fn serve(&self, network: Network) -> Result<(), Failure> {
+        let mut signals = Signals::new().map_err(|error| {
+            Failure::negative(format_args!("cannot catch signals: {}", describe(&error)))
+        })?;
+        let builder =
+            self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
+        let mut daemon = builder.start().await.map_err(|error| match error {
+            StartError::File(error) => error.into(),
+            error => Failure::negative(error),
+        })?;
+        let specs = daemon.specs();
+        // On a task of its own, because standard output may be blocked.
+        tokio::spawn(write_to_stdout(banner(daemon.network(), &specs), Duration::from_secs(10)));
+        tracing::info!("listening: {}", counted(specs.len(), "node"));
+
+        while signals.next().await == Wish::Reload {
+            self.reload(&mut daemon).await;
+        }
+        tracing::info!("stopping: messages in flight may finish; a second signal stops at once");
+        tokio::select! {
+            () = daemon.shutdown() => tracing::info!("stopped"),
+            () = signals.next_stop() => tracing::info!("stopped at once"),
+        }
+        Ok(())
+    }
+
+    async fn reload(&self, daemon: &mut Daemon) {
+        let file = self.file.clone();
+        let reloaded = match spawn_blocking(|| load(file)).await {
+            Ok(Ok(network)) => daemon.reload(network).await.map_err(|error| error.to_string()),
+            Ok(Err(error)) => Err(error.to_string()),
+            Err(error) => Err(error.to_string()),
+        };
+        match reloaded {
+            Ok(()) => tracing::info!("reloaded: {}", counted(daemon.specs().len(), "node")),
+            Err(why) => tracing::error!(
+                "not reloaded, so the old network stays: {}",
+                why.replace("\n   ", ";")
+            ),
+        }
+    }
+}
+
+fn load(file: Option<PathBuf>) -> Result<Network, FileError> {
+    file.map_or_else(Network::demo, Network::load)
+}
+
+struct Signals {
+    interrupt: Signal,
+    terminate: Signal,
+    hangup: Signal,
+    _file_too_large: Signal,
+}
+
+#[derive(PartialEq, Eq)]
+enum Wish {
+    Reload,
+    Stop,
+}
+
+impl Signals {
+    fn new() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hangup: signal(SignalKind::hangup())?,
+            // Caught, a file size limit fails one write instead of ending the process.
+            _file_too_large: signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?,
+        })
+    }
+
+    async fn next(&mut self) -> Wish {
+        tokio::select! {
+            _ = self.interrupt.recv() => Wish::Stop,
+            _ = self.terminate.recv() => Wish::Stop,
+            _ = self.hangup.recv() => Wish::Reload,
+        }
+    }
+
+    async fn next_stop(&mut self) {
+        while self.next().await != Wish::Stop {}
+    }
+}
+
+/// Where each port listens, and something to try.
+fn banner(network: &Network, running: &[Arc<NodeSpec>]) -> String {
+    let width = running.iter().map(|node| node.name.as_str().len()).max().unwrap_or(0);
+    let mut text = String::new();
+    for node in running {
+        for (port, details) in &node.ports {
+            let name = if port.is_local() { node.name.as_str() } else { "" };
+            let (port, listen, role) =
+                (port.number(), details.listen.to_string(), role(node, &details.role));
+            writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}")
+                .expect("a String has room");
+        }
+    }
+    if let Some(first) = running.first() {
+        let (entrance, destination) = first_trip(network, first);
+        let netcat = first.ports[&entrance].listen.netcat().replacen("nc", "nc -N", 1);
+        text += &format!(
+            "\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n\n"
+        );
+    }
+    text
+}
+
+fn role(node: &NodeSpec, role: &Role) -> String {
+    match (role, &node.app) {
+        (Role::Application, AppSpec::Print) => "application: print".into(),
+        (Role::Application, AppSpec::Discard) => "application: discard".into(),
+        (Role::Application, AppSpec::Inbox(folder)) => {
+            format!("application: inbox {}", folder.display())
+        }
+        (Role::Application, AppSpec::Exec(program)) => {
+            format!("application: exec {}", program.name)
+        }
+        (Role::Terminal, _) => "terminal".into(),
+        (Role::Link(Peer { address, dialect, neighbour }), _) => {
+            let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };
+            match neighbour {
+                Some(far) => format!("{kind} to {}:{} at {address}", far.node, far.port),
+                None => format!("{kind} to {address}"),
+            }
+        }
+    }
+}
+
+/// A port of `node` to type into, and the farthest node that it reaches.
+fn first_trip<'a>(network: &'a Network, node: &'a NodeSpec) -> (Port, &'a str) {
+    const MOST_TRIED: usize = 64;
+    let terminal = node.ports.iter().rev().find(|(_, details)| details.role == Role::Terminal);
+    let start = network.position(node.name.as_str()).unwrap_or(0);
+    let trips = network.nodes.iter().take(MOST_TRIED).filter_map(|far| {
+        let reply = walk(network, start, Some(Destination::Name(far.name.as_str())));
+        (reply.path.last()?.port? == Port::LOCAL).then_some((reply.path.len(), far.name.as_str()))
+    });
+    let farthest = trips.max_by_key(|(hops, _)| *hops).map_or(node.name.as_str(), |(_, name)| name);
+    (terminal.map_or(Port::LOCAL, |(port, _)| *port), farthest)
+}

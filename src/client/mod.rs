@@ -1,0 +1,218 @@
+//! A connection to any port of a node, for sending messages and tracing routes.
+
+use std::{
+    fmt,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    task::Poll,
+    time::Duration,
+};
+
+use tokio::{
+    io::{AsyncRead, AsyncReadExt},
+    time::timeout,
+};
+
+use crate::{
+    engine::Verdict,
+    network::Endpoint,
+    protocol::{BODY_END, Code, DATA_LINE, QUIT_LINE, Reply, escape},
+    text::{describe, quoted},
+    transport::{Wire, connect, within},
+};
+
+const LONGEST_REPLY: usize = 1 << 20;
+const READ_SIZE: usize = 256 * 1024;
+
+/// A node takes a connection and answers `VIA` by itself, so this is ample.
+const GREETING: Duration = Duration::from_secs(10);
+
+/// Why a message was not confirmed, or a route not traced.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ClientError {
+    /// The address or the destination cannot be used. Nothing was sent.
+    #[error("{0}")]
+    Usage(String),
+    /// The node could not be reached, or was lost before the message was complete.
+    #[error("no connection to the node: {}", describe(.0))]
+    Connection(io::Error),
+    /// The message itself could not be read. No part of it is delivered.
+    #[error("cannot read the message: {}", describe(.0))]
+    Message(io::Error),
+    /// The network answered with a failure.
+    #[error("{} ({})", Verdict(.0), .0.code)]
+    Refused(Reply),
+    /// The node was lost after the whole message had gone out.
+    #[error("no reply from the node: {}", describe(.0))]
+    NoReply(io::Error),
+}
+
+impl ClientError {
+    /// Whether the message may have arrived, so that sending it again could deliver it twice.
+    pub fn may_have_arrived(&self) -> bool {
+        match self {
+            Self::Refused(reply) => reply.code == Code::Unconfirmed,
+            Self::NoReply(_) => true,
+            Self::Usage(_) | Self::Connection(_) | Self::Message(_) => false,
+        }
+    }
+}
+
+/// Talks to one node.
+///
+/// After an error or a cancelled call, the next call connects again. An unfinished message is
+/// never delivered.
+pub struct Client {
+    address: Endpoint,
+    patience: Duration,
+    /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
+    wire: Option<Wire>,
+}
+
+impl Client {
+    /// Longer than a node's default `delivery_timeout`, so that the node is the one to report.
+    const PATIENCE: Duration = Duration::from_secs(11 * 60);
+
+    /// Connects to `address`, which is `HOST:PORT` for any port of a node.
+    pub async fn connect(address: &str) -> Result<Self, ClientError> {
+        let mut client = Self::new(address.parse().map_err(ClientError::Usage)?);
+        client.wire = Some(client.take_wire().await?);
+        Ok(client)
+    }
+
+    /// A client that connects at its first call.
+    pub(crate) fn new(address: Endpoint) -> Self {
+        Self { address, patience: Self::PATIENCE, wire: None }
+    }
+
+    /// Sets the longest wait for a reply, or for the node to read. The default is 11 minutes.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.patience = timeout;
+    }
+
+    /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
+    pub async fn trace(&mut self, destination: &str) -> Result<Reply, ClientError> {
+        let (mut wire, reply) = self.open(destination).await?;
+        if self.ask(&mut wire, QUIT_LINE).await.is_ok() {
+            self.wire = Some(wire);
+        }
+        Ok(reply)
+    }
+
+    /// Streams `message` to `destination`, and waits until the far end has confirmed all of it.
+    /// The reply's path shows where it went.
+    pub async fn send(
+        &mut self,
+        destination: &str,
+        message: impl AsyncRead,
+    ) -> Result<Reply, ClientError> {
+        let (mut wire, route) = self.open(destination).await?;
+        if !route.code.is_accepted() {
+            return Err(ClientError::Refused(route));
+        }
+        self.write_body(&mut wire, pin!(message)).await?;
+        let answer = within(self.patience, "no answer", wire.reply(LONGEST_REPLY)).await;
+        match answer.map_err(ClientError::NoReply)? {
+            answer if answer.code.is_accepted() => {
+                self.wire = Some(wire);
+                Ok(route)
+            }
+            refusal => Err(ClientError::Refused(refusal)),
+        }
+    }
+
+    async fn take_wire(&mut self) -> Result<Wire, ClientError> {
+        if let Some(mut wire) = self.wire.take()
+            && wire.is_quiet()
+        {
+            return Ok(wire);
+        }
+        let greeting = async {
+            let mut wire = Wire::new(Box::new(connect(&self.address).await?));
+            let reply = self.ask(&mut wire, b"VIA:\n").await?;
+            Ok((wire, reply))
+        };
+        let greeting = within(self.patience.min(GREETING), "no answer", greeting).await;
+        match greeting.map_err(ClientError::Connection)? {
+            // A plain port does not know VIA, and works without it.
+            (wire, Reply { code: Code::Forwarded | Code::UnknownCommand, .. }) => Ok(wire),
+            (_, refusal) => Err(ClientError::Refused(refusal)),
+        }
+    }
+
+    async fn open(&mut self, destination: &str) -> Result<(Wire, Reply), ClientError> {
+        if destination.contains(['\r', '\n']) {
+            return Err(ClientError::Usage(format!(
+                "the destination {} holds a line end",
+                quoted(destination)
+            )));
+        }
+        let mut wire = self.take_wire().await?;
+        let reply = self.ask(&mut wire, format!("TO:{destination}\n").as_bytes()).await;
+        Ok((wire, reply.map_err(ClientError::Connection)?))
+    }
+
+    fn ask<'a>(
+        &self,
+        wire: &'a mut Wire,
+        line: &[u8],
+    ) -> impl Future<Output = io::Result<Reply>> + use<'a> {
+        wire.queue().extend_from_slice(line);
+        within(self.patience, "no answer", async {
+            wire.flush().await?;
+            wire.reply(LONGEST_REPLY).await
+        })
+    }
+
+    /// Stops at an early reply, so that a refused message is not sent to its end.
+    async fn write_body(
+        &mut self,
+        wire: &mut Wire,
+        mut message: Pin<&mut impl AsyncRead>,
+    ) -> Result<(), ClientError> {
+        let mut plain = Vec::with_capacity(READ_SIZE);
+        wire.queue().extend_from_slice(DATA_LINE);
+        loop {
+            plain.clear();
+            let length = tokio::select! {
+                biased;
+                early = wire.reply(LONGEST_REPLY) => return Err(interrupted(early)),
+                read = message.read_buf(&mut plain) => read.map_err(ClientError::Message)?,
+            };
+            match length {
+                0 => wire.queue().extend_from_slice(BODY_END),
+                _ => escape(&plain, wire.queue()),
+            }
+            let written = poll_fn(|cx| match wire.poll_flush(cx) {
+                Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
+                flush => match (wire.poll_reply(cx, LONGEST_REPLY), flush) {
+                    (Poll::Ready(early), _) => Poll::Ready(Err(interrupted(early))),
+                    (Poll::Pending, flush) => flush.map_err(ClientError::Connection),
+                },
+            });
+            let stalled = |_| ClientError::Connection(io::Error::other("it has stopped reading"));
+            timeout(self.patience, written).await.map_err(stalled)??;
+            if length == 0 {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn interrupted(early: io::Result<Reply>) -> ClientError {
+    match early {
+        Ok(reply) if reply.code.is_accepted() => ClientError::Connection(io::Error::other(
+            "it confirmed a message that was not complete",
+        )),
+        Ok(refusal) => ClientError::Refused(refusal),
+        Err(error) => ClientError::Connection(error),
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("address", &self.address).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,85 @@
+//! Where a `TO` goes from one node.
+
+use std::time::Duration;
+
+use crate::{
+    protocol::{Code, Name, Port, Reply},
+    routing::{Destination, Table},
+};
+
+/// All that one node knows when it routes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Router<'a> {
+    pub(crate) name: &'a Name,
+    pub(crate) table: &'a Table,
+    /// The most links that a session may cross.
+    pub(crate) hop_limit: usize,
+}
+
+/// Why a node will not route a `TO`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    NoRoute,
+    SamePort(Port),
+    PassedBefore,
+    TooManyHops,
+    /// It would go straight back, through this port, to the node that it came from.
+    StraightBack(Port, Name),
+}
+
+impl Router<'_> {
+    /// Picks the port for `destination`, which is `None` when it is malformed.
+    pub(crate) fn decide<'v>(
+        &self,
+        arrived_on: Port,
+        mut via: impl DoubleEndedIterator<Item = &'v str> + Clone,
+        destination: Option<Destination<'_>>,
+    ) -> Result<Port, Refusal> {
+        if via.clone().any(|node| node == self.name.as_str()) {
+            return Err(Refusal::PassedBefore);
+        }
+        if via.clone().count() > self.hop_limit {
+            return Err(Refusal::TooManyHops);
+        }
+        let (port, _) = destination.and_then(|to| self.table.lookup(to)).ok_or(Refusal::NoRoute)?;
+        if port != arrived_on || port.is_local() {
+            return Ok(port);
+        }
+        Err(match via.next_back().and_then(|last| Name::parse(last.as_bytes())) {
+            Some(last) => Refusal::StraightBack(port, last),
+            None => Refusal::SamePort(port),
+        })
+    }
+}
+
+impl Refusal {
+    pub(crate) fn code(&self) -> Code {
+        match self {
+            Self::NoRoute => Code::NoRoute,
+            Self::SamePort(_) => Code::SamePort,
+            Self::PassedBefore | Self::TooManyHops | Self::StraightBack(..) => Code::Loop,
+        }
+    }
+
+    /// The reply, with its path from `router`'s node on.
+    pub(crate) fn reply(&self, router: &Router<'_>) -> Reply {
+        let reply = Reply::from(self.code());
+        let (reply, port) = match self {
+            Self::NoRoute | Self::PassedBefore => (reply, None),
+            Self::TooManyHops => {
+                (reply.because(format_args!("over the limit of {} hops", router.hop_limit)), None)
+            }
+            Self::SamePort(port) => (reply, Some(*port)),
+            Self::StraightBack(port, last) => (reply.after(last, None), Some(*port)),
+        };
+        reply.after(router.name, port)
+    }
+}
+
+/// How long a node that is `hops` links from the sender waits, out of `timeout`.
+///
+/// Each hop waits less than the one before, so the node beside a fault is the one that reports
+/// it. The share never falls to a half, however long the path.
+pub(crate) fn patience(timeout: Duration, hops: usize) -> Duration {
+    timeout.mul_f64(0.5 + 4.0 / (8.0 + hops as f64))
+}

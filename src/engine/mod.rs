@@ -1,0 +1,16 @@
+//! The rules of the protocol, with no socket and no clock.
+//!
+//! The engine says what a command means and what its reply is. Moving bytes is left to its
+//! drivers: the daemon, offline replay and the route checker.
+
+mod decide;
+mod session;
+#[cfg(test)]
+mod tests;
+mod verdict;
+mod walk;
+
+pub(crate) use decide::{Router, patience};
+pub(crate) use session::{Action, Dialect, Route, Session};
+pub(crate) use verdict::Verdict;
+pub(crate) use walk::{Topology, walk};

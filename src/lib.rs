@@ -1,0 +1,30 @@
+//! Outernet relays messages between machines that cannot reach each other directly.
+//!
+//! A [`Network`] is a checked network file. A [`Daemon`] runs its nodes, a [`Client`] talks to any
+//! of their ports, and a [`Mailbox`] receives what reaches a node's port 0. A [`Batch`] replays a
+//! batch file through real nodes.
+//!
+//! ```no_run
+#![doc = include_str!("../examples/hello.rs")]
+//! ```
+
+mod cli;
+mod client;
+mod engine;
+mod network;
+mod node;
+mod protocol;
+mod replay;
+mod routing;
+#[cfg(test)]
+mod testing;
+mod text;
+mod transport;
+
+pub use cli::run_command_line;
+pub use client::{Client, ClientError};
+pub use network::Network;
+pub use node::{Daemon, DaemonBuilder, Delivery, Mailbox, StartError};
+pub use protocol::{Code, Hop, Reply};
+pub use replay::{Batch, ReplayError};
+pub use text::FileError;

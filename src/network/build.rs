@@ -1,0 +1,316 @@
+//! Checks the parts of a network file against each other, and makes the [`Network`].
+
+use std::{
+    collections::{BTreeMap, HashMap, btree_map},
+    fmt,
+    path::{self, Path},
+    str,
+    sync::Arc,
+};
+
+use toml::Spanned;
+
+use super::{
+    AppSpec, Endpoint, Neighbour, Network, NodeSpec, Peer, PortSpec, Program, Role, auto_routes,
+    endpoint::Host,
+    file::{AppFile, LinkEnd, NetworkFile, NodeFile, port_number},
+    some_of,
+};
+use crate::{
+    engine::Dialect,
+    protocol::{Name, Port},
+    routing::{Destination, Origin, Pattern, Table, short_name},
+    text::{FileError, Source, describe, printable},
+};
+
+const MOST_NODES: usize = 10_000;
+
+/// A cause, and the byte of the file that it is about.
+pub(super) struct Fault {
+    at: usize,
+    cause: String,
+}
+
+pub(super) fn fault(at: usize, cause: impl fmt::Display) -> Fault {
+    Fault { at, cause: cause.to_string() }
+}
+
+pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileError> {
+    let folder = path::absolute(folder.join(".")).map_err(|error| {
+        FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
+    })?;
+    let placed = |Fault { at, cause }| source.error(at, cause);
+    let file = parse(&source).map_err(placed)?;
+    let drafts = Drafts::new(&file).map_err(placed)?;
+    let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &folder));
+    let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
+    drafts.check_listeners(&nodes).map_err(placed)?;
+    let positions = drafts.positions;
+    if file.auto_routes.unwrap_or(true) {
+        auto_routes::add(&mut nodes, &positions).map_err(placed)?;
+    }
+    let nodes = nodes.into_iter().map(Arc::new).collect();
+    Ok(Network { nodes, limits: file.limits, source, positions })
+}
+
+fn parse(source: &Source) -> Result<NetworkFile, Fault> {
+    let text = str::from_utf8(source.bytes())
+        .map_err(|error| fault(error.valid_up_to(), "this is not UTF-8 text"))?;
+    toml::from_str(text).map_err(|error| {
+        let cause = error.message().replace("unknown field", "unknown key").replace('\n', "; ");
+        let cause = cause.replace("missing field", "missing key");
+        fault(error.span().map_or(0, |span| span.start), printable(cause.as_bytes(), 400))
+    })
+}
+
+fn at<T>(value: &Spanned<T>) -> usize {
+    value.span().start
+}
+
+/// The nodes in the order of the file, with what is known of their ports.
+struct Drafts<'a> {
+    nodes: Vec<Draft<'a>>,
+    positions: HashMap<Name, usize>,
+}
+
+struct Draft<'a> {
+    name: Name,
+    file: &'a NodeFile,
+    ports: BTreeMap<Port, PortDraft>,
+}
+
+#[derive(Default)]
+struct PortDraft {
+    at: usize,
+    terminal: bool,
+    neighbour: Option<Neighbour>,
+    listen: Option<Endpoint>,
+    peer: Option<Endpoint>,
+    plain: bool,
+}
+
+impl<'a> Drafts<'a> {
+    fn new(file: &'a NetworkFile) -> Result<Self, Fault> {
+        let mut in_order: Vec<_> = file.nodes.iter().collect();
+        in_order.sort_by_key(|(name, _)| at(name));
+        if in_order.is_empty() {
+            return Err(fault(0, "there is no node: add a table such as [nodes.RED]"));
+        }
+        if let Some((name, _)) = in_order.get(MOST_NODES) {
+            return Err(fault(at(name), format!("a file may hold at most {MOST_NODES} nodes")));
+        }
+        let mut drafts = Self { nodes: Vec::new(), positions: HashMap::new() };
+        for (name, file) in in_order {
+            let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
+            let local = PortDraft { at: at(&file.address), ..PortDraft::default() };
+            drafts.positions.insert(name.clone(), drafts.nodes.len());
+            drafts.nodes.push(Draft { name, file, ports: [(Port::LOCAL, local)].into() });
+        }
+        for link in &file.links {
+            let [one, other] = &link.get_ref()[..] else {
+                return Err(fault(at(link), "a link has two ends, as in [\"RED:2\", \"GREEN:1\"]"));
+            };
+            drafts.join(one, other.get_ref())?;
+            drafts.join(other, one.get_ref())?;
+        }
+        drafts.nodes.iter_mut().try_for_each(Draft::add_own_ports)?;
+        Ok(drafts)
+    }
+
+    fn join(&mut self, near: &Spanned<LinkEnd>, far: &LinkEnd) -> Result<(), Fault> {
+        let LinkEnd { node, port } = near.get_ref();
+        let refuse = |cause| Err(fault(at(near), cause));
+        let Some(&position) = self.positions.get(node) else {
+            return refuse(format!("this link names {node}, but there is no [nodes.{node}]"));
+        };
+        if *node == far.node {
+            return refuse(format!("this link joins {node} to itself"));
+        }
+        if port.is_local() {
+            return refuse(format!("port 0 is {node}'s own application, and cannot be linked"));
+        }
+        let btree_map::Entry::Vacant(free) = self.nodes[position].ports.entry(*port) else {
+            return refuse(format!("{node}:{port} is in two links; a port has one neighbour"));
+        };
+        let neighbour = Some(Neighbour { node: far.node.clone(), port: far.port });
+        free.insert(PortDraft { at: at(near), neighbour, ..PortDraft::default() });
+        Ok(())
+    }
+
+    fn finish(&self, draft: &Draft<'_>, folder: &Path) -> Result<NodeSpec, Fault> {
+        let mut ports = BTreeMap::new();
+        for (&port, details) in &draft.ports {
+            let address = match (&details.peer, &details.neighbour) {
+                (Some(address), _) => Some(address.clone()),
+                (None, Some(far)) => {
+                    Some(self.nodes[self.positions[&far.node]].reached_at(far.port)?)
+                }
+                (None, None) => None,
+            };
+            let role = match address {
+                Some(address) => Role::Link(Peer {
+                    address,
+                    dialect: if details.plain { Dialect::Plain } else { Dialect::WithVia },
+                    neighbour: details.neighbour.clone(),
+                }),
+                None if port.is_local() => Role::Application,
+                None => Role::Terminal,
+            };
+            ports.insert(port, PortSpec { listen: draft.listens_at(port, &role)?, role });
+        }
+        Ok(NodeSpec {
+            name: draft.name.clone(),
+            table: draft.table()?,
+            app: draft.app(folder)?,
+            ports,
+        })
+    }
+
+    /// Nodes with different hosts are on different machines, where they may share TCP ports.
+    fn check_listeners(&self, nodes: &[NodeSpec]) -> Result<(), Fault> {
+        let mut taken = HashMap::<_, Vec<(&Host, &Name, Port)>>::new();
+        for (draft, node) in self.nodes.iter().zip(nodes) {
+            let machine =
+                Some(&draft.file.address.get_ref().host).filter(|host| !host.is_loopback());
+            for (&port, PortSpec { listen, .. }) in &node.ports {
+                let rivals = taken.entry((machine, listen.port)).or_default();
+                if let Some((_, rival, its_port)) =
+                    rivals.iter().find(|(host, ..)| host.overlaps(&listen.host))
+                {
+                    let name = &node.name;
+                    let cause = format!(
+                        "port {port} of {name} and port {its_port} of {rival} would both listen on {listen}"
+                    );
+                    return Err(fault(draft.ports[&port].at, cause));
+                }
+                rivals.push((&listen.host, &node.name, port));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Draft<'_> {
+    fn add_own_ports(&mut self) -> Result<(), Fault> {
+        let name = &self.name;
+        for terminal in &self.file.terminals {
+            let port = *terminal.get_ref();
+            let draft = PortDraft { at: at(terminal), terminal: true, ..PortDraft::default() };
+            if let Some(earlier) = self.ports.insert(port, draft) {
+                let what = match earlier {
+                    PortDraft { terminal: true, .. } => "is listed twice",
+                    PortDraft { neighbour: Some(_), .. } => {
+                        "is in a link, so it cannot be a terminal"
+                    }
+                    _ => "is its own application, so it cannot be a terminal",
+                };
+                return Err(fault(at(terminal), format!("port {port} of {name} {what}")));
+            }
+        }
+        for (key, details) in &self.file.ports {
+            let port = port_number(key.get_ref()).map_err(|cause| fault(at(key), cause))?;
+            let refuse = |what| Err(fault(at(key), format!("port {port} of {name} {what}")));
+            if *key.get_ref() != port.to_string() {
+                return refuse("is written with a leading zero");
+            }
+            let draft = self.ports.entry(port).or_default();
+            if details.peer.is_some() && port.is_local() {
+                return refuse("is its own application, so it cannot have a `peer`");
+            }
+            if details.peer.is_some() && draft.terminal {
+                return refuse("is a terminal, so it cannot have a `peer`");
+            }
+            if details.plain && details.peer.is_none() && draft.neighbour.is_none() {
+                return refuse("is no link, so it cannot be `plain`; give it a `peer`");
+            }
+            draft.at = at(key);
+            (draft.listen, draft.peer) = (details.listen.clone(), details.peer.clone());
+            draft.plain = details.plain;
+        }
+        Ok(())
+    }
+
+    fn tcp_port(&self, port: Port) -> Result<u16, Fault> {
+        let base = self.file.address.get_ref().port;
+        base.checked_add(port.number()).ok_or_else(|| {
+            let (name, sum) = (&self.name, u32::from(base) + u32::from(port.number()));
+            let cause = format!(
+                "port {port} of {name} would be TCP port {base} + {port} = {sum}, past 65535; \
+                 lower the address or set ports.{port}.listen"
+            );
+            fault(at(&self.file.address), cause)
+        })
+    }
+
+    fn listens_at(&self, port: Port, role: &Role) -> Result<Endpoint, Fault> {
+        if let Some(listen) = &self.ports[&port].listen {
+            return Ok(listen.clone());
+        }
+        let own = &self.file.address.get_ref().host;
+        let host = match role {
+            Role::Link(_) => self.file.bind.as_ref().unwrap_or(own).clone(),
+            _ if own.is_loopback() => own.clone(),
+            _ => Host::LOOPBACK,
+        };
+        Ok(Endpoint { host, port: self.tcp_port(port)? })
+    }
+
+    /// Where a neighbour dials to reach `port`.
+    fn reached_at(&self, port: Port) -> Result<Endpoint, Fault> {
+        let host = self.file.address.get_ref().host.clone();
+        Ok(match &self.ports[&port].listen {
+            Some(Endpoint { host: Host::Ip(ip), port }) if ip.is_unspecified() => {
+                Endpoint { host, port: *port }
+            }
+            Some(listen) => listen.clone(),
+            None => Endpoint { host, port: self.tcp_port(port)? },
+        })
+    }
+
+    fn table(&self) -> Result<Table, Fault> {
+        let mut table = Table::default();
+        if let Some(subnet) = &self.file.subnet {
+            table.push(
+                Pattern::Ipv4(*subnet.get_ref()),
+                Port::LOCAL,
+                Origin::OwnSubnet(at(subnet)),
+            );
+        }
+        for route in &self.file.routes {
+            let (pattern, port) = (route.to.get_ref(), *route.port.get_ref());
+            if !self.ports.contains_key(&port) {
+                let (name, known) = (&self.name, some_of(self.ports.keys()));
+                let cause = format!(
+                    "the route to {pattern} uses port {port}, which {name} does not have \
+                     (it has {known}); add a link, a terminal or a peer"
+                );
+                return Err(fault(at(&route.port), cause));
+            }
+            table.push(pattern.clone(), port, Origin::Written(at(&route.to)));
+        }
+        if table.lookup(Destination::Name(self.name.as_str())).is_none() {
+            table.push(Pattern::Name(self.name.clone()), Port::LOCAL, Origin::OwnName);
+        }
+        Ok(table)
+    }
+
+    fn app(&self, folder: &Path) -> Result<AppSpec, Fault> {
+        let Some(app) = &self.file.app else { return Ok(AppSpec::Print) };
+        Ok(match app.get_ref() {
+            AppFile::Print => AppSpec::Print,
+            AppFile::Discard => AppSpec::Discard,
+            AppFile::Inbox(path) if path.as_os_str().is_empty() => {
+                return Err(fault(at(app), "`inbox` needs a folder"));
+            }
+            AppFile::Inbox(path) => AppSpec::Inbox(folder.join(path)),
+            AppFile::Exec(words) => match words.split_first() {
+                Some((name, arguments)) if !name.is_empty() => AppSpec::Exec(Program {
+                    name: name.clone(),
+                    arguments: arguments.to_vec(),
+                    folder: folder.into(),
+                }),
+                _ => return Err(fault(at(app), "`exec` needs a program")),
+            },
+        })
+    }
+}

@@ -1,0 +1,202 @@
+//! Follows every route from every node, and reports the ones that lead astray.
+
+mod probes;
+mod survey;
+
+use std::{
+    collections::HashSet,
+    fmt::{self, Write},
+};
+
+use self::survey::{Fate, Step, Survey};
+use super::Network;
+use crate::{
+    routing::{Destination, Origin},
+    text::counted,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Severity {
+    Error,
+    Warning,
+}
+
+#[derive(Debug)]
+pub(crate) struct Finding {
+    pub(crate) severity: Severity,
+    pub(crate) line: Option<usize>,
+    pub(crate) message: String,
+}
+
+pub(crate) struct Report {
+    /// Errors first, and then by line.
+    pub(crate) findings: Vec<Finding>,
+    /// The destinations that were followed.
+    pub(crate) destinations: Vec<String>,
+}
+
+pub(crate) fn check(network: &Network) -> Report {
+    let probes = probes::probes(network);
+    let mut checker = Checker {
+        network,
+        line_of: Box::new(network.source.line_finder()),
+        findings: Vec::new(),
+        reported: HashSet::new(),
+        dead_ends: Vec::new(),
+        useful: HashSet::new(),
+        too_far: None,
+    };
+    for text in &probes.destinations {
+        if let Some(destination) = Destination::parse(text) {
+            checker.follow(text, destination);
+        }
+    }
+    checker.report_dead_ends();
+    checker.report_distance();
+    checker.report_hidden_routes();
+    if !probes.complete {
+        let message = "patterns overlap in too many ways to try them all; each was tried alone";
+        checker.report(Severity::Warning, None, message.into());
+    }
+    let mut findings = checker.findings;
+    findings.sort_by_key(|finding| (finding.severity, finding.line));
+    Report { findings, destinations: probes.destinations }
+}
+
+/// One route of one node.
+type RouteId = (usize, Origin);
+
+struct Checker<'a> {
+    network: &'a Network,
+    line_of: Box<dyn Fn(usize) -> usize>,
+    findings: Vec<Finding>,
+    /// The routes of each fault, so that one example is given and not every destination.
+    reported: HashSet<Vec<RouteId>>,
+    dead_ends: Vec<(RouteId, String)>,
+    /// Written routes by which something arrives.
+    useful: HashSet<RouteId>,
+    too_far: Option<TooFar<'a>>,
+}
+
+struct TooFar<'a> {
+    pairs: usize,
+    links: usize,
+    from: usize,
+    to: &'a str,
+}
+
+impl<'a> Checker<'a> {
+    fn follow(&mut self, text: &'a str, destination: Destination<'_>) {
+        let Survey { steps, fates, loops } = Survey::new(self.network, destination);
+        for ring in loops {
+            let ring: Vec<_> = ring.iter().filter_map(|&node| Some((node, steps[node]?))).collect();
+            self.report_loop(text, &ring);
+        }
+        for (node, (step, fate)) in steps.iter().zip(fates).enumerate() {
+            let Some(Step { port, origin, next: Some(next) }) = *step else { continue };
+            match fate {
+                Fate::Arrives(links) => {
+                    if origin.offset().is_some() {
+                        self.useful.insert((node, origin));
+                    }
+                    self.note_distance(node, text, links);
+                }
+                Fate::Lost
+                    if steps[next].is_none() && self.reported.insert(vec![(node, origin)]) =>
+                {
+                    let [from, at] = [node, next].map(|node| &self.network.nodes[node].name);
+                    let message = format!(
+                        "dead end: {from} sends {text} out of port {port}, and it is unable to route at {at}"
+                    );
+                    self.dead_ends.push(((node, origin), message));
+                }
+                Fate::Lost => {}
+            }
+        }
+    }
+
+    fn report_loop(&mut self, text: &str, ring: &[(usize, Step)]) {
+        if !self.reported.insert(ring.iter().map(|(node, step)| (*node, step.origin)).collect()) {
+            return;
+        }
+        let name = |node: usize| &self.network.nodes[node].name;
+        let path: Vec<_> =
+            ring.iter().chain(ring.first()).map(|(node, _)| name(*node).as_str()).collect();
+        let mut message =
+            format!("loop: {text} is caught in circular routing, {}", path.join(" -> "));
+        for (node, Step { port, origin, .. }) in ring {
+            let (name, route) = (name(*node), self.route(*origin));
+            write!(message, "\n    {name} sends it out of port {port} by {route}")
+                .expect("a String has room");
+        }
+        let first_written = ring.iter().find_map(|(_, step)| step.origin.offset());
+        self.report(Severity::Error, first_written, message);
+    }
+
+    /// A default route always carries some destinations that nobody has, and that is no mistake.
+    fn report_dead_ends(&mut self) {
+        for (route @ (_, origin), message) in std::mem::take(&mut self.dead_ends) {
+            let (severity, rest) = match self.useful.contains(&route) {
+                true => (Severity::Warning, "; other destinations of this route do arrive"),
+                false => (Severity::Error, ""),
+            };
+            self.report(severity, origin.offset(), message + rest);
+        }
+    }
+
+    fn note_distance(&mut self, from: usize, to: &'a str, links: usize) {
+        if links > self.network.limits.hops {
+            let farthest = self.too_far.get_or_insert(TooFar { pairs: 0, links, from, to });
+            farthest.pairs += 1;
+            if links > farthest.links {
+                (farthest.links, farthest.from, farthest.to) = (links, from, to);
+            }
+        }
+    }
+
+    fn report_distance(&mut self) {
+        let Some(TooFar { pairs, links, from, to }) = self.too_far.take() else { return };
+        let (from, limit) = (&self.network.nodes[from].name, self.network.limits.hops);
+        let message = format!(
+            "too far: {to} is {links} hops from {from}, over the limit of {limit}, which stops {} \
+             with 304; raise `hops` in [limits]",
+            counted(pairs, "path")
+        );
+        self.report(Severity::Error, None, message);
+    }
+
+    fn report_hidden_routes(&mut self) {
+        for node in &self.network.nodes {
+            for entry in node.table.entries() {
+                let Some(winner) = node.table.hider_of(entry) else { continue };
+                let (name, hider) = (&node.name, self.route(winner.origin));
+                let message = format!(
+                    "hidden route: {name} never uses its route to {}, because {hider}, to {}, wins first",
+                    entry.pattern, winner.pattern
+                );
+                self.report(Severity::Warning, entry.origin.offset(), message);
+            }
+        }
+    }
+
+    fn route(&self, origin: Origin) -> String {
+        match origin {
+            Origin::Written(offset) => format!("the route on line {}", (self.line_of)(offset)),
+            Origin::OwnSubnet(offset) => format!("the subnet on line {}", (self.line_of)(offset)),
+            Origin::OwnName | Origin::Automatic => "an automatic route".into(),
+        }
+    }
+
+    fn report(&mut self, severity: Severity, offset: Option<usize>, message: String) {
+        self.findings.push(Finding { severity, line: offset.map(&self.line_of), message });
+    }
+}
+
+impl fmt::Display for Severity {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Error => "error",
+            Self::Warning => "warning",
+        })
+    }
+}

@@ -1,0 +1,85 @@
+//! Where one destination goes from every node. Each node is asked once.
+
+use std::iter;
+
+use crate::{
+    engine::Topology,
+    network::Network,
+    protocol::Port,
+    routing::{Destination, Origin},
+};
+
+/// What one node does with the destination.
+#[derive(Clone, Copy)]
+pub(super) struct Step {
+    pub(super) port: Port,
+    pub(super) origin: Origin,
+    /// `None` where it leaves the file's links: port 0, a terminal or an outside peer.
+    pub(super) next: Option<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    /// After crossing so many links.
+    Arrives(usize),
+    Lost,
+}
+
+pub(super) struct Survey {
+    /// For each node; `None` if it has no route.
+    pub(super) steps: Vec<Option<Step>>,
+    pub(super) fates: Vec<Fate>,
+    /// The nodes of each loop, in order from the first in the file.
+    pub(super) loops: Vec<Vec<usize>>,
+}
+
+impl Survey {
+    pub(super) fn new(network: &Network, destination: Destination<'_>) -> Self {
+        let step = |node| {
+            let router = network.router(node);
+            let port = router.decide(Port::LOCAL, iter::empty(), Some(destination)).ok()?;
+            let (_, origin) = router.table.lookup(destination)?;
+            let next = network.nodes[node].neighbour(port).map(|far| network.positions[&far.node]);
+            Some(Step { port, origin, next })
+        };
+        let steps: Vec<_> = (0..network.nodes.len()).map(step).collect();
+
+        let (mut fates, mut loops) = (vec![None; steps.len()], Vec::new());
+        let mut trail = Vec::new();
+        for start in 0..steps.len() {
+            let mut node = start;
+            // Nodes on the trail count as lost until its end is known, which also closes a loop.
+            let mut fate = loop {
+                if let Some(fate) = fates[node] {
+                    if let Some(entry) = trail.iter().position(|&passed| passed == node) {
+                        loops.push(from_lowest(&trail[entry..]));
+                    }
+                    break fate;
+                }
+                fates[node] = Some(Fate::Lost);
+                match steps[node] {
+                    None => break Fate::Lost,
+                    Some(Step { next: None, .. }) => break *fates[node].insert(Fate::Arrives(0)),
+                    Some(Step { next: Some(next), .. }) => {
+                        trail.push(node);
+                        node = next;
+                    }
+                }
+            };
+            while let Some(passed) = trail.pop() {
+                if let Fate::Arrives(links) = &mut fate {
+                    *links += 1;
+                }
+                fates[passed] = Some(fate);
+            }
+        }
+        Self { steps, fates: fates.into_iter().flatten().collect(), loops }
+    }
+}
+
+fn from_lowest(ring: &[usize]) -> Vec<usize> {
+    let mut ring = ring.to_vec();
+    let lowest = (0..ring.len()).min_by_key(|&index| ring[index]).unwrap_or(0);
+    ring.rotate_left(lowest);
+    ring
+}

@@ -1,0 +1,111 @@
+//! The shape of the TOML. Each value is checked alone here; `build` checks them together.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use serde::{Deserialize, Deserializer, de::Error as _};
+use toml::Spanned;
+
+use super::{Endpoint, Limits, endpoint::Host};
+use crate::{
+    protocol::{Name, Port},
+    routing::{Pattern, Subnet, short_name},
+    text::quoted,
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct NetworkFile {
+    #[serde(default)]
+    pub(super) links: Vec<Spanned<Vec<Spanned<LinkEnd>>>>,
+    pub(super) auto_routes: Option<bool>,
+    #[serde(default)]
+    pub(super) nodes: BTreeMap<Spanned<String>, NodeFile>,
+    #[serde(default)]
+    pub(super) limits: Limits,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a node's table, such as [nodes.RED]")]
+pub(super) struct NodeFile {
+    pub(super) address: Spanned<Endpoint>,
+    pub(super) bind: Option<Host>,
+    #[serde(default)]
+    pub(super) terminals: Vec<Spanned<Port>>,
+    #[serde(default)]
+    pub(super) routes: Vec<RouteFile>,
+    #[serde(default)]
+    pub(super) ports: BTreeMap<Spanned<String>, PortFile>,
+    pub(super) subnet: Option<Spanned<Subnet>>,
+    pub(super) app: Option<Spanned<AppFile>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a route, such as { to = \"GREEN\", port = 2 }")]
+pub(super) struct RouteFile {
+    pub(super) to: Spanned<Pattern>,
+    pub(super) port: Spanned<Port>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `listen`, `peer` or `plain`")]
+pub(super) struct PortFile {
+    pub(super) listen: Option<Endpoint>,
+    pub(super) peer: Option<Endpoint>,
+    #[serde(default)]
+    pub(super) plain: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum AppFile {
+    Print,
+    Discard,
+    Inbox(PathBuf),
+    Exec(Vec<String>),
+}
+
+/// `NODE:PORT`.
+pub(super) struct LinkEnd {
+    pub(super) node: Name,
+    pub(super) port: Port,
+}
+
+impl LinkEnd {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (node, port) = text
+            .split_once(':')
+            .ok_or_else(|| format!("{} is no end of a link: write NODE:PORT", quoted(text)))?;
+        Ok(Self { node: short_name(node)?, port: port_number(port)? })
+    }
+}
+
+pub(super) fn port_number(text: &str) -> Result<Port, String> {
+    Port::parse(text.as_bytes())
+        .ok_or_else(|| format!("{} is no port: ports run from 0 to {}", quoted(text), Port::MAX))
+}
+
+impl<'de> Deserialize<'de> for Port {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        let number =
+            i64::deserialize(value).map_err(|_| "a port is a number, without quotes".into());
+        number.and_then(|number| port_number(&number.to_string())).map_err(D::Error::custom)
+    }
+}
+
+macro_rules! deserialize_from_text {
+    ($($type:ty => $parse:expr),* $(,)?) => {$(
+        impl<'de> Deserialize<'de> for $type {
+            fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+                $parse(&String::deserialize(value)?).map_err(D::Error::custom)
+            }
+        }
+    )*};
+}
+
+deserialize_from_text! {
+    Endpoint => str::parse::<Self>,
+    Host => str::parse::<Self>,
+    LinkEnd => Self::parse,
+    Pattern => Self::parse,
+    Subnet => Self::parse,
+}

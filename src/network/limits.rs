@@ -1,0 +1,117 @@
+//! The `[limits]` table: its keys, their defaults and their ranges.
+
+use std::{fmt, time::Duration};
+
+use bytesize::{ByteSize, GIB, KIB, MIB};
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, Error as _, Visitor},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table of limits")]
+pub(crate) struct Limits {
+    #[serde(deserialize_with = "line")]
+    pub(crate) line: usize,
+    #[serde(deserialize_with = "size")]
+    pub(crate) message: u64,
+    #[serde(deserialize_with = "size")]
+    pub(crate) held_message: u64,
+    #[serde(deserialize_with = "size")]
+    pub(crate) held_total: u64,
+    #[serde(deserialize_with = "count")]
+    pub(crate) connections: usize,
+    #[serde(deserialize_with = "count")]
+    pub(crate) hops: usize,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) connect_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) answer_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) delivery_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) exec_timeout: Duration,
+    #[serde(deserialize_with = "count")]
+    pub(crate) exec_concurrency: usize,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) stall_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) drain_timeout: Duration,
+}
+
+impl Limits {
+    /// The longest reply to read from a peer: a path through every hop, and a reason.
+    pub(crate) fn reply_line(&self) -> usize {
+        self.line.saturating_add(self.hops.saturating_mul(24)).saturating_add(1024)
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            line: 8 * KIB as usize,
+            message: 16 * GIB,
+            held_message: 16 * MIB,
+            held_total: 32 * MIB,
+            connections: 10_000,
+            hops: 64,
+            connect_timeout: Duration::from_secs(3),
+            answer_timeout: Duration::from_secs(10),
+            delivery_timeout: Duration::from_secs(10 * 60),
+            exec_timeout: Duration::from_secs(5 * 60),
+            exec_concurrency: 16,
+            stall_timeout: Duration::from_secs(5 * 60),
+            drain_timeout: Duration::from_secs(8),
+        }
+    }
+}
+
+fn size<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
+    struct Size;
+
+    impl Visitor<'_> for Size {
+        type Value = u64;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a size, such as \"16MiB\" or a number of bytes")
+        }
+
+        fn visit_i64<E: de::Error>(self, bytes: i64) -> Result<u64, E> {
+            bytes.try_into().map_err(|_| E::invalid_value(de::Unexpected::Signed(bytes), &self))
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<u64, E> {
+            let size = text.parse::<ByteSize>().map(|size| size.as_u64());
+            size.map_err(|_| E::invalid_value(de::Unexpected::Str(text), &self))
+        }
+    }
+
+    value.deserialize_any(Size)
+}
+
+fn line<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
+    match size(value)? {
+        bytes @ 16..=MIB => Ok(bytes as usize),
+        _ => Err(D::Error::custom("`line` must be from 16 bytes to 1MiB")),
+    }
+}
+
+fn count<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
+    match i64::deserialize(value)? {
+        count @ 1..=100_000_000 => Ok(count as usize),
+        _ => Err(D::Error::custom("this limit must be from 1 to 100000000")),
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
+    const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
+    let text = String::deserialize(value).ok();
+    let duration = text.and_then(|text| humantime::parse_duration(&text).ok());
+    duration.filter(|duration| (Duration::from_millis(1)..=YEAR).contains(duration)).ok_or_else(
+        || {
+            D::Error::custom(
+                "expected a time from 1ms to a year, in quotes, such as \"3s\" or \"5m\"",
+            )
+        },
+    )
+}

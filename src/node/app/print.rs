@@ -1,0 +1,80 @@
+//! The `print` application, and the one way that a running daemon writes to standard output.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Write},
+    os::fd::AsFd,
+    time::Duration,
+};
+
+use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+
+use super::{Envelope, failed, unconfirmed};
+use crate::{
+    node::budget::Share,
+    protocol::Reply,
+    text::{counted, describe, is_control, spell_out},
+};
+
+/// Keeps messages whole, and lets a blocked output take up only one thread.
+static TURN: Mutex<()> = Mutex::const_new(());
+
+pub(in crate::node) async fn print(
+    envelope: &Envelope,
+    body: Vec<u8>,
+    share: Share,
+    wait: Duration,
+) -> Result<(), Reply> {
+    let Envelope { node, destination, path } = envelope;
+    let heading = format!(
+        "--- {node} got {} for {destination}, by way of {}\n",
+        counted(body.len(), "byte"),
+        path.as_str()
+    );
+    with_stdout(wait, move |stdout| {
+        let _held_until_written = share;
+        let shown = stdout.is_terminal().then(|| for_terminal(&body));
+        let body = shown.as_ref().map_or(&body[..], String::as_bytes);
+        let end: &[u8] = if body.is_empty() || body.ends_with(b"\n") { b"" } else { b"\n" };
+        let mut stdout = io::BufWriter::new(stdout);
+        [heading.as_bytes(), body, end].iter().try_for_each(|part| stdout.write_all(part))?;
+        stdout.flush()
+    })
+    .await
+}
+
+/// Writes `text` between messages. The error says why it could not.
+pub(crate) async fn write_to_stdout(text: String, wait: Duration) -> Result<(), Reply> {
+    with_stdout(wait, move |stdout| stdout.write_all(text.as_bytes())).await
+}
+
+async fn with_stdout(
+    wait: Duration,
+    write: impl FnOnce(&mut File) -> io::Result<()> + Send + 'static,
+) -> Result<(), Reply> {
+    const BLOCKED: &str = "standard output is blocked";
+    let deadline = tokio::time::Instant::now() + wait;
+    let turn = timeout(wait, TURN.lock()).await.map_err(|_| failed(BLOCKED))?;
+    let writing = spawn_blocking(move || {
+        let _turn = turn;
+        // `Stdout` itself would keep what it failed to write, and would hide a closed descriptor.
+        write(&mut File::from(io::stdout().as_fd().try_clone_to_owned()?))
+    });
+    let written =
+        tokio::time::timeout_at(deadline, writing).await.map_err(|_| unconfirmed(BLOCKED))?;
+    (written.unwrap_or_else(|error| Err(error.into()))).map_err(|error| {
+        failed(format_args!("cannot write to standard output: {}", describe(&error)))
+    })
+}
+
+fn for_terminal(body: &[u8]) -> String {
+    spell_out(body, |c| matches!(c, '\n' | '\t') || !is_control(c))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_terminal_is_shown_control_bytes() {
+        assert_eq!(super::for_terminal(b"a\tb\x1b[2J\r\x9b\n"), "a\tb\\u{1b}[2J\\r\\x9b\n");
+    }
+}

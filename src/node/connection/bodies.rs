@@ -1,0 +1,223 @@
+//! A body's way from the codec to the session's outlet.
+
+use std::{mem, task::Context};
+
+use bytesize::ByteSize;
+
+use super::{
+    Connection, Intent, Outcome, Outlet, SHUTTING_DOWN,
+    commands::Asker,
+    intake::{Intake, terminal_failure},
+};
+use crate::{
+    engine::Session,
+    node::{journal::Topic, terminal::Undelivered},
+    protocol::{BODY_END, Code, Command, DATA_LINE, Frame, Port, Reply, unescaped_len},
+};
+
+/// What becomes of the body that is being read.
+#[derive(Default)]
+pub(super) enum Body {
+    #[default]
+    None,
+    Relayed,
+    Collected(Box<Intake>),
+    /// For the `discard` application.
+    Counted,
+    /// Read to its end and dropped. Then comes the reply, unless that went out early.
+    Dropped(Option<Box<Reply>>),
+}
+
+impl Body {
+    /// Whether a body is being read that may yet be delivered.
+    pub(super) fn is_wanted(&self) -> bool {
+        matches!(self, Self::Relayed | Self::Collected(_) | Self::Counted)
+    }
+}
+
+impl Connection {
+    pub(super) fn outlet_is_ready(&self) -> bool {
+        !self.outdated
+            && match &self.outlet {
+                Outlet::None => false,
+                Outlet::Application | Outlet::Terminal(_) => true,
+                Outlet::Link(link) => link.is_open(),
+            }
+    }
+
+    /// Acts on a `DATA` in a session.
+    pub(super) fn start_body(&mut self) {
+        if self.intent != Intent::Serving {
+            return self.refuse_body(Reply::from(Code::Unreachable).because(SHUTTING_DOWN));
+        }
+        if self.outlet_is_ready() {
+            return self.direct_body();
+        }
+        self.close_outlet();
+        match self.session.reroute(&self.plan.router()) {
+            Ok(route) => self.open(route, Asker::Data),
+            Err(reply) => self.drop_body_after(reply),
+        }
+    }
+
+    /// Points the body at an outlet that is ready.
+    pub(super) fn direct_body(&mut self) {
+        let node = &self.seat.node;
+        self.body_size = 0;
+        self.body = match &mut self.outlet {
+            Outlet::Link(link) => {
+                link.begin_body();
+                Body::Relayed
+            }
+            Outlet::Terminal(terminal) if terminal.has_receiver() => {
+                Body::Collected(Box::new(Intake::for_terminal(terminal, node)))
+            }
+            Outlet::Terminal(_) | Outlet::None => {
+                let (port, why) = (self.session_port(), Undelivered::NoReceiver);
+                let answer =
+                    terminal_failure(self.node(), &self.plan, port, Code::Unreachable, why);
+                return self.refuse_body(answer);
+            }
+            Outlet::Application => Intake::for_app(&self.plan.app, node)
+                .map_or(Body::Counted, |intake| Body::Collected(Box::new(intake))),
+        };
+    }
+
+    /// The quick way for what a link gets unchanged: any number of `DATA` lines and bodies go out
+    /// in one piece, straight from the read buffer. It leaves every other frame where it is.
+    pub(super) fn relay_run(&mut self, cx: &mut Context<'_>, input: &mut &[u8]) {
+        let may_begin = self.intent == Intent::Serving && !self.outdated;
+        let Outlet::Link(link) = &mut self.outlet else { return };
+        if !link.is_open() || !matches!(self.body, Body::None | Body::Relayed) {
+            return;
+        }
+        let limit = self.plan.limits.message;
+        let run = *input;
+        let (mut codec, mut rest) = (self.codec, run);
+        let (mut size, mut in_body) = (self.body_size, matches!(self.body, Body::Relayed));
+        while let Some(frame) = codec.next(&mut rest) {
+            let used = input.len() - rest.len();
+            match frame {
+                Frame::Command(Command::Data) if may_begin && used == DATA_LINE.len() => {
+                    link.note_begin();
+                    (size, in_body) = (0, true);
+                }
+                Frame::Body { chunk, last } if used <= chunk.len() + BODY_END.len() => {
+                    let Some(grown) = grown_size(size, chunk, last, limit) else { break };
+                    (size, in_body) = (grown, !last);
+                    if last {
+                        link.note_end(run.len() - rest.len());
+                    }
+                }
+                _ => break,
+            }
+            (self.codec, *input) = (codec, rest);
+        }
+        self.body_size = size;
+        self.body = if in_body { Body::Relayed } else { Body::None };
+        link.send_run(cx, &run[..run.len() - input.len()]);
+    }
+
+    pub(super) fn chunk(&mut self, chunk: &[u8], last: bool) {
+        if let Err(reason) = self.take_chunk(chunk, last) {
+            self.node().journal.warn(
+                Topic::Oversize,
+                self.port,
+                format_args!("refused a body: {reason}"),
+            );
+            self.refuse_body(Reply::from(Code::OverLimit).because(reason));
+        }
+        let should_spill = matches!(&self.body, Body::Collected(intake) if intake.should_spill());
+        if !last && !should_spill {
+            return;
+        }
+        match mem::take(&mut self.body) {
+            Body::None | Body::Relayed | Body::Dropped(None) => {}
+            Body::Dropped(Some(reply)) => self.reply(*reply),
+            Body::Counted => self.confirm(Port::LOCAL, 1),
+            Body::Collected(intake) => self.send_off(*intake, last),
+        }
+    }
+
+    /// The error is a reason for 403.
+    #[inline]
+    fn take_chunk(&mut self, chunk: &[u8], last: bool) -> Result<(), String> {
+        let limits = &self.plan.limits;
+        let (key, limit) = match &self.body {
+            Body::None | Body::Dropped(_) => return Ok(()),
+            Body::Collected(intake) if intake.is_held() && limits.held_message < limits.message => {
+                ("held_message", limits.held_message)
+            }
+            _ => ("message", limits.message),
+        };
+        self.body_size = grown_size(self.body_size, chunk, last, limit)
+            .ok_or_else(|| format!("larger than the {key} limit of {}", ByteSize(limit)))?;
+        match (&mut self.body, &mut self.outlet) {
+            (Body::Relayed, Outlet::Link(link)) => link.push_chunk(chunk, last),
+            (Body::Collected(intake), _) => intake.push(chunk, limits)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn send_off(&mut self, intake: Intake, whole: bool) {
+        let (node, plan) = (self.node().clone(), self.plan.clone());
+        self.errand = Some(match self.session.route().filter(|_| whole).cloned() {
+            Some(route) => Box::pin(async move {
+                Outcome::HandedOver {
+                    port: route.port,
+                    result: intake.hand_over(&node, &plan, route).await,
+                }
+            }),
+            None => Box::pin(async move {
+                Outcome::Spilled { intake: intake.spill(&node, &plan.limits).await }
+            }),
+        });
+    }
+
+    pub(super) fn spilled(&mut self, intake: Result<Intake, Reply>) {
+        self.body = match intake {
+            Ok(intake) => Body::Collected(Box::new(intake)),
+            Err(failure) => Body::Dropped(Some(Box::new(self.session.carried(
+                &self.node().name,
+                Port::LOCAL,
+                failure,
+            )))),
+        };
+    }
+
+    pub(super) fn handed_over(&mut self, port: Port, result: Result<(), Reply>) {
+        let answer = result.err().unwrap_or_else(|| Session::confirmation(port).into());
+        self.reply(self.session.carried(&self.node().name, port, answer));
+    }
+
+    /// Answers the body early with this node's own `answer`, and delivers none of it.
+    pub(super) fn refuse_body(&mut self, answer: Reply) {
+        self.drop_body_after(self.session.carried(&self.node().name, self.session_port(), answer));
+    }
+
+    pub(super) fn drop_body_after(&mut self, reply: Reply) {
+        self.abandon_body();
+        self.body = Body::Dropped(None);
+        self.reply(reply);
+    }
+
+    pub(super) fn abandon_body(&mut self) {
+        if let (Body::Relayed, Outlet::Link(link)) = (mem::take(&mut self.body), &mut self.outlet) {
+            link.cut();
+        }
+    }
+
+    fn session_port(&self) -> Port {
+        self.session.route().map_or(Port::LOCAL, |route| route.port)
+    }
+}
+
+/// The unescaped size of a body with `chunk` added, unless that is over `limit`.
+#[inline]
+fn grown_size(size: u64, chunk: &[u8], last: bool, limit: u64) -> Option<u64> {
+    // A body that ends within the limit even with its escapes needs no counting.
+    let at_most = size + chunk.len() as u64;
+    let size = if last && at_most <= limit { at_most } else { size + unescaped_len(chunk) as u64 };
+    (size <= limit).then_some(size)
+}

@@ -1,0 +1,251 @@
+//! Runs the nodes of a network on real sockets: start, reload and shutdown.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt, io, mem,
+    sync::Arc,
+};
+
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+
+use super::{App, Mailbox, Node, Running, app::Postman, listen::supervise};
+use crate::{
+    network::{Endpoint, Network, NodeSpec},
+    protocol::Name,
+    text::{FileError, describe},
+    transport::{TcpDialler, listen},
+};
+
+/// Why nodes could not be started.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum StartError {
+    /// The network lacks something that was asked for, such as a node of that name.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// A port cannot listen on its address.
+    #[error("{node} port {port} cannot listen on {address}: {}", describe(cause))]
+    #[non_exhaustive]
+    Listen {
+        /// The node's name.
+        node: String,
+        /// The protocol port.
+        port: u16,
+        /// The TCP address.
+        address: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A node's application cannot be made ready.
+    #[error("{node}: {cause}")]
+    #[non_exhaustive]
+    Application {
+        /// The node's name.
+        node: String,
+        /// What went wrong.
+        cause: io::Error,
+    },
+}
+
+/// Chooses which nodes of a network to run, and which deliver to this program.
+#[derive(Debug)]
+#[must_use]
+pub struct DaemonBuilder {
+    network: Network,
+    only: Vec<String>,
+    mailboxes: HashMap<String, Postman>,
+}
+
+impl DaemonBuilder {
+    /// Runs `name`, and leaves the nodes that are never named to other processes.
+    pub fn node(mut self, name: &str) -> Self {
+        self.only.push(name.into());
+        self
+    }
+
+    /// Takes the messages that reach port 0 of `node`, in place of its `app`.
+    ///
+    /// They are held in memory, under the limits `held_message` and `held_total`.
+    pub fn mailbox(&mut self, node: &str) -> Mailbox {
+        let (postman, mailbox) = Postman::with_mailbox();
+        self.mailboxes.insert(node.into(), postman);
+        mailbox
+    }
+
+    /// Starts the nodes on the current tokio runtime. When this returns, every port is listening.
+    pub async fn start(self) -> Result<Daemon, StartError> {
+        let Self { network, only, mailboxes } = self;
+        for name in mailboxes.keys() {
+            network.node(name)?;
+        }
+        let network = Arc::new(network);
+        let mut daemon = Daemon {
+            network: network.clone(),
+            only,
+            mailboxes,
+            nodes: Vec::new(),
+            sockets: HashMap::new(),
+            listening: JoinSet::new(),
+            stop_listening: CancellationToken::new(),
+            draining: JoinSet::new(),
+        };
+        daemon.run(network).await?;
+        Ok(daemon)
+    }
+}
+
+type Sockets = HashMap<Endpoint, Vec<Arc<TcpListener>>>;
+
+/// Running nodes. Dropping it stops them at once; [`shutdown`](Self::shutdown) is the gentle way.
+pub struct Daemon {
+    network: Arc<Network>,
+    /// Empty for every node.
+    only: Vec<String>,
+    mailboxes: HashMap<String, Postman>,
+    nodes: Vec<Running>,
+    sockets: Sockets,
+    listening: JoinSet<()>,
+    stop_listening: CancellationToken,
+    draining: JoinSet<()>,
+}
+
+impl Daemon {
+    /// Starts every node of `network`, each with the `app` that its file gives it.
+    pub async fn start(network: Network) -> Result<Self, StartError> {
+        Self::builder(network).start().await
+    }
+
+    /// For running some of the nodes, or receiving their messages in this program.
+    pub fn builder(network: Network) -> DaemonBuilder {
+        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new() }
+    }
+
+    /// Stops accepting, lets bodies in flight finish and be answered, and returns within
+    /// `drain_timeout`.
+    pub async fn shutdown(mut self) {
+        self.pause_listening().await;
+        self.sockets.clear();
+        mem::take(&mut self.nodes).into_iter().for_each(|node| self.drain(node));
+        while self.draining.join_next().await.is_some() {}
+    }
+
+    /// Moves to another version of the network. After an error nothing has changed.
+    pub(crate) async fn reload(&mut self, network: Network) -> Result<(), StartError> {
+        self.run(Arc::new(network)).await
+    }
+
+    pub(crate) fn network(&self) -> &Arc<Network> {
+        &self.network
+    }
+
+    pub(crate) fn specs(&self) -> Vec<Arc<NodeSpec>> {
+        self.nodes.iter().map(|node| node.0.plan().spec.clone()).collect()
+    }
+
+    async fn run(&mut self, network: Arc<Network>) -> Result<(), StartError> {
+        let specs = self.chosen(&network)?;
+        // Sockets come first: if another process runs these nodes, its inboxes must not be tidied.
+        let sockets = self.bind(&specs).await?;
+        let apps = self.prepare_apps(&network, &specs).await?;
+
+        self.pause_listening().await;
+        let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
+            .into_iter()
+            .map(|node| (node.0.name.clone(), node))
+            .collect();
+        for (spec, app) in specs.into_iter().zip(apps) {
+            let limits = network.limits.clone();
+            let node = match before.remove(&spec.name) {
+                Some(node) => {
+                    node.0.replan(spec.clone(), limits, app);
+                    node
+                }
+                None => Running(Node::new(spec.clone(), limits, app, TcpDialler)),
+            };
+            let listeners = spec.ports.iter().flat_map(|(&port, details)| {
+                sockets[&details.listen].iter().map(move |socket| (port, socket.clone()))
+            });
+            let stop = self.stop_listening.clone().cancelled_owned();
+            self.listening.spawn(supervise(node.0.clone(), listeners.collect(), stop));
+            self.nodes.push(node);
+        }
+        before.into_values().for_each(|node| self.drain(node));
+        (self.network, self.sockets) = (network, sockets);
+        Ok(())
+    }
+
+    fn chosen(&self, network: &Network) -> Result<Vec<Arc<NodeSpec>>, FileError> {
+        let named = self.only.iter().map(|name| Ok(&network.node(name)?.name));
+        let named = named.collect::<Result<HashSet<_>, FileError>>()?;
+        let is_chosen = |spec: &&Arc<NodeSpec>| named.is_empty() || named.contains(&spec.name);
+        Ok(network.nodes.iter().filter(is_chosen).cloned().collect())
+    }
+
+    /// The sockets for `specs`. Those that are open already stay so, and lose no connection.
+    async fn bind(&self, specs: &[Arc<NodeSpec>]) -> Result<Sockets, StartError> {
+        let mut sockets = Sockets::new();
+        for spec in specs {
+            for (port, details) in &spec.ports {
+                let address = &details.listen;
+                let open =
+                    match self.sockets.get(address).filter(|_| !sockets.contains_key(address)) {
+                        Some(open) => Ok(open.clone()),
+                        None => {
+                            listen(address).await.map(|new| new.into_iter().map(Arc::new).collect())
+                        }
+                    };
+                let open = open.map_err(|cause| StartError::Listen {
+                    node: spec.name.to_string(),
+                    port: port.number(),
+                    address: address.to_string(),
+                    cause,
+                })?;
+                sockets.insert(address.clone(), open);
+            }
+        }
+        Ok(sockets)
+    }
+
+    async fn prepare_apps(
+        &self,
+        network: &Network,
+        specs: &[Arc<NodeSpec>],
+    ) -> Result<Vec<App>, StartError> {
+        let plans: HashMap<_, _> =
+            self.nodes.iter().map(|node| (&node.0.name, node.0.plan())).collect();
+        let mut apps = Vec::new();
+        for NodeSpec { name, app, .. } in specs.iter().map(|spec| &**spec) {
+            let before = plans.get(name).map(|plan| &plan.app);
+            let app = match self.mailboxes.get(name.as_str()) {
+                Some(postman) => Ok(App::Mailbox(postman.clone())),
+                None => App::prepare(app, name, &network.limits, before).await,
+            };
+            apps.push(
+                app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?,
+            );
+        }
+        Ok(apps)
+    }
+
+    /// New connections wait in the sockets' backlogs meanwhile.
+    async fn pause_listening(&mut self) {
+        mem::take(&mut self.stop_listening).cancel();
+        while self.listening.join_next().await.is_some() {}
+    }
+
+    fn drain(&mut self, node: Running) {
+        while self.draining.try_join_next().is_some() {}
+        self.draining.spawn(async move {
+            let node = node;
+            node.0.drain().await;
+        });
+    }
+}
+
+impl fmt::Debug for Daemon {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let nodes: Vec<_> = self.nodes.iter().map(|node| node.0.name.as_str()).collect();
+        f.debug_struct("Daemon").field("nodes", &nodes).finish_non_exhaustive()
+    }
+}

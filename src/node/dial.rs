@@ -1,0 +1,101 @@
+//! Opening a session on a link: a connection, then `VIA` and `TO`, then the peer's answer.
+
+use std::{io, sync::Arc, time::Duration};
+
+use super::{Node, journal::Topic, link::Link, plan::Plan, pool::PoolKey};
+use crate::{
+    engine::{Dialect, Route, patience},
+    network::Peer,
+    protocol::{Code, Reply},
+    text::describe,
+    transport::{Wire, within},
+};
+
+/// Offers `route` to `peer`, and gives the answer, with the link if it was accepted.
+///
+/// `reuse` is a plain link's connection, on which a new `TO` follows the last session.
+pub(super) async fn open(
+    node: &Arc<Node>,
+    plan: &Plan,
+    peer: &Peer,
+    route: &Route,
+    reuse: Option<Wire>,
+) -> (Reply, Option<Box<Link>>) {
+    let key = PoolKey { port: route.port, plan_version: plan.version };
+    let wait = patience(plan.limits.answer_timeout, route.via.hops());
+    let offer = Offer { node, plan, peer, route, key, wait };
+    match within(wait, "no answer", offer.make(reuse)).await {
+        Ok((answer, wire)) if answer.code.is_accepted() => {
+            (answer, Some(Box::new(Link::new(wire, key, peer.dialect, route.via.hops()))))
+        }
+        Ok((refusal, wire)) => {
+            node.pool.put(key, wire);
+            (refusal, None)
+        }
+        Err(error) => {
+            let reason = describe(&error);
+            node.journal.warn(
+                Topic::Dial,
+                route.port,
+                format_args!("cannot reach {}: {reason}", peer.address),
+            );
+            (Reply::from(Code::Unreachable).because(reason), None)
+        }
+    }
+}
+
+struct Offer<'a> {
+    node: &'a Arc<Node>,
+    plan: &'a Plan,
+    peer: &'a Peer,
+    route: &'a Route,
+    key: PoolKey,
+    wait: Duration,
+}
+
+impl Offer<'_> {
+    async fn make(&self, reuse: Option<Wire>) -> io::Result<(Reply, Wire)> {
+        let Self { node, plan, peer, route, .. } = self;
+        if let Some(mut wire) = reuse.or_else(|| node.pool.take(self.key)) {
+            // A peer answers VIA at once, so silence means that it has gone or moved.
+            let sign_of_life = plan.limits.connect_timeout.min(self.wait / 2);
+            match self.exchange(&mut wire, sign_of_life).await {
+                Ok(answer) => return Ok((answer, wire)),
+                Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(error),
+                Err(_) => node.pool.forget(route.port),
+            }
+        }
+        let dialling = node.dialler.dial(route.port, &peer.address);
+        let stream = within(plan.limits.connect_timeout, "no connection", dialling).await?;
+        let mut wire = Wire::new(stream);
+        Ok((self.exchange(&mut wire, self.wait).await?, wire))
+    }
+
+    async fn exchange(&self, wire: &mut Wire, sign_of_life: Duration) -> io::Result<Reply> {
+        let Route { destination, via, .. } = self.route;
+        if self.peer.dialect == Dialect::Plain {
+            wire.queue().extend_from_slice(format!("TO:{destination}\n").as_bytes());
+            return wire.flush().await.map(|()| Code::Forwarded.into());
+        }
+        let via = via.through(&self.node.name);
+        wire.queue()
+            .extend_from_slice(format!("VIA:{}\nTO:{destination}\n", via.as_str()).as_bytes());
+        wire.flush().await?;
+
+        let limit = self.plan.limits.reply_line();
+        match within(sign_of_life, "no answer", wire.reply(limit)).await?.code {
+            Code::Forwarded | Code::UnknownCommand => {}
+            Code::OverLimit => return Err(io::Error::other("the peer is over a limit")),
+            code => return Err(out_of_place(code, "VIA")),
+        }
+        let answer = wire.reply(limit).await?;
+        match answer.code {
+            Code::SessionEnded => Err(out_of_place(answer.code, "TO")),
+            _ => Ok(answer),
+        }
+    }
+}
+
+fn out_of_place(code: Code, command: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the peer answered {command} with {code}"))
+}

@@ -1,0 +1,80 @@
+//! Warnings about traffic, at a rate that no client can drive up.
+
+use std::{collections::HashMap, fmt, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::protocol::{Name, Port};
+
+const LINES_IN_A_WINDOW: u32 = 5;
+const WINDOW: Duration = Duration::from_secs(10);
+
+/// Each topic has its own allowance, so a flood of one kind hides no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Topic {
+    Accept,
+    Application,
+    Crowded,
+    Dial,
+    FullStop,
+    Link,
+    LongLine,
+    Loop,
+    Oversize,
+    Stall,
+    Terminal,
+}
+
+pub(super) struct Journal {
+    node: Name,
+    windows: Mutex<HashMap<Topic, Window>>,
+}
+
+struct Window {
+    opened: Instant,
+    lines: u32,
+    left_out: u64,
+}
+
+impl Journal {
+    pub(super) fn new(node: Name) -> Self {
+        Self { node, windows: Mutex::default() }
+    }
+
+    pub(super) fn warn(&self, topic: Topic, port: Port, event: impl fmt::Display) {
+        let Some(left_out) = self.admit(topic) else { return };
+        let similar_left_out = (left_out > 0).then_some(left_out);
+        tracing::warn!(node = %self.node, port = port.number(), similar_left_out, "{event}");
+    }
+
+    /// If a line may be written now, how many were left out since the last.
+    fn admit(&self, topic: Topic) -> Option<u64> {
+        let now = Instant::now();
+        let mut windows = self.windows.lock();
+        let window = windows.entry(topic).or_insert(Window { opened: now, lines: 0, left_out: 0 });
+        if now - window.opened >= WINDOW {
+            (window.opened, window.lines) = (now, 0);
+        }
+        if window.lines == LINES_IN_A_WINDOW {
+            window.left_out += 1;
+            return None;
+        }
+        window.lines += 1;
+        Some(std::mem::take(&mut window.left_out))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_flood_is_cut_off_and_counted() {
+        let journal = Journal::new(Name::parse(b"RED").unwrap());
+        assert_eq!((0..100).filter_map(|_| journal.admit(Topic::Dial)).count(), 5);
+        assert_eq!(journal.admit(Topic::Stall), Some(0));
+        tokio::time::advance(WINDOW).await;
+        assert_eq!(journal.admit(Topic::Dial), Some(95));
+    }
+}

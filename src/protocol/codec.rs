@@ -1,0 +1,201 @@
+//! The streaming codec: bytes to frames and back.
+
+use std::io;
+
+use bytes::{Buf, BufMut, Bytes, BytesMut};
+use memchr::memchr;
+use tokio_util::codec::{Decoder, Encoder};
+
+use super::body::{self, Extent};
+
+pub(crate) const DATA_LINE: &[u8] = b"DATA\n";
+pub(crate) const BODY_END: &[u8] = b".\n";
+pub(crate) const QUIT_LINE: &[u8] = b"QUIT\n";
+
+/// One line from a client. Nonsense is an item like any other, because it too gets a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Command<B> {
+    To(B),
+    Via(B),
+    /// Followed by [`Frame::Body`] until one is `last`.
+    Data,
+    Quit,
+    /// Three digits: perhaps a receiver's answer to something written to it.
+    Digits,
+    /// `after_full_stop`: the body before it ended at a dot in mid-line, perhaps by accident.
+    Unknown {
+        after_full_stop: bool,
+    },
+    /// The start of a line over the limit. The codec drops the rest of it.
+    TooLong(B),
+}
+
+/// What the codec yields, borrowing from its input or owning its bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Frame<B> {
+    Command(Command<B>),
+    /// Part of a body, still escaped, and never cut inside an escape.
+    Body {
+        chunk: B,
+        last: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+enum State {
+    Line { after_full_stop: bool },
+    SkippingLine,
+    Body { crlf: bool, mid_line: bool },
+}
+
+/// Splits a byte stream into [`Frame`]s. It is `Copy`, so a caller can look ahead and not commit.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Codec {
+    state: State,
+    line_limit: usize,
+}
+
+impl Codec {
+    const AT_LINE: State = State::Line { after_full_stop: false };
+
+    pub(crate) fn new(line_limit: usize) -> Self {
+        Self { state: Self::AT_LINE, line_limit }
+    }
+
+    pub(crate) fn set_line_limit(&mut self, line_limit: usize) {
+        self.line_limit = line_limit;
+    }
+
+    /// Takes the next frame off the front of `input`; `None` asks for more bytes.
+    ///
+    /// This is [`Decoder::decode`] without a reference count for each frame.
+    #[inline]
+    pub(crate) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Option<Frame<&'a [u8]>> {
+        match self.state {
+            State::Body { crlf, mid_line } => self.next_chunk(input, crlf, mid_line),
+            State::Line { .. } if input.starts_with(DATA_LINE) => {
+                *input = &input[DATA_LINE.len()..];
+                self.state = State::Body { crlf: false, mid_line: false };
+                Some(Frame::Command(Command::Data))
+            }
+            State::Line { after_full_stop } => {
+                self.next_line(input, after_full_stop).map(Frame::Command)
+            }
+            State::SkippingLine => {
+                let lf = memchr(b'\n', input);
+                *input = &input[lf.map_or(input.len(), |lf| lf + 1)..];
+                lf?;
+                self.state = Self::AT_LINE;
+                self.next_line(input, false).map(Frame::Command)
+            }
+        }
+    }
+
+    fn next_line<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+        after_full_stop: bool,
+    ) -> Option<Command<&'a [u8]>> {
+        let window = &input[..input.len().min(self.line_limit.saturating_add(2))];
+        let lf = memchr(b'\n', window);
+        let with_cr = &window[..lf.unwrap_or(window.len())];
+        let line = with_cr.strip_suffix(b"\r").unwrap_or(with_cr);
+        if line.len() > self.line_limit {
+            self.state = State::SkippingLine;
+            *input = &input[self.line_limit..];
+            return Some(Command::TooLong(&line[..self.line_limit]));
+        }
+        *input = &input[lf? + 1..];
+        self.state = Self::AT_LINE;
+        Some(match line {
+            [b'T', b'O', b':', destination @ ..] => Command::To(destination),
+            [b'V', b'I', b'A', b':', nodes @ ..] => Command::Via(nodes),
+            b"QUIT" => Command::Quit,
+            b"DATA" => {
+                self.state = State::Body { crlf: with_cr.len() > line.len(), mid_line: false };
+                Command::Data
+            }
+            [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9'] => Command::Digits,
+            _ => Command::Unknown { after_full_stop },
+        })
+    }
+
+    #[inline]
+    fn next_chunk<'a>(
+        &mut self,
+        input: &mut &'a [u8],
+        crlf: bool,
+        mid_line: bool,
+    ) -> Option<Frame<&'a [u8]>> {
+        let (length, used, last) = match body::extent(input, crlf) {
+            Extent::Ends { dot, end } => (dot, end, true),
+            Extent::Continues { certain: 0 } => return None,
+            Extent::Continues { certain } => (certain, certain, false),
+        };
+        let chunk = &input[..length];
+        *input = &input[used..];
+        let mid_line = chunk.last().map_or(mid_line, |&byte| byte != b'\n');
+        self.state = match last {
+            true => State::Line { after_full_stop: mid_line },
+            false => State::Body { crlf, mid_line },
+        };
+        Some(Frame::Body { chunk, last })
+    }
+}
+
+impl<B> Frame<B> {
+    fn map<T>(self, convert: impl FnOnce(B) -> T) -> Frame<T> {
+        Frame::Command(match self {
+            Self::Body { chunk, last } => return Frame::Body { chunk: convert(chunk), last },
+            Self::Command(Command::To(bytes)) => Command::To(convert(bytes)),
+            Self::Command(Command::Via(bytes)) => Command::Via(convert(bytes)),
+            Self::Command(Command::TooLong(bytes)) => Command::TooLong(convert(bytes)),
+            Self::Command(Command::Data) => Command::Data,
+            Self::Command(Command::Quit) => Command::Quit,
+            Self::Command(Command::Digits) => Command::Digits,
+            Self::Command(Command::Unknown { after_full_stop }) => {
+                Command::Unknown { after_full_stop }
+            }
+        })
+    }
+}
+
+impl Decoder for Codec {
+    type Item = Frame<Bytes>;
+    type Error = io::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Frame<Bytes>>> {
+        let mut rest = &buffer[..];
+        let frame = self.next(&mut rest).map(|frame| frame.map(Bytes::copy_from_slice));
+        buffer.advance(buffer.len() - rest.len());
+        Ok(frame)
+    }
+}
+
+impl<B: AsRef<[u8]>> Encoder<Frame<B>> for Codec {
+    type Error = io::Error;
+
+    /// Writes the one form that nodes send on, with LF line ends.
+    fn encode(&mut self, frame: Frame<B>, wire: &mut BytesMut) -> io::Result<()> {
+        let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        let (verb, argument): (&[u8], &[u8]) = match &frame {
+            Frame::Body { chunk, last } => {
+                wire.put_slice(chunk.as_ref());
+                wire.put_slice(if *last { BODY_END } else { b"" });
+                return Ok(());
+            }
+            Frame::Command(Command::To(destination)) => (b"TO:", destination.as_ref()),
+            Frame::Command(Command::Via(nodes)) => (b"VIA:", nodes.as_ref()),
+            Frame::Command(Command::Data) => (b"DATA", b""),
+            Frame::Command(Command::Quit) => (b"QUIT", b""),
+            Frame::Command(_) => return refuse("a line that is no command cannot be sent on"),
+        };
+        if argument.iter().any(|byte| matches!(byte, b'\r' | b'\n')) {
+            return refuse("a destination cannot hold a line end");
+        }
+        wire.put_slice(verb);
+        wire.put_slice(argument);
+        wire.put_u8(b'\n');
+        Ok(())
+    }
+}

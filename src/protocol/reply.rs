@@ -1,0 +1,236 @@
+//! Reply lines: a code, and for clients that sent `VIA` a path and a reason.
+
+use std::{fmt, io::Write};
+
+use memchr::memchr;
+
+use super::{Name, Port};
+use crate::text::printable;
+
+/// The three digits that start a reply.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+#[repr(u16)]
+pub enum Code {
+    /// 100: routed onward, and accepted at the far end.
+    Forwarded = 100,
+    /// 101: accepted by this node's own application.
+    Delivered = 101,
+    /// 200: the session has ended.
+    SessionEnded = 200,
+    /// 300: the line is no command.
+    UnknownCommand = 300,
+    /// 301: no route to the destination.
+    NoRoute = 301,
+    /// 302: no session is open.
+    NoSession = 302,
+    /// 303: the route leads back out of the port that the session came in on.
+    SamePort = 303,
+    /// 304: a routing loop, or too many hops.
+    Loop = 304,
+    /// 400: a next hop is unreachable or silent, and the message was not delivered.
+    Unreachable = 400,
+    /// 401: a next hop failed after the whole body went out, so it may have been delivered.
+    Unconfirmed = 401,
+    /// 402: the application failed.
+    ApplicationFailed = 402,
+    /// 403: over a limit.
+    OverLimit = 403,
+}
+
+impl Code {
+    pub(crate) const ALL: [Self; 12] = [
+        Self::Forwarded,
+        Self::Delivered,
+        Self::SessionEnded,
+        Self::UnknownCommand,
+        Self::NoRoute,
+        Self::NoSession,
+        Self::SamePort,
+        Self::Loop,
+        Self::Unreachable,
+        Self::Unconfirmed,
+        Self::ApplicationFailed,
+        Self::OverLimit,
+    ];
+
+    /// The code as a number.
+    pub fn number(self) -> u16 {
+        self as u16
+    }
+
+    /// Whether this is 100 or 101.
+    pub fn is_accepted(self) -> bool {
+        matches!(self, Self::Forwarded | Self::Delivered)
+    }
+
+    /// Whether this is a 4xx: the request was sound, and something else went wrong.
+    pub(crate) fn is_fault(self) -> bool {
+        self.number() >= 400
+    }
+
+    /// The whole reply line of a client that has not sent `VIA`.
+    pub(crate) fn line(self) -> [u8; 4] {
+        let digit = |place: u16| b'0' + (self.number() / place % 10) as u8;
+        [digit(100), digit(10), digit(1), b'\n']
+    }
+
+    pub(crate) fn meaning(self) -> &'static str {
+        match self {
+            Self::Forwarded => "sent on",
+            Self::Delivered => "delivered here",
+            Self::SessionEnded => "session ended",
+            Self::UnknownCommand => "unknown command",
+            Self::NoRoute => "no route",
+            Self::NoSession => "no session",
+            Self::SamePort => "would go back the way it came",
+            Self::Loop => "routing loop",
+            Self::Unreachable => "next hop unavailable",
+            Self::Unconfirmed => "no confirmation",
+            Self::ApplicationFailed => "application failed",
+            Self::OverLimit => "over a limit",
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.number().fmt(f)
+    }
+}
+
+/// One node on a reply's path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hop {
+    pub(crate) node: Name,
+    pub(crate) port: Option<Port>,
+}
+
+impl Hop {
+    /// The node's name.
+    pub fn node(&self) -> &str {
+        self.node.as_str()
+    }
+
+    /// The protocol port that the node chose, unless it refused to choose one.
+    pub fn port(&self) -> Option<u16> {
+        self.port.map(Port::number)
+    }
+
+    fn parse(word: &[u8]) -> Option<Self> {
+        let (node, port) = match memchr(b':', word) {
+            Some(colon) => (&word[..colon], Some(Port::parse(&word[colon + 1..])?)),
+            None => (word, None),
+        };
+        Some(Self { node: Name::parse(node)?, port })
+    }
+}
+
+impl fmt::Display for Hop {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.port {
+            Some(port) => write!(f, "{}:{port}", self.node),
+            None => self.node.fmt(f),
+        }
+    }
+}
+
+/// A node's answer to one command. It displays as it stands on the wire.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reply {
+    pub(crate) code: Code,
+    pub(crate) path: Vec<Hop>,
+    reason: Option<Box<str>>,
+}
+
+/// A line from a peer that is no reply.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("malformed reply \"{0}\"")]
+pub(crate) struct MalformedReply(String);
+
+impl Reply {
+    const LONGEST_REASON: usize = 200;
+
+    /// The reply's code.
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    /// The nodes that the session passed, the deciding one last.
+    pub fn path(&self) -> &[Hop] {
+        &self.path
+    }
+
+    /// A short reason for people, which a failure may carry.
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
+    }
+
+    /// Adds a reason, made safe for a single line.
+    pub(crate) fn because(self, reason: impl fmt::Display) -> Self {
+        let reason = printable(reason.to_string().as_bytes(), Self::LONGEST_REASON);
+        Self { reason: Some(reason.into()), ..self }
+    }
+
+    /// Puts `node` in front of the path.
+    pub(crate) fn after(mut self, node: &Name, port: Option<Port>) -> Self {
+        self.path.insert(0, Hop { node: node.clone(), port });
+        self
+    }
+
+    pub(crate) fn encode(&self, wire: &mut Vec<u8>) {
+        if self.path.is_empty() && self.reason.is_none() {
+            wire.extend_from_slice(&self.code.line());
+        } else {
+            writeln!(wire, "{self}").expect("writing to a Vec cannot fail");
+        }
+    }
+
+    /// Takes one reply line of at most `limit` bytes off `input`; `None` asks for more bytes.
+    pub(crate) fn decode(input: &mut &[u8], limit: usize) -> Result<Option<Self>, MalformedReply> {
+        let malformed = |line| MalformedReply(printable(line, 40));
+        let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
+            // Garbage is known by its first bytes; waiting for its line end could take for ever.
+            let hopeless = input.len() >= limit || !input.iter().take(3).all(u8::is_ascii_digit);
+            return if hopeless { Err(malformed(input)) } else { Ok(None) };
+        };
+        let line = &input[..lf];
+        *input = &input[lf + 1..];
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        Self::parse(line).map(Some).ok_or_else(|| malformed(line))
+    }
+
+    fn parse(line: &[u8]) -> Option<Self> {
+        let (digits, rest) = line.split_at_checked(3)?;
+        let mut reply = Self::from(*Code::ALL.iter().find(|code| code.line()[..3] == *digits)?);
+        if rest.is_empty() {
+            return Some(reply);
+        }
+        let mut rest = rest.strip_prefix(b" ")?;
+        loop {
+            if let Some(reason) = rest.strip_prefix(b"-- ") {
+                return Some(reply.because(String::from_utf8_lossy(reason)));
+            }
+            let space = memchr(b' ', rest);
+            reply.path.push(Hop::parse(&rest[..space.unwrap_or(rest.len())])?);
+            match space {
+                Some(space) => rest = &rest[space + 1..],
+                None => return Some(reply),
+            }
+        }
+    }
+}
+
+impl From<Code> for Reply {
+    fn from(code: Code) -> Self {
+        Self { code, path: Vec::new(), reason: None }
+    }
+}
+
+impl fmt::Display for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.code.fmt(f)?;
+        self.path.iter().try_for_each(|hop| write!(f, " {hop}"))?;
+        self.reason.iter().try_for_each(|reason| write!(f, " -- {reason}"))
+    }
+}

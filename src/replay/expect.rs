@@ -1,0 +1,66 @@
+//! Comparing a transcript with the one expected, forgiving what editors and statements do to text.
+
+use std::time::Duration;
+
+use similar::TextDiff;
+
+use super::Format;
+use crate::text::{Source, is_control, spell_out};
+
+const LONGEST_DIFF: usize = 200;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Comparison {
+    Same,
+    /// The same, but for the last `#-1`, which the outernet statement's sample has lost.
+    SameButForLastMark,
+    /// A unified diff.
+    Differs(String),
+}
+
+pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> Comparison {
+    let (mut wanted, got) = (lines(expected.bytes()), lines(transcript));
+    if format == Format::Portal && wanted.len() == 1 {
+        wanted = portal_answers(wanted[0]);
+    }
+    if wanted == got {
+        return Comparison::Same;
+    }
+    if format == Format::Outernet && got.split_last() == Some((&&b"#-1"[..], &wanted)) {
+        return Comparison::SameButForLastMark;
+    }
+    let [wanted, got] = [wanted, got].map(|lines| {
+        lines.iter().map(|line| spell_out(line, |c| !is_control(c)) + "\n").collect::<String>()
+    });
+    let diff = TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&wanted, &got);
+    let diff = diff.unified_diff().header(expected.name(), "transcript").to_string();
+    let mut shown: String = diff.split_inclusive('\n').take(LONGEST_DIFF).collect();
+    if shown.len() < diff.len() {
+        shown +=
+            &format!("... and {} more lines of differences\n", diff.lines().count() - LONGEST_DIFF);
+    }
+    Comparison::Differs(shown)
+}
+
+fn lines(text: &[u8]) -> Vec<&[u8]> {
+    let lines = text.trim_ascii_end().split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii_end);
+    lines.skip_while(|line| line.is_empty()).collect()
+}
+
+/// Splits answers that stand on one line. The first word of each says how many it has.
+fn portal_answers(mut line: &[u8]) -> Vec<&[u8]> {
+    let mut answers = Vec::new();
+    while let rest @ [first, ..] = line.trim_ascii_start() {
+        let words = match first {
+            b'n' => 1,
+            b'd' => 2,
+            _ => 4,
+        };
+        let length =
+            rest.split(|&byte| byte == b' ').take(words).map(|word| word.len() + 1).sum::<usize>()
+                - 1;
+        answers.push(&rest[..length]);
+        line = &rest[length..];
+    }
+    answers
+}

@@ -1,0 +1,116 @@
+//! The MTAs of one scenario as nodes: port `n` of each leads to the `n`th.
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    io::{self, Write},
+    sync::{Arc, OnceLock, Weak},
+};
+
+use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, PATIENCE};
+use crate::{
+    engine::{Dialect, Router, Topology},
+    network::Endpoint,
+    node::{Node, Running},
+    protocol::{Name, Port, Reply},
+    routing::{Table, X400Address},
+    transport::{BoxFuture, Dialler, Stream, Wire, within},
+};
+
+pub(super) struct Mesh(pub(super) Vec<(Name, Table)>);
+
+impl Mesh {
+    pub(super) fn port_to(node: usize) -> Port {
+        Port::new(node + 1).expect("a scenario has no more MTAs than there are ports")
+    }
+
+    fn node_behind(port: Port) -> Option<usize> {
+        usize::from(port.number()).checked_sub(1)
+    }
+}
+
+impl Topology for Mesh {
+    fn router(&self, node: usize) -> Router<'_> {
+        let (name, table) = &self.0[node];
+        Router { name, table, hop_limit: self.0.len() }
+    }
+
+    fn across(&self, node: usize, port: Port) -> Option<(usize, Port)> {
+        Some((Self::node_behind(port)?, Self::port_to(node)))
+    }
+}
+
+/// A running node for each MTA, joined by real sockets.
+pub(super) struct LiveMesh {
+    nodes: Vec<Running>,
+    loopback: Arc<Loopback>,
+    /// Connections to port 0, by node.
+    clients: HashMap<usize, Wire>,
+}
+
+#[derive(Clone)]
+struct MeshDialler {
+    from: usize,
+    nodes: Arc<OnceLock<Vec<Weak<Node>>>>,
+    loopback: Arc<Loopback>,
+}
+
+impl Dialler for MeshDialler {
+    fn dial(&self, port: Port, _: &Endpoint) -> BoxFuture<io::Result<Stream>> {
+        let Self { from, nodes, loopback } = self.clone();
+        Box::pin(async move {
+            let far = Mesh::node_behind(port).and_then(|far| nodes.get()?.get(far)?.upgrade());
+            let far = far.ok_or(io::ErrorKind::ConnectionRefused)?;
+            let (theirs, ours) = loopback.pair_for_node().await?;
+            far.attach(Mesh::port_to(from), Box::new(theirs), None);
+            Ok(Box::new(ours) as Stream)
+        })
+    }
+}
+
+impl LiveMesh {
+    pub(super) async fn start(Mesh(mtas): Mesh) -> io::Result<Self> {
+        let mut links = vec![BTreeSet::new(); mtas.len()];
+        for (near, (_, table)) in mtas.iter().enumerate() {
+            for far in table.entries().iter().filter_map(|entry| Mesh::node_behind(entry.port)) {
+                links[near].insert(Mesh::port_to(far));
+                links[far].insert(Mesh::port_to(near));
+            }
+        }
+        let (loopback, directory) = (Loopback::new().await?, Arc::<OnceLock<_>>::default());
+        let start = |(from, ((name, table), links)): (usize, (_, BTreeSet<_>))| {
+            let dialler =
+                MeshDialler { from, nodes: directory.clone(), loopback: loopback.clone() };
+            Running(loopback.node(name, table, links.into_iter(), Dialect::WithVia, dialler))
+        };
+        let nodes: Vec<_> = mtas.into_iter().zip(links).enumerate().map(start).collect();
+        directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.0)).collect());
+        Ok(Self { nodes, loopback, clients: HashMap::new() })
+    }
+
+    /// The reply of node `start` to a `TO` at its port 0.
+    pub(super) async fn trace(
+        &mut self,
+        start: usize,
+        address: X400Address<'_>,
+    ) -> io::Result<Reply> {
+        let mut wire = match self.clients.remove(&start) {
+            Some(wire) => wire,
+            None => {
+                let (theirs, ours) = self.loopback.pair().await?;
+                self.nodes[start].0.attach(Port::LOCAL, Box::new(theirs), None);
+                Wire::new(Box::new(ours))
+            }
+        };
+        write!(wire.queue(), "VIA:\nTO:{address}\nQUIT\n")?;
+        let exchange = async {
+            wire.flush().await?;
+            let limit = 16 * LONGEST_LINE;
+            Ok([wire.reply(limit).await?, wire.reply(limit).await?, wire.reply(limit).await?])
+        };
+        let [_via, to, _quit] = within(PATIENCE, "no answer", exchange).await?;
+        if self.clients.len() < MOST_IDLE {
+            self.clients.insert(start, wire);
+        }
+        self.loopback.sound(to)
+    }
+}

@@ -1,0 +1,153 @@
+//! The three batch formats: parse, play, render.
+//!
+//! Each format's file reads it and says what to ask of a [`stage`]. A stage is the protocol's
+//! engine, either behind real sockets or called directly. A file is checked whole before any of it
+//! is played.
+
+mod expect;
+mod format;
+mod harness;
+mod loopback;
+mod mesh;
+mod mta;
+mod outernet;
+mod portal;
+mod reader;
+mod stage;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    io,
+    path::Path,
+    pin::pin,
+    task::{Context, Poll, Waker},
+};
+
+use bytesize::ByteSize;
+pub(crate) use expect::{Comparison, compare};
+pub(crate) use format::Format;
+
+use crate::{
+    text::{FileError, Source, describe},
+    transport::is_out_of_descriptors,
+};
+
+/// A file in one of the three batch formats, which are told apart by their content.
+#[derive(Debug)]
+pub struct Batch {
+    source: Source,
+    format: Format,
+}
+
+/// Why a batch gave no transcript.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReplayError {
+    /// The file is broken.
+    #[error(transparent)]
+    File(#[from] FileError),
+    /// The sockets failed, or did not carry what the protocol says.
+    #[error("the replay over sockets failed: {}{}", describe(.0), advice(.0))]
+    Sockets(#[from] io::Error),
+}
+
+fn advice(error: &io::Error) -> &'static str {
+    match is_out_of_descriptors(error) {
+        true => "; it has run out of file descriptors, so raise `ulimit -n` or use --offline",
+        false => "",
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Sockets,
+    Offline,
+}
+
+/// What a replay gives, and where it reports how far it is.
+pub(crate) struct Playback<'a> {
+    pub(crate) transcript: Vec<u8>,
+    /// About a line that is legal, and probably not what its writer meant.
+    pub(crate) note: Option<String>,
+    on_progress: &'a (dyn Fn(usize) + Sync),
+    steps: usize,
+}
+
+impl<'a> Playback<'a> {
+    /// `on_progress` gets the offset in the file, now and then.
+    pub(crate) fn new(on_progress: &'a (dyn Fn(usize) + Sync)) -> Self {
+        Self { transcript: Vec::new(), note: None, on_progress, steps: 0 }
+    }
+
+    fn reached(&mut self, offset: usize) {
+        self.steps += 1;
+        if self.steps.is_multiple_of(256) {
+            (self.on_progress)(offset);
+        }
+    }
+}
+
+impl Batch {
+    pub(crate) const LARGEST_FILE: ByteSize = ByteSize::gib(1);
+
+    /// Reads a batch file.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
+        Self::new(Source::open(path.as_ref(), Self::LARGEST_FILE)?, None)
+    }
+
+    /// Takes the bytes of a batch file.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, FileError> {
+        Self::new(Source::read("batch", bytes, Self::LARGEST_FILE)?, None)
+    }
+
+    pub(crate) fn new(source: Source, format: Option<Format>) -> Result<Self, FileError> {
+        if source.bytes().trim_ascii().is_empty() {
+            return Err(FileError::whole_file(
+                source.name(),
+                "is empty, so there is nothing to replay",
+            ));
+        }
+        Ok(Self { format: format.unwrap_or_else(|| Format::of(&source)), source })
+    }
+
+    /// Plays the file through real nodes on loopback sockets, and gives the transcript.
+    pub async fn replay(&self) -> Result<Vec<u8>, ReplayError> {
+        let mut playback = Playback::new(&|_| {});
+        self.play(Mode::Sockets, &mut playback).await?;
+        Ok(playback.transcript)
+    }
+
+    /// Gives the same transcript from the same engine, with no sockets and no runtime.
+    pub fn replay_offline(&self) -> Result<Vec<u8>, ReplayError> {
+        let mut playback = Playback::new(&|_| {});
+        let played = pin!(self.play(Mode::Offline, &mut playback))
+            .poll(&mut Context::from_waker(Waker::noop()));
+        let Poll::Ready(played) = played else { unreachable!("an offline stage never waits") };
+        played.map(|()| playback.transcript)
+    }
+
+    pub(crate) fn format(&self) -> Format {
+        self.format
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.source.bytes().len()
+    }
+
+    pub(crate) async fn play(
+        &self,
+        mode: Mode,
+        playback: &mut Playback<'_>,
+    ) -> Result<(), ReplayError> {
+        use {harness::Harness, stage::Bare};
+        let source = &self.source;
+        match (self.format, mode) {
+            (Format::Outernet, Mode::Sockets) => outernet::play::<Harness>(source, playback).await,
+            (Format::Outernet, Mode::Offline) => outernet::play::<Bare>(source, playback).await,
+            (Format::Portal, Mode::Sockets) => portal::play::<Harness>(source, playback).await,
+            (Format::Portal, Mode::Offline) => portal::play::<Bare>(source, playback).await,
+            (Format::Mta, _) => mta::play(source, mode, playback).await,
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! The mta format: scenarios of X.400 routing tables, then messages to route by them.
+
+use std::{
+    borrow::Cow,
+    collections::{HashMap, hash_map::Entry},
+    fmt::Write as _,
+    io::Write,
+    str,
+};
+
+use super::{
+    Mode, Playback, ReplayError,
+    mesh::{LiveMesh, Mesh},
+    reader::Reader,
+};
+use crate::{
+    engine::{Verdict, walk},
+    protocol::{Name, Port, Reply},
+    routing::{Destination, Origin, Pattern, Table, X400Address, X400Pattern},
+    text::{FileError, Source, quoted},
+};
+
+/// Keeps a `VIA` through every MTA, and an escaped address, within a line.
+const LONGEST_FIELD: usize = 255;
+
+pub(super) struct Scenario<'a> {
+    mesh: Mesh,
+    messages: Messages<'a>,
+}
+
+pub(super) async fn play(
+    source: &Source,
+    mode: Mode,
+    playback: &mut Playback<'_>,
+) -> Result<(), ReplayError> {
+    for (Scenario { mesh, mut messages }, number) in parse(source)?.into_iter().zip(1..) {
+        writeln!(playback.transcript, "Scenario # {number}")?;
+        match mode {
+            Mode::Offline => {
+                while let Some((start, values)) = messages.next()? {
+                    let address = X400Address(values.each_ref().map(|value| &**value));
+                    record(
+                        playback,
+                        &messages,
+                        &walk(&mesh, start, Some(Destination::X400(address))),
+                    );
+                }
+            }
+            Mode::Sockets => {
+                let mut live = LiveMesh::start(mesh).await?;
+                while let Some((start, values)) = messages.next()? {
+                    let address = X400Address(values.each_ref().map(|value| &**value));
+                    record(playback, &messages, &live.trace(start, address).await?);
+                }
+            }
+        }
+        playback.transcript.push(b'\n');
+    }
+    Ok(())
+}
+
+fn record(playback: &mut Playback<'_>, messages: &Messages<'_>, reply: &Reply) {
+    writeln!(playback.transcript, "{} -- {}", messages.taken, Verdict(reply))
+        .expect("writing to a Vec cannot fail");
+    playback.reached(messages.reader.mark);
+}
+
+pub(super) fn parse(source: &Source) -> Result<Vec<Scenario<'_>>, FileError> {
+    let (mut reader, mut scenarios) = (Reader::new(source), Vec::new());
+    while !reader.is_at_end() {
+        let (mesh, positions) = read_tables(source, &mut reader)?;
+        let count = reader.count("the number of messages")?;
+        let mut messages = Messages { reader, positions, count, taken: 0 };
+        scenarios.push(Scenario { mesh, messages: messages.clone() });
+        while messages.next()?.is_some() {}
+        reader = messages.reader;
+    }
+    Ok(scenarios)
+}
+
+type Positions<'a> = HashMap<&'a [u8], usize>;
+
+fn read_tables<'a>(
+    source: &Source,
+    reader: &mut Reader<'a>,
+) -> Result<(Mesh, Positions<'a>), FileError> {
+    let (mut mtas, mut positions) = (Vec::new(), Positions::new());
+    let count = reader.count("the number of MTAs")?;
+    for number in 1..=count {
+        let [field, entries] =
+            reader.record(format_args!("MTA {number} of {count} (NAME ENTRIES)"))?;
+        let name =
+            Name::parse(field).filter(|_| field.len() <= LONGEST_FIELD).ok_or_else(|| {
+                reader.error(format_args!(
+                    "{} is no MTA name: a name is up to {LONGEST_FIELD} letters and digits",
+                    quoted(field)
+                ))
+            })?;
+        match positions.entry(field) {
+            Entry::Occupied(_) => {
+                return Err(reader.error(format_args!("the MTA {name} is described twice")));
+            }
+            Entry::Vacant(_) if Port::new(number).is_none() => {
+                return Err(
+                    reader.error(format_args!("a scenario may have at most {} MTAs", Port::MAX))
+                );
+            }
+            Entry::Vacant(free) => _ = free.insert(mtas.len()),
+        }
+        let (entries, mut rows) = (reader.number(entries, "the number of entries")?, Vec::new());
+        for entry in 1..=entries {
+            let [next, fields @ ..] = reader.record::<5>(format_args!(
+                "entry {entry} of {entries} for {name} (MTA C ADMD PRMD O)"
+            ))?;
+            let values = values(reader, fields)?;
+            rows.push((
+                next,
+                X400Pattern::new(X400Address(values.each_ref().map(|value| &**value))),
+                reader.mark,
+            ));
+        }
+        mtas.push((name, rows));
+    }
+
+    let mut mesh = Mesh(Vec::new());
+    for (own, (name, rows)) in mtas.into_iter().enumerate() {
+        let mut table = Table::default();
+        for (next, pattern, offset) in rows {
+            let next = *positions.get(next).ok_or_else(|| source.error(offset, unknown(next)))?;
+            let port = if next == own { Port::LOCAL } else { Mesh::port_to(next) };
+            table.push(Pattern::X400(pattern), port, Origin::Written(offset));
+        }
+        mesh.0.push((name, table));
+    }
+    Ok((mesh, positions))
+}
+
+fn unknown(name: &[u8]) -> String {
+    format!("there is no MTA {} in this scenario", quoted(name))
+}
+
+#[derive(Clone)]
+struct Messages<'a> {
+    reader: Reader<'a>,
+    positions: Positions<'a>,
+    count: usize,
+    taken: usize,
+}
+
+type Values<'a> = [Cow<'a, str>; 4];
+
+impl<'a> Messages<'a> {
+    /// The MTA where the next message starts, and its address.
+    fn next(&mut self) -> Result<Option<(usize, Values<'a>)>, FileError> {
+        let Self { reader, positions, count, taken } = self;
+        if taken == count {
+            return Ok(None);
+        }
+        *taken += 1;
+        let [start, fields @ ..] =
+            reader.record::<5>(format_args!("message {taken} of {count} (MTA C ADMD PRMD O)"))?;
+        let start = *positions.get(start).ok_or_else(|| reader.error(unknown(start)))?;
+        Ok(Some((start, values(reader, fields)?)))
+    }
+}
+
+fn values<'a>(reader: &Reader<'_>, fields: [&'a [u8]; 4]) -> Result<Values<'a>, FileError> {
+    match fields.iter().find(|field| field.len() > LONGEST_FIELD) {
+        Some(long) => {
+            Err(reader.error(format_args!("{} is longer than {LONGEST_FIELD} bytes", quoted(long))))
+        }
+        None => Ok(fields.map(fit_for_address)),
+    }
+}
+
+/// A field may hold bytes that would split an address. Distinct fields stay distinct.
+fn fit_for_address(field: &[u8]) -> Cow<'_, str> {
+    let is_fit = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'*';
+    match str::from_utf8(field) {
+        Ok(text) if field.iter().all(is_fit) => text.into(),
+        _ => field
+            .iter()
+            .fold(String::new(), |mut text, byte| {
+                match is_fit(byte) {
+                    true => text.push(char::from(*byte)),
+                    false => write!(text, "%{byte:02X}").expect("writing to a String cannot fail"),
+                }
+                text
+            })
+            .into(),
+    }
+}

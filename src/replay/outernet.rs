@@ -1,0 +1,184 @@
+//! The outernet format: a routing table, then protocol bytes under `#port` headers.
+
+use std::io::Write;
+
+use bytesize::ByteSize;
+
+use super::{
+    Playback, ReplayError,
+    loopback::LONGEST_LINE,
+    reader::Reader,
+    stage::{Audience, Request, Stage},
+};
+use crate::{
+    protocol::{Codec, Command, Frame, Name, Port, Reply},
+    routing::{Destination, Origin, Pattern, Table},
+    text::{FileError, Source, quoted},
+};
+
+struct Case<'a> {
+    table: Table,
+    script: Script<'a>,
+}
+
+pub(super) async fn play<S: Stage>(
+    source: &Source,
+    playback: &mut Playback<'_>,
+) -> Result<(), ReplayError> {
+    for Case { table, mut script } in parse(source, &mut playback.note)? {
+        let mut stage = S::start(table).await?;
+        let mut transcriber = Transcriber { playback, shown: None };
+        while let Some(request) = script.next()? {
+            stage.ask(request, &mut transcriber).await?;
+            transcriber.playback.reached(script.reader.mark);
+        }
+        stage.finish().await?;
+        playback.transcript.extend_from_slice(b"#-1\n");
+    }
+    Ok(())
+}
+
+fn parse<'a>(source: &'a Source, note: &mut Option<String>) -> Result<Vec<Case<'a>>, FileError> {
+    let (mut reader, mut cases) = (Reader::new(source), Vec::new());
+    while !reader.is_at_end() {
+        let routes = reader.count("the number of routes")?;
+        if routes == 0 {
+            if reader.is_at_end() {
+                break;
+            }
+            return Err(reader.error("0 ends the file, but more text follows it"));
+        }
+        let table = read_table(source, &mut reader, routes)?;
+        reader.is_at_end();
+        let mut script = Script { reader, port: None };
+        cases.push(Case { table, script: script.clone() });
+        while let Some(Request { command, wire, .. }) = script.next()? {
+            let has_stray_blanks = matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']);
+            if has_stray_blanks && command != Command::Data && note.is_none() {
+                let place = format!("{}:{}", source.name(), source.line_of(script.reader.mark));
+                let what =
+                    if wire.trim_ascii().is_empty() { "is blank" } else { "ends in a blank" };
+                *note = Some(format!(
+                    "{place}: this line {what}; inside a case it goes to the node as it is"
+                ));
+            }
+        }
+        reader = script.reader;
+    }
+    Ok(cases)
+}
+
+fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result<Table, FileError> {
+    let (mut table, count_at) = (Table::default(), reader.mark);
+    for found in 0..routes {
+        if !reader.is_at_end() && reader.rest.starts_with(b"#") {
+            let header = source.line_of(reader.offset());
+            let cause = format!(
+                "this promises {routes} routes, but only {found} come before the header on line {header}"
+            );
+            return Err(source.error(count_at, cause));
+        }
+        let [name, port] =
+            reader.record(format_args!("route {} of {routes} (NAME PORT)", found + 1))?;
+        let name = Name::parse(name).ok_or_else(|| {
+            reader.error(format_args!("{} is no name: a name is letters and digits", quoted(name)))
+        })?;
+        let port = Port::parse(port).ok_or_else(|| {
+            reader.error(format_args!(
+                "{} is no port: ports run from 0 to {}",
+                quoted(port),
+                Port::MAX
+            ))
+        })?;
+        if let Some((_, Origin::Written(first))) = table.lookup(Destination::Name(name.as_str())) {
+            let (name, first) = (quoted(name.as_str()), source.line_of(first));
+            return Err(reader.error(format_args!(
+                "{name} is in the table twice; the first is on line {first}"
+            )));
+        }
+        table.push(Pattern::Name(name), port, Origin::Written(reader.mark));
+    }
+    Ok(table)
+}
+
+/// The part of a case from its first header to `#-1`.
+#[derive(Clone)]
+struct Script<'a> {
+    reader: Reader<'a>,
+    port: Option<Port>,
+}
+
+impl<'a> Script<'a> {
+    /// The next command; `None` at `#-1`.
+    fn next(&mut self) -> Result<Option<Request<'a>>, FileError> {
+        let reader = &mut self.reader;
+        while reader.rest.starts_with(b"#") {
+            let header = reader.line().trim_ascii_end();
+            if header == b"#-1" {
+                return Ok(None);
+            }
+            let port = Port::parse(&header[1..]).filter(|port| !port.is_local());
+            self.port = Some(port.ok_or_else(|| {
+                reader.error(format_args!(
+                    "{} is no header: write #1 to #{}, or #-1",
+                    quoted(header),
+                    Port::MAX
+                ))
+            })?);
+        }
+        reader.mark = reader.offset();
+        let (start, mut codec) = (reader.rest, Codec::new(LONGEST_LINE));
+        let command = match codec.next(&mut reader.rest) {
+            Some(Frame::Command(Command::TooLong(_))) => {
+                return Err(reader.error(format_args!(
+                    "this line is over the limit of {}",
+                    ByteSize(LONGEST_LINE as u64)
+                )));
+            }
+            Some(Frame::Command(command)) => command,
+            _ => return Err(reader.ends_early("the #-1 that ends the case")),
+        };
+        let port = self.port.ok_or_else(|| {
+            reader.error(
+                "expected a header such as #1 after the table; is the number of routes too small?",
+            )
+        })?;
+        let body = match (command == Command::Data).then(|| codec.next(&mut reader.rest)) {
+            None => &[],
+            Some(Some(Frame::Body { chunk, last: true })) => chunk,
+            Some(_) => {
+                return Err(
+                    reader.error("this body never ends: no line after it ends in an unescaped dot")
+                );
+            }
+        };
+        Ok(Some(Request { port, command, body, wire: &start[..start.len() - reader.rest.len()] }))
+    }
+}
+
+/// Writes a header wherever the output port changes.
+struct Transcriber<'a, 'p> {
+    playback: &'a mut Playback<'p>,
+    shown: Option<Port>,
+}
+
+impl Transcriber<'_, '_> {
+    fn under(&mut self, port: Port) -> &mut Vec<u8> {
+        let text = &mut self.playback.transcript;
+        if self.shown.replace(port) != Some(port) {
+            writeln!(text, "#{port}").expect("writing to a Vec cannot fail");
+        }
+        text
+    }
+}
+
+impl Audience for Transcriber<'_, '_> {
+    fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
+        let text = self.under(port);
+        pieces.iter().for_each(|piece| text.extend_from_slice(piece));
+    }
+
+    fn replied(&mut self, port: Port, reply: &Reply) {
+        reply.encode(self.under(port));
+    }
+}

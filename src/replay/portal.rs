@@ -1,0 +1,159 @@
+//! The portal format: an IPv4 routing table, then addresses to route by it.
+//!
+//! Row `n` is port `n` of one node, and a query's answer is the port that its `TO` came out of.
+
+use std::{
+    fmt,
+    io::{self, Write},
+    net::Ipv4Addr,
+};
+
+use super::{
+    Playback, ReplayError,
+    reader::Reader,
+    stage::{Audience, Request, Stage},
+};
+use crate::{
+    protocol::{Code, Command, Port, Reply},
+    routing::{Origin, Pattern, Subnet, Table},
+    text::{FileError, Source, counted},
+};
+
+struct Case {
+    table: Table,
+    /// The next hop of each row.
+    hops: Vec<Ipv4Addr>,
+    /// With their offsets in the file.
+    queries: Vec<(Ipv4Addr, usize)>,
+}
+
+pub(super) async fn play<S: Stage>(
+    source: &Source,
+    playback: &mut Playback<'_>,
+) -> Result<(), ReplayError> {
+    let mut wire = Vec::new();
+    for Case { table, hops, queries } in parse(source)? {
+        let mut stage = S::start(table).await?;
+        for (address, offset) in queries {
+            wire.clear();
+            writeln!(wire, "TO:{address}")?;
+            let command = Command::To(&wire[3..wire.len() - 1]);
+            let mut seen = Seen::default();
+            stage
+                .ask(Request { port: Port::LOCAL, command, body: &[], wire: &wire }, &mut seen)
+                .await?;
+            let hop = seen.last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
+            let text = &mut playback.transcript;
+            match (seen.code, hop.map(Ipv4Addr::octets)) {
+                (Some(Code::Delivered), _) => text.extend_from_slice(b"direct delivery\n"),
+                (Some(Code::NoRoute), _) => text.extend_from_slice(b"null\n"),
+                (Some(Code::Forwarded), Some([a, b, c, d])) => writeln!(text, "{a} {b} {c} {d}")?,
+                _ => {
+                    return Err(io::Error::other(format!(
+                        "the node gave no verdict for {address}"
+                    ))
+                    .into());
+                }
+            }
+            playback.reached(offset);
+        }
+        stage.finish().await?;
+    }
+    Ok(())
+}
+
+/// A `TO` is the last thing to go out before its reply.
+#[derive(Default)]
+struct Seen {
+    last_port: Option<Port>,
+    code: Option<Code>,
+}
+
+impl Audience for Seen {
+    fn sent_on(&mut self, port: Port, _: &[&[u8]]) {
+        self.last_port = Some(port);
+    }
+
+    fn replied(&mut self, _: Port, reply: &Reply) {
+        self.code = Some(reply.code);
+    }
+}
+
+fn parse(source: &Source) -> Result<Vec<Case>, FileError> {
+    let mut numbers = Numbers(Reader::new(source));
+    let count = numbers.next("the number of cases")?;
+    let cases = (0..count).map(|_| read_case(&mut numbers)).collect::<Result<_, _>>()?;
+    match numbers.word() {
+        None => Ok(cases),
+        Some(_) => Err(numbers
+            .0
+            .error(format_args!("the file promises {}, but more follows", counted(count, "case")))),
+    }
+}
+
+fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
+    let mut table = Table::default();
+    let own = Subnet::new(
+        numbers.address("the portal's own address")?,
+        numbers.address("the portal's own mask")?,
+    );
+    own.into_iter().for_each(|own| {
+        table.push(Pattern::Ipv4(own), Port::LOCAL, Origin::OwnSubnet(numbers.0.mark))
+    });
+
+    let (mut hops, mut default) = (Vec::new(), None);
+    for row in 1..=numbers.next("the number of rows")? {
+        let (target, mask) = (numbers.address("a row's target")?, numbers.address("a row's mask")?);
+        hops.push(numbers.address("a row's next hop")?);
+        let port = Port::new(row).ok_or_else(|| {
+            numbers.0.error(format_args!("a table may have at most {} rows", Port::MAX))
+        })?;
+        let origin = Origin::Written(numbers.0.mark);
+        if (target, mask) == (Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST) {
+            default.get_or_insert((port, origin));
+        } else if let Some(subnet) = Subnet::new(target, mask) {
+            table.push(Pattern::Ipv4(subnet), port, origin);
+        }
+    }
+    // Last, so that even a row with an empty mask comes before it.
+    default
+        .into_iter()
+        .for_each(|(port, origin)| table.push(Pattern::Ipv4(Subnet::EVERYTHING), port, origin));
+
+    let count = numbers.next("the number of queries")?;
+    let queries = (0..count).map(|_| Ok((numbers.address("a query")?, numbers.0.mark)));
+    Ok(Case { table, hops, queries: queries.collect::<Result<_, FileError>>()? })
+}
+
+/// Numbers split by any blanks, line ends or dots.
+struct Numbers<'a>(Reader<'a>);
+
+impl<'a> Numbers<'a> {
+    fn word(&mut self) -> Option<&'a [u8]> {
+        let splits = |byte: &u8| byte.is_ascii_whitespace() || *byte == b'.';
+        let Self(reader) = self;
+        reader.rest = &reader.rest[reader.rest.iter().position(|byte| !splits(byte))?..];
+        reader.mark = reader.offset();
+        let (word, rest) =
+            reader.rest.split_at(reader.rest.iter().position(splits).unwrap_or(reader.rest.len()));
+        reader.rest = rest;
+        Some(word)
+    }
+
+    fn next(&mut self, wanted: impl fmt::Display) -> Result<usize, FileError> {
+        let word = self.word().ok_or_else(|| self.0.ends_early(&wanted))?;
+        self.0.number(word, wanted)
+    }
+
+    fn address(&mut self, what: &str) -> Result<Ipv4Addr, FileError> {
+        let mut octets = [0; 4];
+        for octet in &mut octets {
+            let number = self.next(format_args!("an octet of {what}"))?;
+            let too_large = |_| {
+                self.0.error(format_args!("{number} in {what} is no octet: they run from 0 to 255"))
+            };
+            *octet = number.try_into().map_err(too_large)?;
+        }
+        Ok(octets.into())
+    }
+}

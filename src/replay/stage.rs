@@ -1,0 +1,98 @@
+//! One node whose ports are all plain links, as the outernet and portal formats need it.
+
+use std::{collections::HashMap, io};
+
+use crate::{
+    engine::{Action, Dialect, Router, Session},
+    protocol::{BODY_END, Command, DATA_LINE, Name, Port, QUIT_LINE, Reply},
+    routing::Table,
+};
+
+/// One whole command of a batch file.
+#[derive(Clone, Copy)]
+pub(super) struct Request<'a> {
+    pub(super) port: Port,
+    pub(super) command: Command<&'a [u8]>,
+    /// Still escaped, without its terminator.
+    pub(super) body: &'a [u8],
+    /// All of it, as it stands in the file.
+    pub(super) wire: &'a [u8],
+}
+
+/// Is told what comes out of the node's ports, in order.
+pub(super) trait Audience {
+    /// A whole command, in pieces.
+    fn sent_on(&mut self, port: Port, pieces: &[&[u8]]);
+    fn replied(&mut self, port: Port, reply: &Reply);
+}
+
+pub(super) trait Stage: Sized {
+    fn start(table: Table) -> impl Future<Output = io::Result<Self>> + Send;
+
+    fn ask(
+        &mut self,
+        request: Request<'_>,
+        audience: &mut (impl Audience + Send),
+    ) -> impl Future<Output = io::Result<()>> + Send;
+
+    /// Hangs up on every port, which no audience sees.
+    fn finish(self) -> impl Future<Output = io::Result<()>> + Send;
+}
+
+pub(super) fn proxy_name() -> Name {
+    Name::parse(b"PROXY").expect("it is made of letters")
+}
+
+/// The engine with no sockets, where every port accepts what it is given.
+pub(super) struct Bare {
+    name: Name,
+    table: Table,
+    sessions: HashMap<Port, Session>,
+}
+
+impl Stage for Bare {
+    async fn start(table: Table) -> io::Result<Self> {
+        Ok(Self { name: proxy_name(), table, sessions: HashMap::new() })
+    }
+
+    async fn ask(
+        &mut self,
+        request: Request<'_>,
+        audience: &mut (impl Audience + Send),
+    ) -> io::Result<()> {
+        let Self { name, table, sessions } = self;
+        let Request { port: from, command, body, .. } = request;
+        let session = sessions.entry(from).or_insert_with(|| Session::new(from, Dialect::Plain));
+        let mut send_on = |port: Port, pieces: &[&[u8]]| {
+            if !port.is_local() {
+                audience.sent_on(port, pieces);
+            }
+        };
+        let reply = match session.command(&Router { name, table, hop_limit: 0 }, command) {
+            Action::Reply(reply) | Action::DropBody(reply) => reply,
+            Action::Open(route) => {
+                let port = route.port;
+                let (ended, reply) =
+                    session.opened(name, route, Session::confirmation(port).into());
+                ended.into_iter().for_each(|old| send_on(old, &[QUIT_LINE]));
+                let destination = session.route().map_or("", |route| &route.destination);
+                send_on(port, &[b"TO:", destination.as_bytes(), b"\n"]);
+                reply
+            }
+            Action::Carry(port) => {
+                send_on(port, &[DATA_LINE, body, BODY_END]);
+                session.carried(name, port, Session::confirmation(port).into())
+            }
+            Action::End(port, reply) => {
+                send_on(port, &[QUIT_LINE]);
+                reply
+            }
+        };
+        audience.replied(from, &reply);
+        Ok(())
+    }
+
+    async fn finish(self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,162 @@
+use std::fmt::Write;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+
+use super::*;
+use crate::testing::seeded;
+
+fn offline(file: &str) -> Result<String, ReplayError> {
+    Ok(String::from_utf8(Batch::from_bytes(file.as_bytes())?.replay_offline()?).unwrap())
+}
+
+fn over_sockets(file: &str) -> String {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    String::from_utf8(
+        runtime.block_on(Batch::from_bytes(file.as_bytes()).unwrap().replay()).unwrap(),
+    )
+    .unwrap()
+}
+
+#[test]
+fn transcripts_are_exact_in_both_modes() {
+    for (file, transcript) in [
+        ("1\nA 2\n#-1\n", "#-1\n"),
+        ("1\nA 2\n#1\nTO:A\nTO:A\n#-1\n0\n", "#2\nTO:A\n#1\n100\n#2\nQUIT\nTO:A\n#1\n100\n#-1\n"),
+        (
+            "2\nA 2\nME 0\n#1\nTO:A\nTO:ME\nDATA\nx.\nQUIT\n#-1\n",
+            "#2\nTO:A\n#1\n100\n#2\nQUIT\n#1\n101\n101\n200\n#-1\n",
+        ),
+        (
+            "1\nA 2\n#1\nTO:A\nDATA\n#-1\nQUIT\\.\n.\n#-1\n",
+            "#2\nTO:A\n#1\n100\n#2\nDATA\n#-1\nQUIT\\.\n.\n#1\n100\n#-1\n",
+        ),
+        ("\n1\n\nA\t2 \n\n#1 \n\nTO:A \nVIA:\n#-1 \n\n0\n\n", "#1\n300\n301\n300\n#-1\n"),
+        (
+            "2\nA 1\nB * * * *\nB 1\nA * * * *\n1\nA w x y z\n",
+            "Scenario # 1\n1 -- circular routing detected by A\n\n",
+        ),
+        (
+            "1\nA 1\nA a;b/c = * *\n2\nA a;b/c = é z\nA a%3Bb/c = y z\n",
+            "Scenario # 1\n1 -- delivered to A\n2 -- unable to route at A\n\n",
+        ),
+        (
+            "1 9.0.0.0 255.0.0.0 2 1.1.1.1 255.0.0.0 7.7.7.7 2.0.0.0 255.0.0.0 8.8.8.8 3 1.1.1.1 2.1.1.1 9.1.1.1",
+            "null\n8 8 8 8\ndirect delivery\n",
+        ),
+    ] {
+        assert_eq!(offline(file).unwrap(), transcript, "{file}");
+        assert_eq!(over_sockets(file), transcript, "{file}");
+    }
+}
+
+#[test]
+fn a_broken_file_gives_the_line_and_the_cause() {
+    for (file, line, cause) in [
+        ("1\nA 1\n#2\nQUIT\nDATA\nno end\n#-1\n0\n", 5, "never ends"),
+        ("99999999999\nA 1\n#1\n#-1\n", 1, "only 1 come before"),
+        ("999999999999999999999999\nA 1\n#-1\n", 1, "too large"),
+        ("1\nA 1\nB 2\n#1\n#-1\n", 3, "too small"),
+        ("2\nA 1\nA 2\n#-1\n", 3, "twice; the first is on line 2"),
+        ("1\nA 32768\n#-1\n", 2, "is no port"),
+        ("1\nA 1\n#0\n#-1\n", 3, "is no header"),
+        ("1\nA 1\n#1\nQUIT\n", 4, "before the #-1"),
+        ("1\nA 1\n#-1\n0\n1\n", 4, "more text follows"),
+        ("1\nA 1\nB a b c d\n0\n", 3, "no MTA `B`"),
+        ("1\nA 1\nA a b c d\n1\nC a b c d\n", 5, "no MTA `C`"),
+        ("1\nA 1\nA a b c\n0\n", 3, "with 5 fields, but this line has 4"),
+        ("1\nA 1\nA a b c d\n9999999999\nA a b c d\n", 5, "before message 2 of"),
+        ("1\n1 0 0 0 255 0 0 0\n0\n1\n1 2 256 4\n", 5, "256 in a query is no octet"),
+        ("1\n1 0 0 0 255 0 0 0\n0\n1\n1 2 x 4\n", 5, "found `x`"),
+        ("1\n1 0 0 0 255 0 0 0\n0\n0\n5\n", 5, "more follows"),
+    ] {
+        let Err(ReplayError::File(error)) = offline(file) else { panic!("{file} was accepted") };
+        assert!(error.to_string().contains(cause), "{error}");
+        assert_eq!(error.line(), Some(line), "{error}");
+    }
+}
+
+#[test]
+fn a_body_larger_than_the_sockets_buffers_gets_through() {
+    let file = format!("1\nA 2\n#1\nTO:A\nDATA\n{}.\n#-1\n", "0123456\\.\n".repeat(2_000_000));
+    assert!(over_sockets(&file) == offline(&file).unwrap());
+}
+
+#[test]
+fn expect_forgives_only_what_it_promises_to() {
+    let check = |format, expected: &str, got: &str| {
+        compare(format, &Source::new("e", expected.into()).unwrap(), got.as_bytes())
+    };
+    assert_eq!(
+        check(Format::Outernet, "\r\n#1 \r\n100\r\n#-1\r\n\r\n", "#1\n100\n#-1\n"),
+        Comparison::Same
+    );
+    assert_eq!(
+        check(Format::Outernet, "#1\n100", "#1\n100\n#-1\n"),
+        Comparison::SameButForLastMark
+    );
+    assert_eq!(
+        check(Format::Portal, "1 2 3 4 direct delivery null", "1 2 3 4\ndirect delivery\nnull\n"),
+        Comparison::Same
+    );
+    let diff = "--- e\n+++ transcript\n@@ -1,3 +1,2 @@\n a\n-\n b\n";
+    assert_eq!(check(Format::Mta, "a\n\nb\n", "a\nb\n"), Comparison::Differs(diff.into()));
+}
+
+fn pick<'a>(random: &mut Rng, choices: &[&'a str]) -> &'a str {
+    choices[random.usize(..choices.len())]
+}
+
+fn outernet_file(random: &mut Rng) -> String {
+    let mut file = format!("4\nA 0\nB 1\nC 2\nD {}\n#1\n", random.u16(..4));
+    let steps = [
+        "#1\n",
+        "#2\n",
+        "#3\n",
+        "TO:A\n",
+        "TO:B\n",
+        "TO:C\n",
+        "TO:D\n",
+        "TO:E\n",
+        "QUIT\n",
+        "100\n",
+        "\n",
+        "DATA\n.\n",
+        "DATA\na\\.\n#2\n\\\\.\n",
+        "DATA\nQUIT\n.\n",
+    ];
+    (0..80).for_each(|_| file += pick(random, &steps));
+    file + "#-1\n"
+}
+
+fn mta_file(random: &mut Rng) -> String {
+    let names = ["A", "B", "C", "D", "E"];
+    let mut rows = |count| {
+        (0..count).fold(format!("{count}\n"), |mut text, _| {
+            let [c, o] = [(); 2].map(|()| pick(random, &["x", "y", "*", "*"]));
+            writeln!(text, "{} {c} * * {o}", pick(random, &names)).unwrap();
+            text
+        })
+    };
+    format!("5\n{}{}", names.map(|name| format!("{name} {}", rows(3))).concat(), rows(20))
+}
+
+fn portal_file(random: &mut Rng) -> String {
+    let rows: String = (1..9)
+        .map(|hop| format!("{} 0 0 0 {} 0 0 0 9 9 9 {hop}\n", random.u8(..8), random.u8(..8)))
+        .collect();
+    let queries: String = (0..20).map(|_| format!("{} 1 1 1\n", random.u8(..))).collect();
+    format!("1\n128 0 0 0 192 0 0 0\n8\n{rows}20\n{queries}")
+}
+
+proptest! {
+    #![proptest_config(seeded(60))]
+
+    #[test]
+    fn socket_and_offline_replay_agree(seed: u64) {
+        let random = &mut Rng::with_seed(seed);
+        for file in [outernet_file(random), mta_file(random), portal_file(random)] {
+            prop_assert_eq!(over_sockets(&file), offline(&file).unwrap(), "{}", file);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! One node's routes, indexed so that a lookup does not grow with their number.
+
+use std::{
+    collections::HashMap,
+    hash::{BuildHasher, RandomState},
+    net::Ipv4Addr,
+    sync::Arc,
+};
+
+use super::{Destination, Pattern, Subnet, X400Address};
+use crate::protocol::{Name, Port};
+
+/// Numbers the names that have automatic routes. A network's tables share one.
+pub(crate) type NameIndex = HashMap<Name, usize>;
+
+/// Why a route is in a table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Origin {
+    /// Someone wrote it, at this byte offset of its file.
+    Written(usize),
+    /// The node's `subnet`, at this byte offset of its file.
+    OwnSubnet(usize),
+    OwnName,
+    Automatic,
+}
+
+impl Origin {
+    /// Where in its file the route was written.
+    pub(crate) fn offset(self) -> Option<usize> {
+        match self {
+            Self::Written(offset) | Self::OwnSubnet(offset) => Some(offset),
+            Self::OwnName | Self::Automatic => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    pub(crate) pattern: Pattern,
+    pub(crate) port: Port,
+    pub(crate) origin: Origin,
+}
+
+/// The indexes hold positions in `entries`; the earliest wins a tie.
+#[derive(Debug, Default)]
+pub(crate) struct Table {
+    entries: Vec<Entry>,
+    names: HashMap<Name, usize>,
+    x400: X400Index,
+    own_subnet: Option<(Subnet, usize)>,
+    /// For each mask in use, its targets.
+    ipv4: HashMap<u32, HashMap<Ipv4Addr, usize>>,
+    automatic: Option<(Arc<NameIndex>, Vec<Option<Port>>)>,
+}
+
+impl Table {
+    pub(crate) fn push(&mut self, pattern: Pattern, port: Port, origin: Origin) {
+        let position = self.entries.len();
+        match (&pattern, origin) {
+            (Pattern::Name(name), _) => _ = self.names.entry(name.clone()).or_insert(position),
+            (Pattern::X400(pattern), _) => self.x400.insert(pattern.example(), position),
+            (Pattern::Ipv4(subnet), Origin::OwnSubnet(_)) => {
+                self.own_subnet = Some((*subnet, position));
+            }
+            (Pattern::Ipv4(subnet), _) => {
+                let targets = self.ipv4.entry(subnet.mask()).or_default();
+                targets.entry(subnet.first()).or_insert(position);
+            }
+        }
+        self.entries.push(Entry { pattern, port, origin });
+    }
+
+    /// Gives the table a port for each name of `index` that it has no route of its own for.
+    pub(crate) fn set_automatic(&mut self, index: Arc<NameIndex>, ports: Vec<Option<Port>>) {
+        self.automatic = Some((index, ports));
+    }
+
+    pub(crate) fn lookup(&self, destination: Destination<'_>) -> Option<(Port, Origin)> {
+        match (self.entry_for(destination), destination) {
+            (Some(entry), _) => Some((entry.port, entry.origin)),
+            (None, Destination::Name(name)) => {
+                let (index, ports) = self.automatic.as_ref()?;
+                Some((ports[*index.get(name)?]?, Origin::Automatic))
+            }
+            (None, _) => None,
+        }
+    }
+
+    /// The winning route, unless it is an automatic one.
+    pub(crate) fn entry_for(&self, destination: Destination<'_>) -> Option<&Entry> {
+        let position = match destination {
+            Destination::Name(name) => self.names.get(name).copied(),
+            Destination::X400(address) => self.first_x400(address),
+            Destination::Ipv4(address) => self.best_ipv4(address),
+        };
+        position.map(|position| &self.entries[position])
+    }
+
+    /// The routes that are not automatic, from the top.
+    pub(crate) fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// The automatic routes, by name.
+    pub(crate) fn automatic_entries(&self) -> Vec<Entry> {
+        let Some((index, ports)) = &self.automatic else { return Vec::new() };
+        let mut routes: Vec<_> =
+            index.iter().filter_map(|(name, &number)| Some((name, ports[number]?))).collect();
+        routes.sort_unstable();
+        let origin = Origin::Automatic;
+        let entry =
+            |(name, port): (&Name, _)| Entry { pattern: Pattern::Name(name.clone()), port, origin };
+        routes.into_iter().map(entry).collect()
+    }
+
+    /// The route that takes every destination of `entry`, so that `entry` is never used.
+    pub(crate) fn hider_of(&self, entry: &Entry) -> Option<&Entry> {
+        let position = match (&entry.pattern, self.own_subnet) {
+            (Pattern::Name(name), _) => *self.names.get(name)?,
+            (Pattern::X400(pattern), _) => self.first_x400(pattern.example())?,
+            (Pattern::Ipv4(subnet), Some((own, position))) if own.covers(*subnet) => position,
+            (Pattern::Ipv4(subnet), _) => *self.ipv4.get(&subnet.mask())?.get(&subnet.first())?,
+        };
+        Some(&self.entries[position]).filter(|winner| *winner != entry)
+    }
+
+    fn first_x400(&self, address: X400Address<'_>) -> Option<usize> {
+        let matches = |&position: &usize| match &self.entries[position].pattern {
+            Pattern::X400(pattern) => pattern.matches(address),
+            _ => false,
+        };
+        if self.entries.len() <= X400Index::WORTH_IT {
+            return (0..self.entries.len()).find(matches);
+        }
+        self.x400.candidates(address).filter_map(|found| found.iter().copied().find(matches)).min()
+    }
+
+    fn best_ipv4(&self, address: Ipv4Addr) -> Option<usize> {
+        if let Some((_, position)) = self.own_subnet.filter(|(own, _)| own.contains(address)) {
+            return Some(position);
+        }
+        let found = self.ipv4.iter().filter_map(|(&mask, targets)| {
+            Some((mask.count_zeros(), *targets.get(&(address & Ipv4Addr::from(mask)))?))
+        });
+        found.min().map(|(_, position)| position)
+    }
+}
+
+/// X.400 routes by a hash of their pattern. An address can match only the sixteen patterns that
+/// put `*` for some of its values.
+#[derive(Debug, Default)]
+struct X400Index {
+    hasher: RandomState,
+    positions: HashMap<u64, Vec<usize>>,
+}
+
+impl X400Index {
+    /// Up to this many routes, trying each is quicker than sixteen hashes.
+    const WORTH_IT: usize = 64;
+
+    fn insert(&mut self, pattern: X400Address<'_>, position: usize) {
+        self.positions.entry(self.hasher.hash_one(pattern.0)).or_default().push(position);
+    }
+
+    fn candidates(&self, address: X400Address<'_>) -> impl Iterator<Item = &Vec<usize>> {
+        (0..16).filter_map(move |wildcards| {
+            let value = |field| if wildcards >> field & 1 == 1 { "*" } else { address.0[field] };
+            self.positions.get(&self.hasher.hash_one([0, 1, 2, 3].map(value)))
+        })
+    }
+}

@@ -1,0 +1,71 @@
+use proptest::{collection::vec, prelude::*, sample::select};
+
+use super::*;
+use crate::{protocol::Port, testing::seeded};
+
+/// Route `n`, counted from 1, goes to port `n`.
+fn table(patterns: &[impl AsRef<str>]) -> Table {
+    let mut table = Table::default();
+    for (pattern, number) in patterns.iter().zip(1..) {
+        let pattern = Pattern::parse(pattern.as_ref()).unwrap();
+        table.push(pattern, Port::new(number).unwrap(), Origin::Written(number));
+    }
+    table
+}
+
+fn port(table: &Table, destination: &str) -> Option<u16> {
+    table.lookup(Destination::parse(destination)?).map(|(port, _)| port.number())
+}
+
+#[test]
+fn one_table_holds_all_three_kinds() {
+    let table = table(&["GREEN", "C=US;P=UT", "0.0.0.0/0"]);
+    let ports = ["GREEN", "green", "/prmd=UT/C=US/O=X/", "C=us;P=UT", "1.2.3.4", "1.2.3", ""];
+    assert_eq!(
+        ports.map(|to| port(&table, to)),
+        [Some(1), None, Some(2), None, Some(3), None, None]
+    );
+}
+
+#[test]
+fn a_star_in_a_destination_is_an_ordinary_value() {
+    let table = table(&["C=US", "C=*"]);
+    assert_eq!(port(&table, "C=*"), Some(2));
+}
+
+#[test]
+fn ipv4_takes_the_own_subnet_then_most_mask_bits_then_the_first() {
+    let mut table =
+        table(&["0.0.0.0/0", "10.0.0.0/8", "10.0.7.0/255.0.255.0", "10.1.0.0/16", "10.200.0.1"]);
+    table.push(Pattern::parse("10.128.0.0/9").unwrap(), Port::LOCAL, Origin::OwnSubnet(0));
+    let addresses = ["9.0.0.1", "10.2.0.1", "10.1.7.1", "10.1.8.1", "10.200.0.1"];
+    assert_eq!(addresses.map(|to| port(&table, to).unwrap()), [1, 2, 3, 4, 0]);
+}
+
+#[test]
+fn bad_patterns_say_why() {
+    for (pattern, why) in [
+        ("10.0.0.1/8", "did you mean 10.0.0.0/8"),
+        ("10.0.0.0/33", "is no mask"),
+        ("C=US;X=1", "is no X.400 label"),
+        ("A=1;ADMD=2", "given twice"),
+        ("SIXTEENLETTERSXX", "1 to 15"),
+    ] {
+        assert!(Pattern::parse(pattern).unwrap_err().contains(why), "{pattern}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    #[test]
+    fn the_first_matching_x400_route_wins_in_tables_of_any_size(
+        rows in vec([(); 4].map(|()| select(vec!["a", "b", "c", "d", "*"])), 0..200),
+        address in [(); 4].map(|()| select(vec!["a", "b", "c", "d", "e"])),
+    ) {
+        let text = |[c, a, p, o]: &[&str; 4]| format!("C={c};A={a};P={p};O={o}");
+        let matches = |row: &[&str; 4]| row.iter().zip(address).all(|(&wanted, value)| wanted == "*" || wanted == value);
+        let first = rows.iter().position(matches).map(|index| index as u16 + 1);
+        prop_assert_eq!(port(&table(&rows.iter().map(text).collect::<Vec<_>>()), &text(&address)), first);
+    }
+}

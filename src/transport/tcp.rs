@@ -1,0 +1,122 @@
+//! TCP listeners and dials, with the socket options that a relay needs.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
+use tokio::{
+    net::{TcpListener, TcpStream, lookup_host},
+    task::JoinSet,
+    time::timeout,
+};
+
+use super::{BoxFuture, Dialler, Stream};
+use crate::{
+    network::{Endpoint, Host},
+    protocol::Port,
+};
+
+/// The system lowers this to its own maximum.
+const BACKLOG: i32 = 65_535;
+
+/// How long one address of a name has to itself before the next is tried as well (RFC 8305).
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Finds a dead host within a minute.
+const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
+    .with_time(Duration::from_secs(25))
+    .with_interval(Duration::from_secs(10))
+    .with_retries(3);
+
+pub(crate) struct TcpDialler;
+
+impl Dialler for TcpDialler {
+    fn dial(&self, _: Port, address: &Endpoint) -> BoxFuture<io::Result<Stream>> {
+        let address = address.clone();
+        Box::pin(async move { Ok(Box::new(connect(&address).await?) as Stream) })
+    }
+}
+
+/// Looks the host up afresh, and takes the first of its addresses that answers.
+pub(crate) async fn connect(endpoint: &Endpoint) -> io::Result<TcpStream> {
+    let stream = match &resolve(endpoint).await?[..] {
+        [only] => TcpStream::connect(only).await?,
+        several => race(several).await?,
+    };
+    // With no listener on a port in the ephemeral range, a dial can be given that very port.
+    if stream.local_addr()? == stream.peer_addr()? {
+        return Err(io::Error::new(io::ErrorKind::ConnectionRefused, "connection refused"));
+    }
+    tune(&stream)?;
+    Ok(stream)
+}
+
+async fn race(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let mut waiting = addresses.iter().copied();
+    let mut attempts = JoinSet::new();
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    loop {
+        if let Some(address) = waiting.next() {
+            attempts.spawn(TcpStream::connect(address));
+        }
+        match timeout(HEAD_START, attempts.join_next()).await {
+            Ok(Some(attempt)) => match attempt? {
+                Ok(stream) => return Ok(stream),
+                Err(error) => failure = error,
+            },
+            Ok(None) => return Err(failure),
+            Err(_still_trying) => {}
+        }
+    }
+}
+
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
+}
+
+/// Listens on every address of the host that this machine has.
+pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<TcpListener>> {
+    let mut listeners = Vec::new();
+    let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
+    for address in resolve(endpoint).await? {
+        match bind(address) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
+            Err(error) => failure = error,
+        }
+    }
+    if listeners.is_empty() { Err(failure) } else { Ok(listeners) }
+}
+
+fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(false)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    TcpListener::from_std(socket.into())
+}
+
+async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+    let name = match &endpoint.host {
+        Host::Ip(ip) => return Ok(vec![SocketAddr::new(*ip, endpoint.port)]),
+        Host::Name(name) => &**name,
+    };
+    let found =
+        lookup_host((name, endpoint.port)).await.map_err(|error| match error.raw_os_error() {
+            Some(_) => error,
+            None => {
+                io::Error::new(io::ErrorKind::NotFound, format!("the name {name} does not resolve"))
+            }
+        })?;
+    let mut addresses = Vec::new();
+    for address in found {
+        if !addresses.contains(&address) {
+            addresses.push(address);
+        }
+    }
+    Ok(addresses)
+}
