@@ -1,0 +1,150 @@
+//! Sessions across links: what goes out, and which reply comes back.
+
+use crate::support::Lab;
+
+/// `B`'s port 2 leads to a mock at `@50`, which is called `X` and `Y`.
+pub(crate) fn chain_to_mock(more: &str) -> Lab {
+    let routes = r#"nodes.B.routes = [{ to = "X", port = 2 }, { to = "Y", port = 2 }]"#;
+    Lab::chain(2, &format!("nodes.B.ports.2.peer = \"@50\"\n{routes}\n{more}"))
+}
+
+#[test]
+fn a_client_that_half_closes_gets_all_of_its_replies() {
+    let lab = Lab::chain(3, "");
+    let nodes = lab.up();
+    let mut client = lab.connect(0);
+    client.say(format!(
+        "TO:C\n{}nonsense\nQUIT\nQUIT\nTO:A\nDATA\nhome.\n",
+        "DATA\nfar\\.\n.\n".repeat(500)
+    ));
+    client.half_close();
+    assert_eq!(client.rest(), "100\n".repeat(501) + "300\n200\n302\n101\n101\n");
+    assert_eq!(
+        nodes.stop().exits(0).matches("--- C got 5 bytes for C, by way of A B C\nfar.\n").count(),
+        500
+    );
+}
+
+#[test]
+fn nonsense_and_long_lines_get_a_reply_and_the_connection_lives_on() {
+    let lab = Lab::chain(1, "");
+    let node = lab.up();
+    let mut client = lab.connect(0);
+    client.ask(b"\xff\x00\n\nTO:\xff\n", &["300", "300", "301"]);
+    client.ask("x".repeat(1_000_000), &["403"]);
+    client.ask("QUIT\nTO:A\r\nDATA\r\nA sentence.\r\nMore\r\n", &["101", "101", "300"]);
+    node.log.wait_for("hint: a line that ends in a full stop ends the body");
+}
+
+#[test]
+fn the_reply_waits_for_the_far_end_and_carries_the_path() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(0);
+    client.ask("VIA:\nTO:X\n", &["100"]);
+    let mut far = mock.accept();
+    far.hear(&["VIA:A B", "TO:X"]);
+    far.say("100\n101 X:0\n");
+    client.ask("DATA\r\na\\.b\r\n.\r\nDATA\n2.\nwhat\nDATA\n3.\n", &["100 A:2 B:2 X:0"]);
+    far.hear(&["DATA", "a\\.b\r", ".", "DATA", "2.", "DATA", "3."]);
+    far.say("101\n402 X:0 -- disk full\n100\n");
+    client.hear(&["100", "402 A:2 B:2 X:0 -- disk full", "300", "100"]);
+    drop(client);
+    far.hear(&["QUIT"]);
+}
+
+#[test]
+fn a_stock_proxy_that_does_not_know_via_works_as_a_peer() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(0);
+    client.say("TO:X\nDATA\nhi.\n");
+    let mut far = mock.accept();
+    far.hear(&["VIA:A B", "TO:X"]);
+    far.ask("300\n101\n", &["DATA", "hi."]);
+    far.say("101\n");
+    client.hear(&["100", "100"]);
+}
+
+#[test]
+fn a_plain_link_gets_three_commands_on_one_connection_and_need_not_answer() {
+    let lab = chain_to_mock("nodes.B.ports.2.plain = true");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(10);
+    client.ask("TO:X\nDATA\n1.\nTO:Y\n", &["100", "100", "100"]);
+    let mut far = mock.accept();
+    far.say("any talk is dropped\n");
+    client.ask("DATA\n2.\nQUIT\n", &["100", "200"]);
+    assert_eq!(far.rest(), "TO:X\nDATA\n1.\nQUIT\nTO:Y\nDATA\n2.\nQUIT\n");
+    lab.connect(12).ask("VIA:\n", &["300"]);
+}
+
+#[test]
+fn a_failed_link_tells_what_cannot_have_arrived_from_what_may_have() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(0);
+    client.say("VIA:\nTO:X\nDATA\nwhole.\nDATA\nhalf\n");
+    mock.accept_session().hear(&["DATA", "whole.", "DATA", "half"]);
+    client.hear(&["100", "100 A:2 B:2", "401 A:2 B:2 -- *", "400 A:2 B:2 -- *"]);
+
+    client.say("QUIT\n.\nDATA\nagain.\n");
+    let mut far = mock.accept_session();
+    far.hear(&["DATA", "again."]);
+    far.say("101\n");
+    client.hear(&["100"]);
+}
+
+#[test]
+fn a_body_cut_short_gets_no_terminator_and_earlier_ones_are_answered() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(0);
+    client.say("TO:X\nDATA\nwhole.\nDATA\ncut.");
+    client.half_close();
+    let mut far = mock.accept_session();
+    assert_eq!(far.rest(), "DATA\nwhole.\nDATA\ncut");
+    far.say("101\n");
+    assert_eq!(client.rest(), "100\n100\n");
+}
+
+#[test]
+fn an_outage_cannot_send_a_pipelined_body_to_the_old_name() {
+    let lab = chain_to_mock("nodes.B.app.inbox = \"in\"");
+    let _nodes = lab.up();
+    lab.connect(0).ask(
+        "TO:B\nTO:Z\nDATA\nfor B.\nTO:X\nDATA\nfor X.\n",
+        &["100", "301", "100", "400", "302"],
+    );
+    assert_eq!(lab.inbox("in"), ["for B"]);
+}
+
+#[test]
+fn the_node_beside_a_silent_peer_is_the_one_that_reports_it() {
+    let lab = chain_to_mock("limits.answer_timeout = \"6s\"");
+    let (_silent, _nodes) = (lab.mock(50), lab.up());
+    lab.connect(0).ask("VIA:\nTO:X\n", &["100", "400 A:2 B:2 -- no answer*"]);
+}
+
+#[test]
+fn forty_sessions_share_a_link_while_another_sits_in_mid_body() {
+    let each = |line: &dyn Fn(usize) -> String| (0..40).map(line).collect::<String>();
+    let lab = Lab::with(&format!(
+        "links = [[\"A:1\", \"B:1\"], {}]\nnodes.A.address = \"@0\"\nnodes.B.address = \"@2\"\n{}",
+        each(&|n| format!("[\"B:{}\", \"N{n}:1\"],", n + 2)),
+        // The block has too few ports for 40 more, so port 0 goes on another loopback host.
+        each(&|n| format!(
+            "nodes.N{n} = {{ address = \"@{}\", app.inbox = \"in{n}\", ports.0.listen = \"127.0.0.2:%{n}\" }}\n",
+            n + 50
+        )),
+    ));
+    let _nodes = lab.up();
+    let mut slow = lab.session(0, "N0");
+    slow.say("DATA\nslow ");
+    let mut clients: Vec<_> = (0..40).map(|n| lab.session(0, &format!("N{n}"))).collect();
+    clients.iter_mut().enumerate().for_each(|(n, client)| client.say(format!("DATA\nfor {n}")));
+    clients.iter_mut().rev().for_each(|client| client.ask(".\n", &["100"]));
+    (0..40).for_each(|n| assert_eq!(lab.inbox(&format!("in{n}")), [format!("for {n}")]));
+    slow.ask("one.\n", &["100"]);
+    assert_eq!(lab.inbox("in0"), ["for 0", "slow one"]);
+}

@@ -1,0 +1,138 @@
+//! A child process, what it prints, and how it ends.
+
+use std::{
+    fs,
+    io::Read,
+    process::{Child, Command, Stdio},
+    sync::{Arc, Condvar, Mutex},
+    thread,
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::{PATIENCE, eventually};
+
+/// What one stream has brought so far, and whether it has ended.
+#[derive(Clone, Default)]
+pub(crate) struct Tap(Arc<(Mutex<(String, bool)>, Condvar)>);
+
+impl Tap {
+    fn on(mut stream: impl Read + Send + 'static) -> Self {
+        let tap = Self::default();
+        let Self(shared) = tap.clone();
+        thread::spawn(move || {
+            let mut buffer = vec![0; 65_536];
+            while let Ok(length @ 1..) = stream.read(&mut buffer) {
+                shared.0.lock().unwrap().0 += &String::from_utf8_lossy(&buffer[..length]);
+                shared.1.notify_all();
+            }
+            shared.0.lock().unwrap().1 = true;
+            shared.1.notify_all();
+        });
+        tap
+    }
+
+    /// The text, once it is `enough` or has ended.
+    fn until(&self, enough: impl Fn(&str) -> bool) -> String {
+        let (state, changed) = &*self.0;
+        let waiting = |(text, ended): &mut (String, bool)| !*ended && !enough(text);
+        changed.wait_timeout_while(state.lock().unwrap(), PATIENCE, waiting).unwrap().0.0.clone()
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for(&self, wanted: &str) -> String {
+        self.wait_for_nth(1, wanted)
+    }
+
+    #[track_caller]
+    pub(crate) fn wait_for_nth(&self, count: usize, wanted: &str) -> String {
+        let enough = |text: &str| text.matches(wanted).count() >= count;
+        let text = self.until(enough);
+        assert!(enough(&text), "{wanted:?} did not come in:\n{text}");
+        text
+    }
+}
+
+/// Killed when dropped.
+pub(crate) struct Process {
+    child: Child,
+    pub(crate) out: Tap,
+    pub(crate) log: Tap,
+}
+
+#[derive(Debug)]
+pub(crate) struct Finished {
+    pub(crate) status: Option<i32>,
+    pub(crate) out: String,
+    pub(crate) log: String,
+}
+
+pub(crate) fn finish(command: Command) -> Finished {
+    Process::spawn(command).wait()
+}
+
+impl Process {
+    pub(crate) fn spawn(mut command: Command) -> Self {
+        let mut child = command
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        Self {
+            out: Tap::on(child.stdout.take().unwrap()),
+            log: Tap::on(child.stderr.take().unwrap()),
+            child,
+        }
+    }
+
+    pub(crate) fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub(crate) fn stop(self) -> Finished {
+        self.signal(Signal::TERM);
+        self.wait()
+    }
+
+    pub(crate) fn wait(mut self) -> Finished {
+        let [out, log] = [&self.out, &self.log].map(|tap| tap.until(|_| false));
+        eventually("the process ends", || self.child.try_wait().unwrap().is_some());
+        assert!(!log.contains("panicked"), "{log}");
+        Finished { status: self.child.wait().unwrap().code(), out, log }
+    }
+
+    /// A figure from the kernel's status of the process, such as `VmHWM`, in MiB.
+    pub(crate) fn memory(&self, key: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(key)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+}
+
+impl Finished {
+    /// Standard output, of a command that must have ended with `status`.
+    #[track_caller]
+    pub(crate) fn exits(self, status: i32) -> String {
+        assert_eq!(self.status, Some(status), "{}\n{}", self.out, self.log);
+        self.out
+    }
+
+    /// It ended with `status`, printed no result, and said all of `words`.
+    #[track_caller]
+    pub(crate) fn fails(self, status: i32, words: &[&str]) {
+        assert!(
+            words.iter().all(|word| self.log.contains(word)),
+            "{words:?} are not all in:\n{}",
+            self.log
+        );
+        assert_eq!(self.exits(status), "");
+    }
+}
