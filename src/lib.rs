@@ -20,6 +20,7 @@ mod routing;
 mod testing;
 mod text;
 mod transport;
+mod view;
 
 pub use cli::run_command_line;
 pub use client::{Client, ClientError};

@@ -1,7 +1,9 @@
 //! The command line: one file for each subcommand, and what they share.
 
 mod check;
+mod health;
 mod log;
+mod manuals;
 mod output;
 mod replay;
 mod routes;
@@ -47,6 +49,15 @@ enum Command {
     Check(check::Check),
     /// Print the routing tables of a network file
     Routes(routes::Routes),
+    /// Ask whether a process that was started with --admin is listening
+    Health(health::Health),
+    /// Print a completion script for a shell
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
+    /// Print the man page
+    Man,
 }
 
 /// Runs the `outernet` command with this process's arguments.
@@ -60,6 +71,9 @@ pub fn run_command_line() -> ExitCode {
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
+        Command::Health(health) => block_on(Builder::new_current_thread(), health.run()),
+        Command::Completions { shell } => manuals::completions(shell),
+        Command::Man => manuals::man(),
     };
     let (status, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,

@@ -16,11 +16,12 @@ use super::{
 use crate::{
     Daemon, FileError, Network, StartError,
     engine::{Dialect, walk},
-    network::{AppSpec, NodeSpec, Peer, Role},
+    network::{AppSpec, Endpoint, NodeSpec, Peer, Role},
     node::write_to_stdout,
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
+    view::Admin,
 };
 
 #[derive(clap::Args)]
@@ -30,6 +31,9 @@ pub(super) struct Up {
     /// Run only this node; may be repeated
     #[arg(long = "node", value_name = "NAME")]
     nodes: Vec<String>,
+    /// Serve /healthz over HTTP at this address
+    #[arg(long, value_name = "ADDR", env = "OUTERNET_ADMIN")]
+    admin: Option<Endpoint>,
     /// How to write the log
     #[arg(long, value_name = "FORMAT", env = "OUTERNET_LOG_FORMAT", value_enum, default_value_t)]
     log_format: LogFormat,
@@ -46,12 +50,14 @@ impl Up {
         let mut signals = Signals::new().map_err(|error| {
             Failure::negative(format_args!("cannot catch signals: {}", describe(&error)))
         })?;
+        let admin = self.bind_admin().await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
         let mut daemon = builder.start().await.map_err(|error| match error {
             StartError::File(error) => error.into(),
             error => Failure::negative(error),
         })?;
+        let admin = admin.map(Admin::serve);
         let specs = daemon.specs();
         // On a task of its own, because standard output may be blocked.
         tokio::spawn(write_to_stdout(banner(daemon.network(), &specs), Duration::from_secs(10)));
@@ -60,12 +66,25 @@ impl Up {
         while signals.next().await == Wish::Reload {
             self.reload(&mut daemon).await;
         }
+        // Healthy means listening, and that ends now.
+        drop(admin);
         tracing::info!("stopping: messages in flight may finish; a second signal stops at once");
         tokio::select! {
             () = daemon.shutdown() => tracing::info!("stopped"),
             () = signals.next_stop() => tracing::info!("stopped at once"),
         }
         Ok(())
+    }
+
+    async fn bind_admin(&self) -> Result<Option<Admin>, Failure> {
+        let Some(address) = &self.admin else { return Ok(None) };
+        let refused = |error| {
+            Failure::negative(format_args!(
+                "--admin cannot listen on {address}: {}",
+                describe(&error)
+            ))
+        };
+        Admin::bind(address).await.map(Some).map_err(refused)
     }
 
     async fn reload(&self, daemon: &mut Daemon) {

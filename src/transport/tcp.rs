@@ -1,11 +1,16 @@
 //! TCP listeners and dials, with the socket options that a relay needs.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    net::{SocketAddr, ToSocketAddrs},
+    time::Duration,
+};
 
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
-    net::{TcpListener, TcpStream, lookup_host},
-    task::JoinSet,
+    net::{TcpListener, TcpStream},
+    sync::Semaphore,
+    task::{JoinSet, spawn_blocking},
     time::timeout,
 };
 
@@ -26,6 +31,9 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_time(Duration::from_secs(25))
     .with_interval(Duration::from_secs(10))
     .with_retries(3);
+
+/// A lookup cannot be cancelled, so a dead name server could take every thread from the inboxes.
+static LOOKUPS: Semaphore = Semaphore::const_new(128);
 
 pub(crate) struct TcpDialler;
 
@@ -105,13 +113,15 @@ async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
         Host::Ip(ip) => return Ok(vec![SocketAddr::new(*ip, endpoint.port)]),
         Host::Name(name) => &**name,
     };
-    let found =
-        lookup_host((name, endpoint.port)).await.map_err(|error| match error.raw_os_error() {
-            Some(_) => error,
-            None => {
-                io::Error::new(io::ErrorKind::NotFound, format!("the name {name} does not resolve"))
-            }
-        })?;
+    let turn = LOOKUPS.acquire().await.map_err(io::Error::other)?;
+    let query = (name.to_owned(), endpoint.port);
+    let (found, _) = spawn_blocking(move || (query.to_socket_addrs(), turn)).await?;
+    let found = found.map_err(|error| match error.raw_os_error() {
+        Some(_) => error,
+        None => {
+            io::Error::new(io::ErrorKind::NotFound, format!("the name {name} does not resolve"))
+        }
+    })?;
     let mut addresses = Vec::new();
     for address in found {
         if !addresses.contains(&address) {

@@ -2,8 +2,10 @@
 
 mod applications;
 mod commands;
+mod compose;
 mod examples;
 mod links;
+mod operating;
 mod replay;
 mod support;
 mod terminals;

@@ -1,0 +1,58 @@
+# The network of config/compose.toml. Each link is a Docker network of its own, so nodes that are
+# not neighbours cannot reach each other.
+
+x-node: &node
+  build: .
+  volumes:
+    - ./config:/config:ro
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  restart: unless-stopped
+
+services:
+  red:
+    <<: *node
+    command: up /config/compose.toml --node RED
+    ports:
+      - "127.0.0.1:${OUTERNET_PORT:-7104}:7104"
+    networks:
+      door:
+        aliases: [red-door]
+      red-yellow: {}
+      red-green: {}
+      red-blue: {}
+
+  yellow:
+    <<: *node
+    command: up /config/compose.toml --node YELLOW
+    networks: [red-yellow]
+
+  green:
+    <<: *node
+    command: up /config/compose.toml --node GREEN
+    networks: [red-green]
+
+  blue:
+    <<: *node
+    command: up /config/compose.toml --node BLUE
+    networks: [red-blue, blue-white]
+
+  white:
+    <<: *node
+    command: up /config/compose.toml --node WHITE
+    volumes:
+      - ./config:/config:ro
+      - data:/data
+    networks: [blue-white]
+
+networks:
+  # A container on internal networks alone cannot publish a port.
+  door: {}
+  red-yellow: { internal: true }
+  red-green: { internal: true }
+  red-blue: { internal: true }
+  blue-white: { internal: true }
+
+volumes:
+  data: {}
