@@ -3,6 +3,7 @@
 use outernet::{Client, Daemon, Network};
 
 #[tokio::main]
+#[expect(clippy::print_stdout, reason = "it is a short-lived example")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let base: u16 = std::env::args().nth(1).map_or(Ok(7600), |port| port.parse())?;
     let network = Network::parse(&format!(
@@ -23,8 +24,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let reply = client.send("THERE", &b"Hello, far side."[..]).await?;
     let message = receiver.await?.ok_or("the node stopped")?;
 
-    let report = format!("{reply}\nTHERE got: {}\n", String::from_utf8_lossy(&message));
-    std::io::Write::write_all(&mut std::io::stdout(), report.as_bytes())?;
+    println!("{reply}\nTHERE got: {}", String::from_utf8_lossy(&message));
     daemon.shutdown().await;
     Ok(())
 }

@@ -11,6 +11,10 @@
 mod cli;
 mod client;
 mod engine;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzzing;
 mod network;
 mod node;
 mod protocol;

@@ -14,6 +14,8 @@ mod listen;
 mod plan;
 mod pool;
 mod roster;
+#[cfg(test)]
+mod simulation;
 mod terminal;
 
 use std::{

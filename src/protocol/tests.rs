@@ -1,48 +1,12 @@
-use bytes::{Bytes, BytesMut};
+use bytes::BytesMut;
 use proptest::{collection::vec, prelude::*, sample::select};
-use tokio_util::codec::{Decoder, Encoder};
+use tokio_util::codec::Encoder;
 
 use super::*;
-use crate::testing::seeded;
-
-/// The frames of `pieces`, with the chunks of each body joined, and only whole bodies kept.
-fn decode<'a>(limit: usize, pieces: impl IntoIterator<Item = &'a [u8]>) -> Vec<Frame<Bytes>> {
-    let (mut codec, mut buffer) = (Codec::new(limit), BytesMut::new());
-    let (mut frames, mut body, mut plain) = (Vec::new(), BytesMut::new(), Vec::new());
-    for piece in pieces {
-        buffer.extend_from_slice(piece);
-        while let Some(frame) = codec.decode(&mut buffer).unwrap() {
-            let Frame::Body { chunk, last } = frame else {
-                frames.push(frame);
-                continue;
-            };
-            body.extend_from_slice(&chunk);
-            unescape(&chunk, &mut plain);
-            if last {
-                let chunk = body.split().freeze();
-                assert_eq!(std::mem::take(&mut plain), unescaped(&chunk), "cut inside an escape");
-                frames.push(Frame::Body { chunk, last });
-            }
-        }
-        assert!(buffer.len() <= limit + 2, "the codec holds on to {} bytes", buffer.len());
-    }
-    frames
-}
-
-fn unescaped(wire: &[u8]) -> Vec<u8> {
-    let mut plain = Vec::new();
-    unescape(wire, &mut plain);
-    assert_eq!(unescaped_len(wire), plain.len());
-    plain
-}
-
-fn bodies(frames: &[Frame<Bytes>]) -> Vec<Vec<u8>> {
-    let body = |frame: &Frame<Bytes>| match frame {
-        Frame::Body { chunk, .. } => Some(unescaped(chunk)),
-        Frame::Command(_) => None,
-    };
-    frames.iter().filter_map(body).collect()
-}
+use crate::{
+    fuzzing::{bodies, decode},
+    testing::seeded,
+};
 
 #[test]
 fn bodies_end_and_unescape_as_specified_wherever_they_are_cut() {

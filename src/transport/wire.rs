@@ -8,6 +8,7 @@ use std::{
     future::poll_fn,
     io, mem,
     pin::Pin,
+    sync::atomic::{AtomicUsize, Ordering},
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
@@ -21,6 +22,33 @@ use super::Stream;
 use crate::protocol::Reply;
 
 const READ_SIZE: usize = 256 * 1024;
+
+/// A read may have to be kept until a slow peer takes it. So reads shrink, down to the smallest,
+/// as more and more connections of this process keep one: they share this many bytes.
+const READS_TO_KEEP: usize = 8 * 1024 * 1024;
+const SMALLEST_READ: usize = 8 * 1024;
+
+static KEPT_READS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts in [`KEPT_READS`] while it lives.
+struct KeptRead;
+
+impl KeptRead {
+    fn new() -> Self {
+        KEPT_READS.fetch_add(1, Ordering::Relaxed);
+        Self
+    }
+
+    fn next_size() -> usize {
+        (READS_TO_KEEP / KEPT_READS.load(Ordering::Relaxed).max(1)).clamp(SMALLEST_READ, READ_SIZE)
+    }
+}
+
+impl Drop for KeptRead {
+    fn drop(&mut self) {
+        KEPT_READS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 /// From this size a write goes to the socket at once, to save copying it.
 const WRITE_THROUGH: usize = 8 * 1024;
@@ -59,9 +87,22 @@ impl Drop for Input {
 struct Backlog {
     buffer: Vec<u8>,
     start: usize,
+    kept: Option<KeptRead>,
 }
 
 impl Backlog {
+    fn new(buffer: Vec<u8>, start: usize) -> Self {
+        let mut backlog = Self { buffer, start, kept: None };
+        backlog.count_as_kept();
+        backlog
+    }
+
+    fn count_as_kept(&mut self) {
+        if self.kept.is_none() && self.buffer.len() >= SMALLEST_READ / 2 {
+            self.kept = Some(KeptRead::new());
+        }
+    }
+
     fn bytes(&self) -> &[u8] {
         &self.buffer[self.start..]
     }
@@ -131,7 +172,7 @@ impl Wire {
             if input.buffer.is_empty() {
                 input.buffer = vec![0; READ_SIZE];
             }
-            let mut space = ReadBuf::new(&mut input.buffer);
+            let mut space = ReadBuf::new(&mut input.buffer[..KeptRead::next_size()]);
             ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
             input.end = space.filled().len();
             self.received += input.end as u64;
@@ -141,7 +182,7 @@ impl Wire {
             self.unread.tail().extend_from_slice(input.bytes());
             self.fragment = false;
         }
-        let Backlog { buffer, start } = mem::take(&mut self.unread);
+        let Backlog { buffer, start, .. } = mem::take(&mut self.unread);
         Poll::Ready(Ok(Some(Input { start, end: buffer.len(), buffer, shared: false })))
     }
 
@@ -150,17 +191,14 @@ impl Wire {
         let start = input.end - left;
         self.unread = match left {
             0 => Backlog::default(),
-            _ if input.shared => {
-                Backlog { buffer: input.buffer[start..input.end].into(), start: 0 }
-            }
-            _ => Backlog { buffer: mem::take(&mut input.buffer), start },
+            _ if input.shared => Backlog::new(input.buffer[start..input.end].into(), 0),
+            _ => Backlog::new(mem::take(&mut input.buffer), start),
         };
     }
 
     /// Like [`Self::keep`], for bytes that make no sense until more arrive.
     pub(crate) fn keep_fragment(&mut self, input: Input, left: usize) {
-        self.unread =
-            Backlog { buffer: input.buffer[input.end - left..input.end].into(), start: 0 };
+        self.unread = Backlog::new(input.buffer[input.end - left..input.end].into(), 0);
         self.fragment = left > 0;
     }
 
@@ -201,7 +239,12 @@ impl Wire {
 
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         while self.unsent() > 0 {
-            let count = ready!(Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes()))?;
+            let Poll::Ready(count) =
+                Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes())?
+            else {
+                self.unsent.count_as_kept();
+                return Poll::Pending;
+            };
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }

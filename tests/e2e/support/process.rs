@@ -102,6 +102,16 @@ impl Process {
         Finished { status: self.child.wait().unwrap().code(), out, log }
     }
 
+    pub(crate) fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+    }
+
+    /// Sends SIGHUP for the `nth` time, and gives the log once the outcome is in it.
+    pub(crate) fn reload(&self, nth: usize) -> String {
+        self.signal(Signal::HUP);
+        self.log.wait_for_nth(nth, "reloaded")
+    }
+
     /// A figure from the kernel's status of the process, such as `VmHWM`, in MiB.
     pub(crate) fn memory(&self, key: &str) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();

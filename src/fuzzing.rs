@@ -1,0 +1,115 @@
+//! What the fuzz targets check. It is built only for them and for tests, so it is no public API.
+
+#![cfg_attr(not(fuzzing), allow(unreachable_pub))]
+
+use bytes::{Bytes, BytesMut};
+use tokio_util::codec::Decoder;
+
+use crate::{
+    Batch, ReplayError,
+    protocol::{Codec, Frame, Reply, escape, unescape, unescaped_len},
+    replay::Format,
+    text::Source,
+};
+
+/// The codec gives the same frames however `input` is cut, and `input` survives escaping.
+pub fn codec(input: &[u8]) {
+    let [limit, size, wire @ ..] = input else { return };
+    let (limit, size) = (usize::from(*limit) + 16, usize::from(*size) + 1);
+    assert_eq!(decode(limit, wire.chunks(size)), decode(limit, [wire]));
+
+    let mut message = b"DATA\n".to_vec();
+    escape(wire, &mut message);
+    message.extend_from_slice(b".\n");
+    assert_eq!(bodies(&decode(limit, message.chunks(size))), [wire]);
+
+    // A peer's reply is passed back, so it must stay one line.
+    if let Ok(Some(reply)) = Reply::decode(&mut &*wire, limit) {
+        assert!(!reply.to_string().contains(['\r', '\n']));
+    }
+}
+
+/// The outernet reader gives a transcript, or an error with a line.
+pub fn outernet(input: &[u8]) {
+    batch(Format::Outernet, input);
+}
+
+/// The same for the mta reader.
+pub fn mta(input: &[u8]) {
+    batch(Format::Mta, input);
+}
+
+/// The same for the portal reader.
+pub fn portal(input: &[u8]) {
+    batch(Format::Portal, input);
+}
+
+fn batch(format: Format, input: &[u8]) {
+    for format in [Some(format), None] {
+        let Ok(batch) =
+            Source::new("input", input.into()).and_then(|source| Batch::new(source, format))
+        else {
+            return;
+        };
+        match batch.replay_offline() {
+            Ok(transcript) => assert!(transcript.last().is_none_or(|&last| last == b'\n')),
+            Err(ReplayError::File(error)) => assert!(error.line().is_some(), "{error}"),
+            Err(error) => panic!("{error}"),
+        }
+    }
+}
+
+/// The frames of `pieces`, with the chunks of each body joined, and only whole bodies kept.
+pub(crate) fn decode<'a>(
+    limit: usize,
+    pieces: impl IntoIterator<Item = &'a [u8]>,
+) -> Vec<Frame<Bytes>> {
+    let (mut codec, mut buffer) = (Codec::new(limit), BytesMut::new());
+    let (mut frames, mut body, mut plain) = (Vec::new(), BytesMut::new(), Vec::new());
+    for piece in pieces {
+        buffer.extend_from_slice(piece);
+        while let Some(frame) = codec.decode(&mut buffer).unwrap() {
+            let Frame::Body { chunk, last } = frame else {
+                frames.push(frame);
+                continue;
+            };
+            body.extend_from_slice(&chunk);
+            unescape(&chunk, &mut plain);
+            if last {
+                let chunk = body.split().freeze();
+                assert_eq!(std::mem::take(&mut plain), unescaped(&chunk), "cut inside an escape");
+                frames.push(Frame::Body { chunk, last });
+            }
+        }
+        assert!(buffer.len() <= limit + 2, "the codec holds on to {} bytes", buffer.len());
+    }
+    frames
+}
+
+fn unescaped(wire: &[u8]) -> Vec<u8> {
+    let mut plain = Vec::new();
+    unescape(wire, &mut plain);
+    assert_eq!(unescaped_len(wire), plain.len());
+    plain
+}
+
+pub(crate) fn bodies(frames: &[Frame<Bytes>]) -> Vec<Vec<u8>> {
+    let body = |frame: &Frame<Bytes>| match frame {
+        Frame::Body { chunk, .. } => Some(unescaped(chunk)),
+        Frame::Command(_) => None,
+    };
+    frames.iter().filter_map(body).collect()
+}
+
+#[test]
+fn a_file_cut_at_any_byte_passes_the_checks() {
+    let samples: [&[u8]; 3] = [
+        include_bytes!("../config/samples/outernet.in"),
+        include_bytes!("../config/samples/mta.in"),
+        include_bytes!("../config/samples/portal.in"),
+    ];
+    for (check, sample) in [outernet, mta, portal].into_iter().zip(samples) {
+        (0..=sample.len()).for_each(|cut| check(&sample[..cut]));
+        (0..=sample.len()).for_each(|cut| codec(&sample[cut..]));
+    }
+}

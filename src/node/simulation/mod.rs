@@ -1,0 +1,100 @@
+//! Whole networks under faults, on a simulated clock, checked against the delivery promise.
+//!
+//! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
+//! byte, and `sender` drives them. One seed fixes a whole run.
+
+mod sender;
+mod world;
+
+use std::{collections::BTreeMap, env, ops::Range, panic, time::Duration};
+
+use fastrand::Rng;
+use tokio::{
+    runtime::Builder,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use self::{
+    sender::Conversation,
+    world::{NODES, World},
+};
+
+/// How often each thing happened.
+type Tally = BTreeMap<String, u64>;
+
+#[test]
+#[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
+fn the_promise_holds_under_faults() {
+    let mut tally = Tally::new();
+    let seeds = seeds();
+    for seed in seeds.clone() {
+        let run = panic::catch_unwind(|| run(seed));
+        let run =
+            run.unwrap_or_else(|_| panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1));
+        run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    }
+    println!("seeds {seeds:?}: {tally:#?}");
+    // Faults that never bite would prove nothing.
+    for outcome in ["100", "101", "302", "400", "401", "402", "403", "none"] {
+        assert!(
+            seeds.end - seeds.start < 100
+                || tally.contains_key(&format!("DATA answered {outcome}")),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn a_seed_repeats_its_run() {
+    assert_eq!(run(7), run(7));
+}
+
+fn seeds() -> Range<u64> {
+    let Ok(range) = env::var("OUTERNET_SEEDS") else { return 0..300 };
+    let (first, end) = range.split_once("..").expect("OUTERNET_SEEDS is FIRST..END");
+    first.parse().unwrap()..end.parse().unwrap()
+}
+
+fn run(seed: u64) -> Tally {
+    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let within_a_day =
+        async { timeout(Duration::from_secs(86_400), simulate(Rng::with_seed(seed))).await };
+    runtime.block_on(within_a_day).expect("something hangs")
+}
+
+async fn simulate(mut random: Rng) -> Tally {
+    let world = World::new(random.fork());
+    let mut senders = JoinSet::new();
+    for sender in 0..6 {
+        let (world, mut random) = (world.clone(), random.fork());
+        senders.spawn(async move {
+            let mut conversations = Vec::new();
+            for round in 0..3 {
+                sleep(Duration::from_millis(random.u64(..3000))).await;
+                let script = Conversation::random(&format!("{sender}/{round}"), &mut random);
+                conversations.push(script.hold(&world, random.usize(..NODES)).await);
+            }
+            conversations
+        });
+    }
+    let mischief = tokio::spawn(world.clone().make_mischief());
+    let conversations: Vec<_> = senders.join_all().await.into_iter().flatten().collect();
+    mischief.abort();
+
+    // Whatever was held back may still arrive, and must then break no promise.
+    world.heal().await;
+    let afterwards = Conversation::to_every_node().hold(&world, 0).await;
+    assert!(afterwards.is_all_confirmed(), "the network did not recover: {afterwards:#?}");
+    world.expect_idle().await;
+
+    let mut tally = world.tally();
+    let arrivals = world.arrivals();
+    let explained: usize = conversations
+        .iter()
+        .chain([&afterwards])
+        .map(|talk| talk.verify(&arrivals, &mut tally))
+        .sum();
+    assert_eq!(explained, arrivals.len(), "something arrived that nobody sent whole");
+    tally
+}
