@@ -1,5 +1,6 @@
 //! The command line: one file for each subcommand, and what they share.
 
+mod certs;
 mod check;
 mod health;
 mod log;
@@ -49,6 +50,8 @@ enum Command {
     Check(check::Check),
     /// Print the routing tables of a network file
     Routes(routes::Routes),
+    /// Make the authority and the node certificates that a network file lacks
+    Certs(certs::Certs),
     /// Ask whether a process that was started with --admin is listening
     Health(health::Health),
     /// Print a completion script for a shell
@@ -71,6 +74,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
+        Command::Certs(certs) => certs.run(),
         Command::Health(health) => block_on(Builder::new_current_thread(), health.run()),
         Command::Completions { shell } => manuals::completions(shell),
         Command::Man => manuals::man(),

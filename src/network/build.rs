@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, HashMap, btree_map},
     fmt,
-    path::{self, Path},
+    path::{self, Path, PathBuf},
     str,
     sync::Arc,
 };
@@ -36,21 +36,27 @@ pub(super) fn fault(at: usize, cause: impl fmt::Display) -> Fault {
 }
 
 pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileError> {
-    let folder = path::absolute(folder.join(".")).map_err(|error| {
-        FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
-    })?;
+    let folder = path::absolute(folder.join("."))
+        .map(|folder| folder.components().collect::<PathBuf>())
+        .map_err(|error| {
+            FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
+        })?;
     let placed = |Fault { at, cause }| source.error(at, cause);
     let file = parse(&source).map_err(placed)?;
     let drafts = Drafts::new(&file).map_err(placed)?;
     let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &folder));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
     drafts.check_listeners(&nodes).map_err(placed)?;
+    if file.tls.is_some() {
+        drafts.check_for_tls().map_err(placed)?;
+    }
     let positions = drafts.positions;
     if file.auto_routes.unwrap_or(true) {
         auto_routes::add(&mut nodes, &positions).map_err(placed)?;
     }
     let nodes = nodes.into_iter().map(Arc::new).collect();
-    Ok(Network { nodes, limits: file.limits, source, positions })
+    let certificates = file.tls.map(|tls| folder.join(tls.dir));
+    Ok(Network { nodes, limits: file.limits, certificates, source, positions })
 }
 
 fn parse(source: &Source) -> Result<NetworkFile, Fault> {
@@ -162,8 +168,32 @@ impl<'a> Drafts<'a> {
             name: draft.name.clone(),
             table: draft.table()?,
             app: draft.app(folder)?,
+            allow: draft
+                .file
+                .allow
+                .as_ref()
+                .map(|ranges| ranges.iter().map(|range| range.0).collect()),
             ports,
         })
+    }
+
+    fn check_for_tls(&self) -> Result<(), Fault> {
+        let mut names = HashMap::new();
+        for Draft { name, file, ports } in &self.nodes {
+            if let Some(twin) = names.insert(name.as_str().to_ascii_lowercase(), name) {
+                let cause = format!(
+                    "certificates ignore case, so with [tls] {name} could pass for {twin}; rename one"
+                );
+                return Err(fault(at(&file.address), cause));
+            }
+            if let Some(port) = ports.values().find(|port| port.plain && port.neighbour.is_some()) {
+                return Err(fault(
+                    port.at,
+                    "with [tls], a link between this file's nodes cannot be `plain`",
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Nodes with different hosts are on different machines, where they may share TCP ports.

@@ -1,7 +1,8 @@
 //! The shape of the TOML. Each value is checked alone here; `build` checks them together.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
 
+use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use toml::Spanned;
 
@@ -22,6 +23,13 @@ pub(super) struct NetworkFile {
     pub(super) nodes: BTreeMap<Spanned<String>, NodeFile>,
     #[serde(default)]
     pub(super) limits: Limits,
+    pub(super) tls: Option<TlsFile>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `dir`")]
+pub(super) struct TlsFile {
+    pub(super) dir: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -29,6 +37,7 @@ pub(super) struct NetworkFile {
 pub(super) struct NodeFile {
     pub(super) address: Spanned<Endpoint>,
     pub(super) bind: Option<Host>,
+    pub(super) allow: Option<Vec<Allowed>>,
     #[serde(default)]
     pub(super) terminals: Vec<Spanned<Port>>,
     #[serde(default)]
@@ -62,6 +71,24 @@ pub(super) enum AppFile {
     Discard,
     Inbox(PathBuf),
     Exec(Vec<String>),
+}
+
+/// An address, or a range of them.
+pub(super) struct Allowed(pub(super) IpNet);
+
+impl Allowed {
+    fn parse(text: &str) -> Result<Self, String> {
+        let range = text
+            .parse()
+            .ok()
+            .or_else(|| text.parse::<IpAddr>().ok().map(|ip| ip.to_canonical().into()));
+        range.map(Self).ok_or_else(|| {
+            format!(
+                "{} is no IP address, and no range such as 10.0.0.0/8 or fd00::/8",
+                quoted(text)
+            )
+        })
+    }
 }
 
 /// `NODE:PORT`.
@@ -103,6 +130,7 @@ macro_rules! deserialize_from_text {
 }
 
 deserialize_from_text! {
+    Allowed => Self::parse,
     Endpoint => str::parse::<Self>,
     Host => str::parse::<Self>,
     LinkEnd => Self::parse,

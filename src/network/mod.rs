@@ -13,6 +13,7 @@ mod tests;
 
 use std::{
     collections::{BTreeMap, HashMap},
+    net::IpAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -20,6 +21,7 @@ use std::{
 use bytesize::ByteSize;
 pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};
+use ipnet::IpNet;
 pub(crate) use limits::Limits;
 
 use crate::{
@@ -34,6 +36,8 @@ use crate::{
 pub struct Network {
     pub(crate) nodes: Vec<Arc<NodeSpec>>,
     pub(crate) limits: Limits,
+    /// The folder of `[tls]`.
+    pub(crate) certificates: Option<PathBuf>,
     pub(crate) source: Source,
     positions: HashMap<Name, usize>,
 }
@@ -64,6 +68,16 @@ impl Network {
         Ok(&self.nodes[self.position(name)?])
     }
 
+    /// A warning for each port of `node` that strangers on other machines could use.
+    pub(crate) fn open_doors(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
+        node.ports.iter().filter_map(move |(&port, PortSpec { listen, .. })| {
+            let has_tls = self.certificates.is_some() && node.neighbour(port).is_some();
+            (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
+                format!("{} port {port} listens on {listen} with neither TLS nor `allow`, so anyone who reaches it can send", node.name)
+            })
+        })
+    }
+
     pub(crate) fn position(&self, name: &str) -> Result<usize, FileError> {
         self.positions.get(name).copied().ok_or_else(|| {
             let known = some_of(self.nodes.iter().map(|node| &node.name));
@@ -92,11 +106,21 @@ pub(crate) struct NodeSpec {
     pub(crate) ports: BTreeMap<Port, PortSpec>,
     pub(crate) table: Table,
     pub(crate) app: AppSpec,
+    /// `None` lets anyone connect.
+    pub(crate) allow: Option<Vec<IpNet>>,
 }
 
 impl NodeSpec {
     pub(crate) fn router(&self, limits: &Limits) -> Router<'_> {
         Router { name: &self.name, table: &self.table, hop_limit: limits.hops }
+    }
+
+    /// Port 0 on loopback stays open to the node's own machine, whatever `allow` says.
+    pub(crate) fn admits(&self, port: Port, from: IpAddr) -> bool {
+        let is_private = port.is_local() && self.ports[&port].listen.host.is_loopback();
+        let lists =
+            |ranges: &Vec<IpNet>| ranges.iter().any(|range| range.contains(&from.to_canonical()));
+        is_private || self.allow.as_ref().is_none_or(lists)
     }
 
     pub(crate) fn peer(&self, port: Port) -> Option<&Peer> {

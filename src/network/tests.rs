@@ -28,6 +28,13 @@ fn a_bad_file_gives_the_line_and_the_cause() {
         (format!("{A}[limits]\nmessage = \"big\""), 4, "a size"),
         (format!("{A}[limits]\nstall_timeout = 5"), 4, "a time"),
         (format!("{A}{A}"), 3, "duplicate"),
+        (format!("{A}allow = [\"lab\"]"), 3, "no IP address"),
+        (format!("{A}{}[tls]\ndir = \"c\"", B.replace('B', "a")), 4, "could pass for A"),
+        (
+            format!("links = [[\"A:1\", \"B:1\"]]\ntls.dir = \"c\"\n{A}ports.1.plain = true\n{B}"),
+            5,
+            "cannot be `plain`",
+        ),
     ] {
         let error = Network::parse(&file).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
@@ -50,8 +57,8 @@ fn only_links_listen_beyond_loopback() {
 /// A square, A-B-D-C-A, with more keys for some of its nodes.
 fn square(extra: &str) -> Network {
     let links = r#"links = [["A:5", "B:1"], ["A:3", "C:1"], ["B:2", "D:1"], ["C:2", "D:2"]]"#;
-    let node = |name| format!("nodes.{name}.address = \"{name}:7100\"\n");
-    Network::parse(&format!("{links}\n{}{extra}", ["A", "B", "C", "D"].map(node).concat())).unwrap()
+    let node = |name: char| format!("nodes.{name}.address = \"127.0.0.{}:7100\"\n", name as u8);
+    Network::parse(&format!("{links}\n{}{extra}", ['A', 'B', 'C', 'D'].map(node).concat())).unwrap()
 }
 
 #[test]

@@ -6,22 +6,25 @@ use std::{
     sync::Arc,
 };
 
-use tokio::{net::TcpListener, task::JoinSet};
+use tokio::{
+    net::TcpListener,
+    task::{JoinSet, spawn_blocking},
+};
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Mailbox, Node, Running, app::Postman, listen::supervise};
+use super::{App, Mailbox, Node, Running, Setup, app::Postman, listen::supervise};
 use crate::{
     network::{Endpoint, Network, NodeSpec},
     protocol::Name,
     text::{FileError, describe},
-    transport::{TcpDialler, listen},
+    transport::{Credentials, Folder, TcpDialler, listen},
 };
 
 /// Why nodes could not be started.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum StartError {
-    /// The network lacks something that was asked for, such as a node of that name.
+    /// The network has no node of that name, or one of its certificates cannot be used.
     #[error(transparent)]
     File(#[from] FileError),
     /// A port cannot listen on its address.
@@ -147,21 +150,21 @@ impl Daemon {
         let specs = self.chosen(&network)?;
         // Sockets come first: if another process runs these nodes, its inboxes must not be tidied.
         let sockets = self.bind(&specs).await?;
-        let apps = self.prepare_apps(&network, &specs).await?;
+        let setups = self.prepare(&network, specs).await?;
 
         self.pause_listening().await;
         let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
             .into_iter()
             .map(|node| (node.0.name.clone(), node))
             .collect();
-        for (spec, app) in specs.into_iter().zip(apps) {
-            let limits = network.limits.clone();
+        for setup in setups {
+            let spec = setup.spec.clone();
             let node = match before.remove(&spec.name) {
                 Some(node) => {
-                    node.0.replan(spec.clone(), limits, app);
+                    node.0.replan(setup);
                     node
                 }
-                None => Running(Node::new(spec.clone(), limits, app, TcpDialler)),
+                None => Running(Node::new(setup, TcpDialler)),
             };
             let listeners = spec.ports.iter().flat_map(|(&port, details)| {
                 sockets[&details.listen].iter().map(move |socket| (port, socket.clone()))
@@ -207,25 +210,28 @@ impl Daemon {
         Ok(sockets)
     }
 
-    async fn prepare_apps(
+    async fn prepare(
         &self,
         network: &Network,
-        specs: &[Arc<NodeSpec>],
-    ) -> Result<Vec<App>, StartError> {
+        specs: Vec<Arc<NodeSpec>>,
+    ) -> Result<Vec<Setup>, StartError> {
         let plans: HashMap<_, _> =
             self.nodes.iter().map(|node| (&node.0.name, node.0.plan())).collect();
-        let mut apps = Vec::new();
-        for NodeSpec { name, app, .. } in specs.iter().map(|spec| &**spec) {
+        let mut setups = Vec::new();
+        for spec in specs {
+            let NodeSpec { name, app, .. } = &*spec;
+            let credentials = credentials(network, &spec).await?;
             let before = plans.get(name).map(|plan| &plan.app);
             let app = match self.mailboxes.get(name.as_str()) {
                 Some(postman) => Ok(App::Mailbox(postman.clone())),
                 None => App::prepare(app, name, &network.limits, before).await,
             };
-            apps.push(
-                app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?,
-            );
+            let app =
+                app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
+            network.open_doors(&spec).for_each(|warning| tracing::warn!("{warning}"));
+            setups.push(Setup { spec, limits: network.limits.clone(), app, credentials });
         }
-        Ok(apps)
+        Ok(setups)
     }
 
     /// New connections wait in the sockets' backlogs meanwhile.
@@ -241,6 +247,22 @@ impl Daemon {
             node.0.drain().await;
         });
     }
+}
+
+/// `None` for a node with no TLS link.
+async fn credentials(network: &Network, spec: &NodeSpec) -> Result<Option<Credentials>, FileError> {
+    let has_neighbour = spec.ports.keys().any(|&port| spec.neighbour(port).is_some());
+    let Some(folder) = network.certificates.clone().filter(|_| has_neighbour) else {
+        return Ok(None);
+    };
+    let name = spec.name.clone();
+    let loaded = spawn_blocking(move || Credentials::load(&Folder(folder), &name)).await;
+    let credentials =
+        loaded.map_err(|error| FileError::whole_file(network.source.name(), error))??;
+    if let Some(flaw) = &credentials.flaw {
+        tracing::warn!(node = %spec.name, "neighbours will refuse this node: {flaw}");
+    }
+    Ok(Some(credentials))
 }
 
 impl fmt::Debug for Daemon {

@@ -7,8 +7,7 @@ use crate::{
     engine::{Dialect, Route, patience},
     network::Peer,
     protocol::{Code, Reply},
-    text::describe,
-    transport::{Wire, within},
+    transport::{Wire, describe_failure, within},
 };
 
 /// Offers `route` to `peer`, and gives the answer, with the link if it was accepted.
@@ -33,7 +32,7 @@ pub(super) async fn open(
             (refusal, None)
         }
         Err(error) => {
-            let reason = describe(&error);
+            let reason = describe_failure(&error);
             node.journal.warn(
                 Topic::Dial,
                 route.port,
@@ -65,7 +64,15 @@ impl Offer<'_> {
                 Err(_) => node.pool.forget(route.port),
             }
         }
-        let dialling = node.dialler.dial(route.port, &peer.address);
+        let dialling = async {
+            let stream = node.dialler.dial(route.port, &peer.address).await?;
+            match plan.tls(route.port) {
+                Some((credentials, neighbour)) => {
+                    Box::pin(credentials.connect(neighbour, stream)).await
+                }
+                None => Ok(stream),
+            }
+        };
         let stream = within(plan.limits.connect_timeout, "no connection", dialling).await?;
         let mut wire = Wire::new(stream);
         Ok((self.exchange(&mut wire, self.wait).await?, wire))

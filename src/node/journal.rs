@@ -18,11 +18,13 @@ pub(super) enum Topic {
     Crowded,
     Dial,
     FullStop,
+    Handshake,
     Link,
     LongLine,
     Loop,
     Oversize,
     Stall,
+    Stranger,
     Terminal,
 }
 

@@ -18,8 +18,7 @@ use crate::{
     engine::{Dialect, patience},
     network::Limits,
     protocol::{BODY_END, Code, DATA_LINE, Port, QUIT_LINE, Reply},
-    text::describe,
-    transport::Wire,
+    transport::{Wire, describe_failure},
 };
 
 pub(super) struct Link {
@@ -129,7 +128,7 @@ impl Link {
     pub(super) fn send_run(&mut self, cx: &mut Context<'_>, run: &[u8]) {
         match self.wire.send(cx, run) {
             Ok(()) => self.count_sent(),
-            Err(error) => self.fail(describe(&error)),
+            Err(error) => self.fail(describe_failure(&error)),
         }
     }
 
@@ -174,7 +173,7 @@ impl Link {
         self.count_sent();
         match progress {
             Poll::Pending => return self.sent > sent_before,
-            Poll::Ready(Err(error)) => self.fail(describe(&error)),
+            Poll::Ready(Err(error)) => self.fail(describe_failure(&error)),
             Poll::Ready(Ok(())) if matches!(self.state, State::Cutting) => self.state = State::Cut,
             Poll::Ready(Ok(())) => {}
         }
@@ -248,7 +247,7 @@ impl Link {
         confirmable: u64,
         limits: &Limits,
     ) -> Poll<Result<Option<Answer>, String>> {
-        let input = ready!(self.wire.poll_input(cx)).map_err(|error| describe(&error))?;
+        let input = ready!(self.wire.poll_input(cx)).map_err(|error| describe_failure(&error))?;
         let input = input.ok_or("connection closed")?;
         if self.dialect == Dialect::Plain {
             return Poll::Ready(Ok(None));
@@ -264,7 +263,7 @@ impl Link {
         }
 
         let reply = ready!(self.wire.poll_reply(cx, limits.reply_line()))
-            .map_err(|error| describe(&error))?;
+            .map_err(|error| describe_failure(&error))?;
         let answer = match reply.code {
             // After a 300 the peer has taken the body for commands, and nothing it says is in step.
             Code::SessionEnded | Code::UnknownCommand => None,

@@ -8,6 +8,7 @@ mod budget;
 mod connection;
 mod daemon;
 mod dial;
+mod door;
 mod journal;
 mod link;
 mod listen;
@@ -19,7 +20,6 @@ mod simulation;
 mod terminal;
 
 use std::{
-    net::SocketAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering},
@@ -31,20 +31,14 @@ pub(crate) use app::{App, write_to_stdout};
 pub use app::{Delivery, Mailbox};
 pub use daemon::{Daemon, DaemonBuilder, StartError};
 use parking_lot::Mutex;
+pub(crate) use plan::Setup;
 use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{
-    budget::Budget,
-    journal::{Journal, Topic},
-    plan::Plan,
-    pool::Pool,
-    roster::{Roster, Seat},
-};
+use self::{budget::Budget, journal::Journal, plan::Plan, pool::Pool, roster::Roster};
 use crate::{
-    network::{Limits, NodeSpec},
-    protocol::{Code, Name, Port},
-    transport::{Dialler, Stream, Wire},
+    protocol::Name,
+    transport::{Dialler, Wire},
 };
 
 /// How many connections may be winding down in the background. Any more are closed outright.
@@ -71,16 +65,11 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(
-        spec: Arc<NodeSpec>,
-        limits: Limits,
-        app: App,
-        dialler: impl Dialler + 'static,
-    ) -> Arc<Self> {
+    pub(crate) fn new(setup: Setup, dialler: impl Dialler + 'static) -> Arc<Self> {
         Arc::new(Self {
-            name: spec.name.clone(),
-            journal: Journal::new(spec.name.clone()),
-            plan: Mutex::new(Arc::new(Plan::new(spec, limits, app, None))),
+            name: setup.spec.name.clone(),
+            journal: Journal::new(setup.spec.name.clone()),
+            plan: Mutex::new(Arc::new(Plan::new(setup, None))),
             plan_version: AtomicU64::new(0),
             draining: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
@@ -94,30 +83,14 @@ impl Node {
         })
     }
 
-    /// Serves `stream` as a connection to `port`, on a task of its own.
-    pub(crate) fn attach(self: &Arc<Self>, port: Port, stream: Stream, from: Option<SocketAddr>) {
-        let plan = self.plan();
-        let limit = plan.limits.connections;
-        let Some(seat) = Seat::claim(self, limit) else {
-            let from = from.map(|from| format!(" from {from}")).unwrap_or_default();
-            let event =
-                format_args!("refused a connection{from}: over the limit of {limit} connections");
-            self.journal.warn(Topic::Crowded, port, event);
-            let mut wire = Wire::new(stream);
-            wire.queue().extend_from_slice(&Code::OverLimit.line());
-            return self.say_farewell(wire, |wire| wire.close(QUIET));
-        };
-        self.tasks.spawn(connection::serve(seat, plan, port, stream));
-    }
-
     fn plan(&self) -> Arc<Plan> {
         self.plan.lock().clone()
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.
-    pub(crate) fn replan(&self, spec: Arc<NodeSpec>, limits: Limits, app: App) {
+    pub(crate) fn replan(&self, setup: Setup) {
         let mut plan = self.plan.lock();
-        *plan = Arc::new(Plan::new(spec, limits, app, Some(&plan)));
+        *plan = Arc::new(Plan::new(setup, Some(&plan)));
         self.plan_version.store(plan.version, Ordering::Release);
         drop(plan);
         self.pool.clear();

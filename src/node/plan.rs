@@ -1,28 +1,37 @@
 //! One version of a node's configuration, ready to use.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use super::{App, terminal::Terminal};
 use crate::{
     engine::Router,
-    network::{Limits, NodeSpec, Role},
-    protocol::Port,
+    network::{Limits, NodeSpec, Peer, Role},
+    protocol::{Name, Port},
+    transport::Credentials,
 };
+
+/// All that a node is started or reloaded with.
+pub(crate) struct Setup {
+    pub(crate) spec: Arc<NodeSpec>,
+    pub(crate) limits: Limits,
+    pub(crate) app: App,
+    /// With these, every link to another node of the file is TLS.
+    pub(crate) credentials: Option<Credentials>,
+}
 
 pub(super) struct Plan {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
     pub(super) limits: Limits,
     pub(super) app: App,
+    credentials: Option<Credentials>,
     pub(super) terminals: HashMap<Port, Arc<Terminal>>,
 }
 
 impl Plan {
     /// A port that was a terminal `before`, and still is, keeps its receivers.
     pub(super) fn new(
-        spec: Arc<NodeSpec>,
-        limits: Limits,
-        app: App,
+        Setup { spec, limits, app, credentials }: Setup,
         before: Option<&Self>,
     ) -> Self {
         let terminal = |port| before.and_then(|before| before.terminals.get(&port)).cloned();
@@ -30,13 +39,8 @@ impl Plan {
             .filter(|(_, details)| details.role == Role::Terminal)
             .map(|(&port, _)| (port, terminal(port).unwrap_or_default()))
             .collect();
-        Self {
-            version: before.map_or(0, |before| before.version + 1),
-            spec,
-            limits,
-            app,
-            terminals,
-        }
+        let version = before.map_or(0, |before| before.version + 1);
+        Self { version, spec, limits, app, credentials, terminals }
     }
 
     pub(super) fn router(&self) -> Router<'_> {
@@ -45,5 +49,29 @@ impl Plan {
 
     pub(super) fn role(&self, port: Port) -> Option<&Role> {
         self.spec.ports.get(&port).map(|details| &details.role)
+    }
+
+    /// For a TLS link: this node's credentials, and the name that the other end must prove.
+    pub(super) fn tls(&self, port: Port) -> Option<(&Credentials, &Name)> {
+        Some((self.credentials.as_ref()?, &self.spec.neighbour(port)?.node))
+    }
+
+    /// Whether what went out of `port` under the plan `before` may go on as it is.
+    pub(super) fn keeps_outlet(&self, before: &Self, port: Port) -> bool {
+        self.role(port) == before.role(port)
+            && self.tls(port).is_some() == before.tls(port).is_some()
+    }
+
+    /// Whether a connection that came in on `port` under the plan `before` would get in now.
+    pub(super) fn keeps_caller(&self, before: &Self, port: Port, from: Option<IpAddr>) -> bool {
+        let same_kind = match (self.role(port), before.role(port)) {
+            (Some(Role::Link(Peer { dialect, .. })), Some(Role::Link(old))) => {
+                *dialect == old.dialect
+            }
+            (role, old) => role == old,
+        };
+        let [proven, proven_before] =
+            [self, before].map(|plan| plan.tls(port).map(|(_, name)| name));
+        same_kind && proven == proven_before && from.is_none_or(|from| self.spec.admits(port, from))
     }
 }

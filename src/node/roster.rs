@@ -1,6 +1,6 @@
 //! A node's incoming connections: how many there are, and how to wake them all.
 
-use std::{sync::Arc, task::Waker};
+use std::{net::IpAddr, sync::Arc, task::Waker};
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -30,15 +30,21 @@ pub(super) struct Seat {
     pub(super) node: Arc<Node>,
     /// Lower for older connections.
     pub(super) serial: u64,
+    pub(super) from: Option<IpAddr>,
     key: usize,
 }
 
 impl Seat {
-    pub(super) fn claim(node: &Arc<Node>, limit: usize) -> Option<Self> {
+    pub(super) fn claim(node: &Arc<Node>, limit: usize, from: Option<IpAddr>) -> Option<Self> {
         let mut seats = node.roster.0.lock();
         (seats.taken.len() < limit).then(|| {
             seats.ever_taken += 1;
-            Self { node: node.clone(), serial: seats.ever_taken, key: seats.taken.insert(None) }
+            Self {
+                node: node.clone(),
+                serial: seats.ever_taken,
+                from,
+                key: seats.taken.insert(None),
+            }
         })
     }
 

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::{
     engine::Dialect,
     network::{AppSpec, Endpoint, Limits, NodeSpec, Peer, PortSpec, Role},
-    node::{App, Node},
+    node::{App, Node, Setup},
     protocol::{Name, Port, Reply},
     routing::Table,
     transport::Dialler,
@@ -99,11 +99,7 @@ impl Loopback {
             answer_timeout: 2 * PATIENCE,
             ..Limits::default()
         };
-        Node::new(
-            Arc::new(NodeSpec { name, ports, table, app: AppSpec::Discard }),
-            limits,
-            App::Discard,
-            dialler,
-        )
+        let spec = Arc::new(NodeSpec { name, ports, table, app: AppSpec::Discard, allow: None });
+        Node::new(Setup { spec, limits, app: App::Discard, credentials: None }, dialler)
     }
 }

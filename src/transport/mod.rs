@@ -1,18 +1,22 @@
-//! Getting bytes to and from other machines: listening, dialling and buffering.
+//! Getting bytes to and from other machines: listening, dialling, TLS and buffering.
 //!
 //! A node sees only a [`Stream`] and a [`Dialler`], so TCP, the replay harness and tests in memory
 //! all plug in at the same seam.
 
+mod certificates;
 mod tcp;
+mod tls;
 mod wire;
 
 use std::{io, pin::Pin, time::Duration};
 
+pub(crate) use certificates::Folder;
 use rustix::{
     io::Errno,
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 pub(crate) use tcp::{TcpDialler, connect, listen, tune};
+pub(crate) use tls::{Credentials, describe_failure};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,

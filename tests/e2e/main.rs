@@ -11,6 +11,7 @@ mod limits;
 mod links;
 mod operating;
 mod replay;
+mod security;
 mod signals;
 mod support;
 mod terminals;

@@ -54,6 +54,9 @@ pub(crate) fn check(network: &Network) -> Report {
     checker.report_dead_ends();
     checker.report_distance();
     checker.report_hidden_routes();
+    for warning in network.nodes.iter().flat_map(|node| network.open_doors(node)) {
+        checker.report(Severity::Warning, None, warning);
+    }
     if !probes.complete {
         let message = "patterns overlap in too many ways to try them all; each was tried alone";
         checker.report(Severity::Warning, None, message.into());

@@ -224,12 +224,9 @@ impl Connection {
             self.codec.set_line_limit(plan.limits.line);
             self.outdated |= self.session.route().is_some_and(|route| {
                 self.session.reroute(&plan.router()).as_ref() != Ok(route)
-                    || plan.role(route.port) != before.role(route.port)
+                    || !plan.keeps_outlet(&before, route.port)
             });
-            let kind = |plan: &Plan| {
-                plan.role(self.port).map(|role| (mem::discriminant(role), role.dialect()))
-            };
-            unwelcome |= kind(plan) != kind(&before);
+            unwelcome |= !plan.keeps_caller(&before, self.port, self.seat.from);
         }
         if unwelcome && self.intent == Intent::Serving {
             self.intent = Intent::Draining;

@@ -24,7 +24,7 @@ use super::Tally;
 use crate::{
     Mailbox, Network,
     network::{Endpoint, Limits},
-    node::{App, Node, app::Postman},
+    node::{App, Node, Setup, app::Postman},
     protocol::Port,
     transport::{BoxFuture, Dialler, Stream},
 };
@@ -110,21 +110,25 @@ impl World {
     }
 
     /// Nodes differ in their limits, so that a body can be refused at any hop.
-    fn settings(self: &Arc<Self>, node: usize) -> (Limits, App) {
+    fn setup(self: &Arc<Self>, node: usize) -> Setup {
         let (postman, mailbox) = Postman::with_mailbox();
         tokio::spawn(self.clone().take_messages(node, mailbox));
-        (
-            Limits { message: self.random().u64(300..3000), ..self.network.limits.clone() },
-            App::Mailbox(postman),
-        )
+        let limits =
+            Limits { message: self.random().u64(300..3000), ..self.network.limits.clone() };
+        Setup {
+            spec: self.network.nodes[node].clone(),
+            limits,
+            app: App::Mailbox(postman),
+            credentials: None,
+        }
     }
 
     fn start(self: &Arc<Self>, node: usize) {
         if self.life(node).is_none() {
-            let ((limits, app), crashed) = (self.settings(node), CancellationToken::new());
+            let crashed = CancellationToken::new();
             let dialler =
                 FaultyDialler { world: Arc::downgrade(self), from: node, crashed: crashed.clone() };
-            let running = Node::new(self.network.nodes[node].clone(), limits, app, dialler);
+            let running = Node::new(self.setup(node), dialler);
             self.state.lock().lives[node] =
                 Some(Life { node: running, ended: crashed.child_token(), crashed });
         }
@@ -186,9 +190,9 @@ impl World {
     }
 
     fn reload(self: &Arc<Self>, node: usize) {
-        let (Some(life), (limits, app)) = (self.life(node), self.settings(node)) else { return };
+        let Some(life) = self.life(node) else { return };
         self.count("reloads");
-        life.node.replan(self.network.nodes[node].clone(), limits, app);
+        life.node.replan(self.setup(node));
     }
 
     async fn hold(self: Arc<Self>, (from, to): (usize, usize), length: Duration) {

@@ -1,0 +1,48 @@
+//! `outernet certs`: the authority, and a certificate for each node that has none.
+
+use std::path::PathBuf;
+
+use super::{Failure, output};
+use crate::{
+    FileError, Network,
+    transport::{Credentials, Folder},
+};
+
+#[derive(clap::Args)]
+pub(super) struct Certs {
+    /// A network file with a `[tls]` table
+    file: PathBuf,
+    /// How long new node certificates last
+    #[arg(long, default_value_t = 730, value_parser = clap::value_parser!(u32).range(1..=7000))]
+    days: u32,
+}
+
+impl Certs {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let network = Network::load(&self.file)?;
+        let no_tls = || {
+            FileError::whole_file(
+                network.source.name(),
+                "has no [tls] table; add one, with dir = \"certs\"",
+            )
+        };
+        let folder = Folder(network.certificates.clone().ok_or_else(no_tls)?);
+        let nodes: Vec<_> = network.nodes.iter().map(|node| &node.name).collect();
+        let made = folder.complete(&nodes, self.days)?;
+        output::result(
+            made.iter().map(|path| format!("made {}\n", path.display())).collect::<String>(),
+        )?;
+        if made.is_empty() {
+            output::result("every node has a certificate already\n")?;
+        }
+        // A key that is not here has gone to its own host.
+        for node in nodes.into_iter().filter(|node| folder.key(node).exists()) {
+            if let Some(flaw) = Credentials::load(&folder, node)?.flaw {
+                output::note(format_args!(
+                    "warning: {node} will be refused: {flaw}; remove {node}.crt to get a new one"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
