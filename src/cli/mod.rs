@@ -147,6 +147,7 @@ impl Entrance {
                     io::ErrorKind::ConnectionRefused => {
                         "; start one with `outernet up`, or name one with --via"
                     }
+                    io::ErrorKind::InvalidData => "; it is no node, or this port is a TLS link",
                     _ => "",
                 };
                 format!("no connection to a node at {}: {}{advice}", self.via, describe(cause))

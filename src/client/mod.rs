@@ -138,6 +138,9 @@ impl Client {
         match greeting.map_err(ClientError::Connection)? {
             // A plain port does not know VIA, and works without it.
             (wire, Reply { code: Code::Forwarded | Code::UnknownCommand, .. }) => Ok(wire),
+            (_, Reply { code: Code::OverLimit, .. }) => Err(ClientError::Connection(
+                io::Error::other("it is over its limit of connections (403)"),
+            )),
             (_, refusal) => Err(ClientError::Refused(refusal)),
         }
     }

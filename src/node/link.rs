@@ -309,8 +309,8 @@ impl Link {
                     }
                 });
             }
-            (State::Quitting, Dialect::Plain) => {
-                node.say_farewell(wire, move |wire| wire.close(wait))
+            (State::Quitting | State::Cutting | State::Cut, Dialect::Plain) => {
+                node.see_off(wire, key.port, limits.stall_timeout)
             }
             (State::Open | State::Cutting | State::Cut, _) => {
                 wire.discard_unsent();

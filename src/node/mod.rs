@@ -35,14 +35,23 @@ pub(crate) use plan::Setup;
 use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::{budget::Budget, journal::Journal, plan::Plan, pool::Pool, roster::Roster};
+use self::{
+    budget::Budget,
+    journal::{Journal, Topic},
+    plan::Plan,
+    pool::Pool,
+    roster::Roster,
+};
 use crate::{
-    protocol::Name,
+    protocol::{Name, Port},
     transport::{Dialler, Wire},
 };
 
 /// How many connections may be winding down in the background. Any more are closed outright.
 const MOST_FAREWELLS: usize = 256;
+
+/// The same for plain links, whose peers may take long over what they were sent.
+const MOST_SEEN_OFF: usize = 4096;
 
 /// A client that has said nothing for this long has no input in flight to cause a reset.
 const QUIET: Duration = Duration::from_millis(100);
@@ -61,6 +70,7 @@ pub(crate) struct Node {
     held: Arc<Budget>,
     journal: Journal,
     farewells: Arc<Semaphore>,
+    seen_off: Arc<Semaphore>,
     tasks: TaskTracker,
 }
 
@@ -79,6 +89,7 @@ impl Node {
             pool: Pool::default(),
             held: Arc::default(),
             farewells: Arc::new(Semaphore::new(MOST_FAREWELLS)),
+            seen_off: Arc::new(Semaphore::new(MOST_SEEN_OFF)),
             tasks: TaskTracker::new(),
         })
     }
@@ -118,6 +129,25 @@ impl Node {
         self.stopped.cancel();
         self.roster.wake_all();
         self.pool.clear();
+    }
+
+    /// Lets a plain peer read all that it was sent. Its next reply to a closed socket would bring a
+    /// reset, and that would destroy messages which were answered 100.
+    fn see_off(self: &Arc<Self>, mut wire: Wire, port: Port, longest: Duration) {
+        const PAUSE: Duration = Duration::from_secs(1);
+        wire.flush_now();
+        let Ok(permit) = self.seen_off.clone().try_acquire_owned() else {
+            return self.journal.warn(
+                Topic::Link,
+                port,
+                "closed a plain link at once, because so many others are still open",
+            );
+        };
+        let node = self.clone();
+        self.tasks.spawn(async move {
+            let linger = wire.linger(longest, PAUSE, || !node.draining.load(Ordering::Acquire));
+            (node.stopped.run_until_cancelled(linger).await, permit)
+        });
     }
 
     /// Finishes with `wire` in the background, so that no client waits for it.

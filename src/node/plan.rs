@@ -58,8 +58,7 @@ impl Plan {
 
     /// Whether what went out of `port` under the plan `before` may go on as it is.
     pub(super) fn keeps_outlet(&self, before: &Self, port: Port) -> bool {
-        self.role(port) == before.role(port)
-            && self.tls(port).is_some() == before.tls(port).is_some()
+        self.role(port) == before.role(port) && self.keeps_proof(before, port)
     }
 
     /// Whether a connection that came in on `port` under the plan `before` would get in now.
@@ -70,8 +69,16 @@ impl Plan {
             }
             (role, old) => role == old,
         };
-        let [proven, proven_before] =
-            [self, before].map(|plan| plan.tls(port).map(|(_, name)| name));
-        same_kind && proven == proven_before && from.is_none_or(|from| self.spec.admits(port, from))
+        same_kind
+            && self.keeps_proof(before, port)
+            && from.is_none_or(|from| self.spec.admits(port, from))
+    }
+
+    /// Whether a handshake on `port` under the plan `before` proved what is asked now.
+    fn keeps_proof(&self, before: &Self, port: Port) -> bool {
+        match (self.tls(port), before.tls(port)) {
+            (Some((new, name)), Some((old, proven))) => name == proven && new.trusts_all_of(old),
+            (new, old) => new.is_none() && old.is_none(),
+        }
     }
 }

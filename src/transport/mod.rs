@@ -4,6 +4,7 @@
 //! all plug in at the same seam.
 
 mod certificates;
+mod late_errors;
 mod tcp;
 mod tls;
 mod wire;

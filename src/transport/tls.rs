@@ -20,6 +20,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::{
     Stream,
     certificates::{Folder, subject_name, unusable},
+    late_errors::LateErrors,
 };
 use crate::{protocol::Name, text::FileError};
 
@@ -28,6 +29,7 @@ pub(crate) struct Credentials {
     provider: Arc<CryptoProvider>,
     own: Arc<SingleCertAndKey>,
     authority: Arc<dyn ClientCertVerifier>,
+    trusted: Vec<CertificateDer<'static>>,
     connector: TlsConnector,
     /// Why neighbours will refuse this node's own certificate.
     pub(crate) flaw: Option<String>,
@@ -36,12 +38,16 @@ pub(crate) struct Credentials {
 impl Credentials {
     /// This blocks.
     pub(crate) fn load(folder: &Folder, node: &Name) -> Result<Self, FileError> {
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange; docs/security.md says so")]
+        #[expect(
+            deprecated,
+            reason = "ring has no post-quantum key exchange; docs/security.md says so"
+        )]
         let provider = Arc::new(ring::default_provider());
         let (authority_path, key_path) = (folder.authority_certificate(), folder.key(node));
         let mut roots = RootCertStore::empty();
-        for certificate in certificates(&authority_path)? {
-            roots.add(certificate).map_err(|error| unusable(&authority_path, error))?;
+        let trusted = certificates(&authority_path)?;
+        for certificate in &trusted {
+            roots.add(certificate.clone()).map_err(|error| unusable(&authority_path, error))?;
         }
         let roots = Arc::new(roots);
         let authority =
@@ -67,12 +73,19 @@ impl Credentials {
             .with_client_cert_resolver(own.clone());
         // A resumed session would skip the certificates, and so outlive them.
         client.resumption = Resumption::disabled();
-        Ok(Self { provider, own, authority, connector: Arc::new(client).into(), flaw })
+        Ok(Self { provider, own, authority, trusted, connector: Arc::new(client).into(), flaw })
+    }
+
+    /// Whether every authority that `older` trusted is trusted still.
+    pub(crate) fn trusts_all_of(&self, older: &Self) -> bool {
+        older.trusted.iter().all(|authority| self.trusted.contains(authority))
     }
 
     /// Secures a dialled stream, if `neighbour` is at its other end.
     pub(crate) async fn connect(&self, neighbour: &Name, stream: Stream) -> io::Result<Stream> {
-        Ok(Box::new(self.connector.connect(subject_name(neighbour), stream).await?))
+        Ok(Box::new(LateErrors::new(
+            self.connector.connect(subject_name(neighbour), stream).await?,
+        )))
     }
 
     /// Secures an accepted stream, if `neighbour` is at its other end.
@@ -124,7 +137,7 @@ fn explain(error: &Error) -> String {
             "its certificate is for another node's name"
         }
         Error::NoCertificatesPresented => "it showed no certificate",
-        Error::InvalidMessage(_) => "it spoke plain text, or another protocol",
+        Error::InvalidMessage(_) => "it spoke plain text or another protocol, as does a node that is over its connection limit",
         Error::AlertReceived(Alert::CertificateExpired) => {
             "it refused this node's certificate as expired"
         }

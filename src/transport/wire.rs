@@ -303,14 +303,27 @@ impl Wire {
 
     /// Closes without a reset, which could destroy what was written last: shuts down writing, then
     /// drops input until it ends or pauses for `quiet`.
-    pub(crate) async fn close(mut self, quiet: Duration) {
+    pub(crate) async fn close(self, quiet: Duration) {
+        self.linger(LINGER, quiet, || false).await;
+    }
+
+    /// [`Self::close`] for at most `longest`, which waits on after a pause while it is `patient`.
+    pub(crate) async fn linger(
+        mut self,
+        longest: Duration,
+        quiet: Duration,
+        patient: impl Fn() -> bool,
+    ) {
         let linger = async {
             poll_fn(|cx| self.poll_shutdown(cx)).await?;
             self.fragment = false;
-            while timeout(quiet, poll_fn(|cx| self.poll_input(cx))).await??.is_some() {}
+            while match timeout(quiet, poll_fn(|cx| self.poll_input(cx))).await {
+                Ok(input) => input?.is_some(),
+                Err(_pause) => patient(),
+            } {}
             io::Result::Ok(())
         };
         // However that went, the connection is finished.
-        _ = timeout(LINGER, linger).await;
+        _ = timeout(longest, linger).await;
     }
 }

@@ -120,3 +120,27 @@ fn a_restart_removes_half_written_files_and_keeps_stored_ones() {
     lab.session(0, "B").ask("DATA\nnew.\n", &["100"]);
     assert_eq!((lab.list("in").len(), lab.inbox("in")), (3, vec!["stored".into(), "new".into()]));
 }
+
+#[test]
+fn an_inbox_that_was_removed_is_made_again() {
+    let lab = Lab::chain(1, "nodes.A.app.inbox = \"in\"");
+    let _node = lab.up();
+    lab.run("rmdir in; echo hi | outernet send A").exits(0);
+    assert_eq!(lab.inbox("in"), ["hi\n"]);
+    lab.run("rm -r in; : > in; echo hi | outernet send A")
+        .fails(1, &["the message: not a directory (402)"]);
+}
+
+#[test]
+fn a_slow_plain_peer_gets_all_that_was_confirmed() {
+    let lab = chain_to_mock("nodes.B.ports.2.plain = true");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    lab.connect(10).ask("TO:X\nDATA\n1.\nQUIT\n", &["100", "100", "200"]);
+    // The peer's slowness is what is tested: it starts to answer well after the session ended.
+    let mut far = mock.accept();
+    for _ in 0..3 {
+        std::thread::sleep(std::time::Duration::from_millis(800));
+        far.say("100\n");
+    }
+    assert_eq!(far.rest(), "TO:X\nDATA\n1.\nQUIT\n");
+}

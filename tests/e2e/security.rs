@@ -15,7 +15,9 @@ use rustls::{
 
 use crate::{
     kill::{INBOXES, survives_kills},
+    signals::in_mid_body,
     support::{Lab, Peer, chain, in_repository},
+    terminals::hub,
 };
 
 const TLS: &str = "tls.dir = \"certs\"\nnodes.B.app.inbox = \"in\"";
@@ -223,4 +225,30 @@ fn the_manuals_bastion_network_carries_a_folder() {
     lab.run("outernet certs net.toml && outernet check net.toml && mkdir incoming").exits(0);
     let _nodes = ["LAPTOP", "BASTION", "VAULT"].map(|node| lab.up_node(node));
     lab.run("tar c results | outernet send VAULT && diff -r results incoming/results").exits(0);
+}
+
+#[test]
+fn a_reload_turns_out_a_receiver_and_a_sender_that_it_no_longer_allows() {
+    let lab = hub("");
+    let node = lab.up();
+    let (mut receiver, mut outsider, mut local) =
+        (lab.receiver(2), lab.session(1, "R"), lab.session(0, "R"));
+    [&mut outsider, &mut local]
+        .into_iter()
+        .for_each(|sender| sender.ask("DATA\n.\nDATA\nsecret", &["100"]));
+    lab.set_network(&(lab.read("net.toml") + "nodes.A.allow = []"));
+    node.reload(1);
+    assert!(!receiver.rest().contains("secret"));
+    assert!(outsider.rest().starts_with("400 A:2 -- a reload"));
+    local.ask(".\n", &["400*"]);
+}
+
+#[test]
+fn a_new_authority_ends_the_sessions_that_the_old_one_vouched_for() {
+    let lab = certified(2, TLS);
+    let (_near, far) = (lab.up_node("A"), lab.up_node("B"));
+    let mut client = in_mid_body(&lab);
+    lab.run("rm -r certs; outernet certs net.toml").exits(0);
+    far.reload(1);
+    client.hear(&["400 A:2 B:0 -- a reload*"]);
 }

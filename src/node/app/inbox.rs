@@ -51,13 +51,18 @@ impl Inbox {
         .await?
     }
 
-    fn tidy(&self) -> io::Result<()> {
+    fn make_folder(&self) -> io::Result<()> {
         let missing = self.folder.ancestors().take_while(|folder| !folder.exists()).count();
         fs::create_dir_all(&self.folder)?;
         // A synced file is no use in a folder that a crash can take away.
         for parent in self.folder.ancestors().skip(1).take(missing) {
             File::open(parent)?.sync_all()?;
         }
+        Ok(())
+    }
+
+    fn tidy(&self) -> io::Result<()> {
+        self.make_folder()?;
         let mut newest = self.newest.lock();
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
@@ -78,9 +83,16 @@ impl Inbox {
     pub(super) fn start_file(&self) -> io::Result<(File, TempPath)> {
         let mut builder = tempfile::Builder::new();
         builder.prefix(&self.prefix).suffix(UNFINISHED).permissions(Permissions::from_mode(0o666));
-        // Its own errors name the path, which is not for a sender to see.
-        let file =
-            builder.tempfile_in(&self.folder).map_err(|error| io::Error::from(error.kind()))?;
+        let file = builder.tempfile_in(&self.folder).or_else(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                self.make_folder().and_then(|()| builder.tempfile_in(&self.folder))
+            }
+            _ => Err(error),
+        });
+        // The error names the path, which is not for a sender to see.
+        let file = file.map_err(|error| {
+            io::Error::other(describe(&error).split(" at path").next().unwrap_or_default())
+        })?;
         Ok(file.into_parts())
     }
 

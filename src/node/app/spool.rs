@@ -16,7 +16,7 @@ use crate::{
     text::describe,
 };
 
-const SPILL_FROM: usize = 64 * 1024;
+const SPILL_FROM: usize = 16 * 1024;
 
 /// Dropping it removes what was written.
 pub(in crate::node) struct Spool {

@@ -217,7 +217,9 @@ impl Connection {
     /// Notices a drain or a reload.
     fn follow_node(&mut self) {
         let node = &self.seat.node;
-        let mut unwelcome = node.draining.load(Ordering::Acquire);
+        if self.intent == Intent::Serving && node.draining.load(Ordering::Acquire) {
+            self.intent = Intent::Draining;
+        }
         if self.errand.is_none() && node.plan_version.load(Ordering::Acquire) != self.plan.version {
             let before = mem::replace(&mut self.plan, node.plan());
             let plan = &self.plan;
@@ -226,10 +228,16 @@ impl Connection {
                 self.session.reroute(&plan.router()).as_ref() != Ok(route)
                     || !plan.keeps_outlet(&before, route.port)
             });
-            unwelcome |= !plan.keeps_caller(&before, self.port, self.seat.from);
+            if !plan.keeps_caller(&before, self.port, self.seat.from) {
+                self.refuse_body_in_flight("a reload has closed this port to the sender");
+                self.finish();
+            }
         }
-        if unwelcome && self.intent == Intent::Serving {
-            self.intent = Intent::Draining;
+    }
+
+    fn refuse_body_in_flight(&mut self, reason: &str) {
+        if self.body.is_wanted() && self.errand.is_none() {
+            self.refuse_body(Reply::from(Code::Unreachable).because(reason));
         }
     }
 
@@ -318,9 +326,7 @@ impl Connection {
 
     /// Tells a sender in mid-body, if the socket takes it at once, that it may safely send again.
     fn last_words(&mut self) {
-        if self.body.is_wanted() && self.errand.is_none() {
-            self.refuse_body(Reply::from(Code::Unreachable).because(SHUTTING_DOWN));
-        }
+        self.refuse_body_in_flight(SHUTTING_DOWN);
         if let Some(link) = self.link_mut() {
             link.fail(SHUTTING_DOWN);
         }

@@ -102,6 +102,15 @@ impl Process {
         Finished { status: self.child.wait().unwrap().code(), out, log }
     }
 
+    /// User and system time so far.
+    #[allow(dead_code, reason = "the benchmark uses it")]
+    pub(crate) fn cpu_seconds(&self) -> f64 {
+        const TICKS_IN_A_SECOND: f64 = 100.0;
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        let fields = stat.rsplit(')').next().unwrap().split_whitespace().skip(11).take(2);
+        fields.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_IN_A_SECOND
+    }
+
     pub(crate) fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }

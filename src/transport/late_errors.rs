@@ -1,0 +1,86 @@
+//! A write that fails must have sent nothing, because that is what makes a 400 true.
+//!
+//! TCP keeps that rule. A TLS write is several socket writes, and can fail after some of them. So
+//! such a write counts as done, which makes its bodies 401, and its error is told at the next call.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+pub(super) struct LateErrors<S> {
+    stream: S,
+    untold: Option<io::Error>,
+}
+
+impl<S: Unpin> LateErrors<S> {
+    pub(super) fn new(stream: S) -> Self {
+        Self { stream, untold: None }
+    }
+
+    fn sound(&mut self) -> io::Result<Pin<&mut S>> {
+        self.untold.take().map_or(Ok(Pin::new(&mut self.stream)), Err)
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for LateErrors<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        space: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, space)
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for LateErrors<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Poll::Ready(Ok(ready!(self.sound()?.poll_write(cx, bytes)).unwrap_or_else(|error| {
+            self.untold = Some(error);
+            bytes.len()
+        })))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.sound()?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.sound()?.poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use crate::{
+        protocol::Name,
+        transport::{Credentials, Folder, Wire},
+    };
+
+    #[tokio::test]
+    async fn a_failed_tls_write_counts_as_perhaps_sent() {
+        let (home, name) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
+        let folder = Folder(home.path().into());
+        folder.complete(&[&name], 1).unwrap();
+        let (credentials, (near, far)) = (Credentials::load(&folder, &name).unwrap(), duplex(4096));
+        let (near, far) = tokio::join!(
+            credentials.connect(&name, Box::new(near)),
+            credentials.accept(&name, Box::new(far))
+        );
+        drop(far.unwrap());
+
+        let mut wire = Wire::new(near.unwrap());
+        wire.queue().extend_from_slice(b"DATA\n.\n");
+        assert!(wire.flush().await.is_err());
+        assert_eq!(wire.written(), 7);
+    }
+}
