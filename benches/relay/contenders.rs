@@ -1,0 +1,117 @@
+//! The relays under test, each started as real processes in front of the sink.
+
+use std::{
+    net::{SocketAddr, TcpStream},
+    process::Command,
+};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::{
+    client::{Halves, connect},
+    sink,
+    support::{Lab, Process, chain, eventually},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Direct,
+    Outernet,
+    OuternetWithTls,
+    Haproxy,
+    Nats,
+}
+
+impl Kind {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Outernet => "Outernet",
+            Self::OuternetWithTls => "Outernet, TLS",
+            Self::Haproxy => "HAProxy",
+            Self::Nats => "NATS",
+        }
+    }
+}
+
+pub(crate) struct Relay {
+    pub(crate) kind: Kind,
+    pub(crate) entrance: SocketAddr,
+    processes: Vec<Process>,
+    _lab: Lab,
+}
+
+impl Relay {
+    /// `hops` processes in a row. `None` if the program is not installed.
+    pub(crate) fn start(kind: Kind, hops: u8) -> Option<Self> {
+        let lab = Lab::new();
+        let processes = match kind {
+            Kind::Direct => Vec::new(),
+            Kind::Outernet | Kind::OuternetWithTls => outernet(&lab, kind, hops),
+            Kind::Haproxy => {
+                (0..hops).rev().map(|hop| haproxy(&lab, hop, hops)).collect::<Option<_>>()?
+            }
+            Kind::Nats => vec![peer(&lab, "nats-server", "-a 127.0.0.1 -p %0", 0)?],
+        };
+        let entrance = if kind == Kind::Direct { sink::address() } else { lab.address(0) };
+        Some(Self { kind, entrance, processes, _lab: lab })
+    }
+
+    /// Where a message is written, and where its confirmation is read.
+    pub(crate) async fn session(&self) -> Halves {
+        if self.kind != Kind::Nats {
+            return connect(self.entrance, "TO:SINK\n", "100\n").await.into_split();
+        }
+        let hello = |more| format!("CONNECT {{\"verbose\":false}}\r\n{more}PING\r\n");
+        let (reader, subscription) =
+            connect(self.entrance, &hello("SUB s 1\r\n"), "PONG\r\n").await.into_split();
+        subscription.forget();
+        (reader, connect(self.entrance, &hello(""), "PONG\r\n").await.into_split().1)
+    }
+
+    pub(crate) fn cpu_seconds(&self) -> f64 {
+        self.processes.iter().map(Process::cpu_seconds).sum()
+    }
+
+    pub(crate) fn memory_mib(&self, key: &str) -> f64 {
+        self.processes.iter().map(|process| process.memory(key)).sum()
+    }
+}
+
+fn outernet(lab: &Lab, kind: Kind, hops: u8) -> Vec<Process> {
+    let name = |hop| char::from(b'A' + hop);
+    let (last, sink) = (name(hops - 1), sink::address());
+    let tls = if kind == Kind::OuternetWithTls { "tls.dir = 'certs'" } else { "" };
+    let exit = format!(
+        "nodes.{last}.ports.2.peer = '{sink}'\nnodes.{last}.routes = [{{ to = 'SINK', port = 2 }}]"
+    );
+    lab.set_network(&chain(hops, &format!("{exit}\n{tls}")));
+    if !tls.is_empty() {
+        lab.run("outernet certs net.toml").exits(0);
+    }
+    (0..hops).map(|hop| lab.up_node(&name(hop).to_string())).collect()
+}
+
+fn haproxy(lab: &Lab, hop: u8, hops: u8) -> Option<Process> {
+    let next = if hop + 1 == hops { sink::address() } else { lab.address(u16::from(hop) + 1) };
+    let config = format!(
+        "global\n maxconn 6000\n tune.bufsize 65536\n\
+         defaults\n mode tcp\n timeout connect 3s\n timeout client 5m\n timeout server 5m\n\
+         listen relay\n bind @{hop}\n server next {next}\n"
+    );
+    lab.write(&format!("{hop}.cfg"), lab.fill(&config));
+    peer(lab, "haproxy", &format!("-db -f {hop}.cfg"), hop.into())
+}
+
+fn peer(lab: &Lab, program: &str, arguments: &str, port: u16) -> Option<Process> {
+    let mut paths = [program.into(), format!("/usr/sbin/{program}")].into_iter();
+    let path = paths.find(|path: &String| Command::new(path).arg("-v").output().is_ok())?;
+    let process = Process::spawn(lab.shell(&format!("exec {path} {arguments}")));
+    eventually("it listens", || TcpStream::connect(lab.address(port)).is_ok());
+    Some(process)
+}
+
+pub(crate) fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+}
