@@ -17,6 +17,7 @@ use crate::{
 pub(crate) enum Kind {
     Direct,
     Outernet,
+    OuternetWithAdmin,
     OuternetWithTls,
     Haproxy,
     Nats,
@@ -28,6 +29,7 @@ impl Kind {
             Self::Direct => "direct",
             Self::Outernet => "Outernet",
             Self::OuternetWithTls => "Outernet, TLS",
+            Self::OuternetWithAdmin => "Outernet, --admin",
             Self::Haproxy => "HAProxy",
             Self::Nats => "NATS",
         }
@@ -47,7 +49,9 @@ impl Relay {
         let lab = Lab::new();
         let processes = match kind {
             Kind::Direct => Vec::new(),
-            Kind::Outernet | Kind::OuternetWithTls => outernet(&lab, kind, hops),
+            Kind::Outernet | Kind::OuternetWithAdmin | Kind::OuternetWithTls => {
+                outernet(&lab, kind, hops)
+            }
             Kind::Haproxy => {
                 (0..hops).rev().map(|hop| haproxy(&lab, hop, hops)).collect::<Option<_>>()?
             }
@@ -89,7 +93,14 @@ fn outernet(lab: &Lab, kind: Kind, hops: u8) -> Vec<Process> {
     if !tls.is_empty() {
         lab.run("outernet certs net.toml").exits(0);
     }
-    (0..hops).map(|hop| lab.up_node(&name(hop).to_string())).collect()
+    let admin = |hop| {
+        if kind == Kind::OuternetWithAdmin {
+            format!("--admin @{}", 80 + hop)
+        } else {
+            String::new()
+        }
+    };
+    (0..hops).map(|hop| lab.up_node(&format!("{} {}", name(hop), admin(hop)))).collect()
 }
 
 fn haproxy(lab: &Lab, hop: u8, hops: u8) -> Option<Process> {

@@ -18,7 +18,7 @@ use crate::{
 };
 
 pub(crate) const MIB: usize = 1 << 20;
-const RELAYS: [Kind; 3] = [Kind::Direct, Kind::Outernet, Kind::Haproxy];
+const RELAYS: [Kind; 4] = [Kind::Direct, Kind::Outernet, Kind::OuternetWithAdmin, Kind::Haproxy];
 
 /// Starts each kind of relay, and prints one figure of its measurements for each of `works`.
 fn compare<const N: usize>(

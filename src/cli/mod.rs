@@ -2,6 +2,7 @@
 
 mod certs;
 mod check;
+mod graph;
 mod health;
 mod log;
 mod manuals;
@@ -50,6 +51,8 @@ enum Command {
     Check(check::Check),
     /// Print the routing tables of a network file
     Routes(routes::Routes),
+    /// Draw a network file on standard output
+    Graph(graph::Graph),
     /// Make the authority and the node certificates that a network file lacks
     Certs(certs::Certs),
     /// Ask whether a process that was started with --admin is listening
@@ -74,6 +77,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
+        Command::Graph(graph) => graph.run(),
         Command::Certs(certs) => certs.run(),
         Command::Health(health) => block_on(Builder::new_current_thread(), health.run()),
         Command::Completions { shell } => manuals::completions(shell),

@@ -1,6 +1,7 @@
 //! `outernet replay`: a batch file in, its transcript or a diff out.
 
 use std::{
+    fs,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
 };
@@ -16,7 +17,8 @@ use super::{
 use crate::{
     Batch, ReplayError,
     replay::{Comparison, Format, Mode, Playback, compare},
-    text::{Source, is_control, spell_out},
+    text::{Source, describe, is_control, spell_out},
+    view::Sequence,
 };
 
 #[derive(clap::Args)]
@@ -32,6 +34,9 @@ pub(super) struct Replay {
     /// The file's format [default: found from its content]
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// Also draw the transcript as a sequence diagram
+    #[arg(long, value_name = "OUT.svg")]
+    diagram: Option<PathBuf>,
 }
 
 impl Replay {
@@ -47,6 +52,7 @@ impl Replay {
         let progress = Progress::new(Some(batch.size() as u64));
         let on_progress = move |offset| progress.reached(offset as u64);
         let mut playback = Playback::new(&on_progress);
+        playback.diagram = self.diagram.is_some().then(Sequence::default);
         let mode = if self.offline { Mode::Offline } else { Mode::Sockets };
         // Commands go one at a time, so a second thread would only add wake-ups.
         block_on(Builder::new_current_thread(), async {
@@ -55,9 +61,18 @@ impl Replay {
                 error => Failure::negative(error),
             })
         })?;
-        let Playback { transcript, note, .. } = playback;
+        let Playback { transcript, note, diagram, .. } = playback;
         drop(on_progress);
 
+        if let Some((path, diagram)) = self.diagram.zip(diagram) {
+            fs::write(&path, diagram.svg()).map_err(|error| {
+                Failure::BadInput(format!(
+                    "{}: cannot be written: {}",
+                    path.display(),
+                    describe(&error)
+                ))
+            })?;
+        }
         note.into_iter().for_each(|note| output::note(format_args!("note: {note}")));
         match expected {
             Some(expected) => {

@@ -3,11 +3,7 @@
 use std::{path::PathBuf, slice};
 
 use super::{Failure, output};
-use crate::{
-    Network,
-    network::NodeSpec,
-    routing::{Entry, Origin},
-};
+use crate::{Network, network::NodeSpec, routing::Entry};
 
 #[derive(clap::Args)]
 pub(super) struct Routes {
@@ -24,24 +20,18 @@ impl Routes {
             Some(name) => slice::from_ref(network.node(name)?),
             None => &network.nodes,
         };
-        let line_of = network.source.line_finder();
+
         for (index, node) in nodes.iter().enumerate() {
             let gap = if index == 0 { "" } else { "\n" };
-            output::result(format!("{gap}{}\n{}", node.name, table(node, &line_of)))?;
+            output::result(format!("{gap}{}\n{}", node.name, table(&network, node)))?;
         }
         Ok(())
     }
 }
 
-fn table(node: &NodeSpec, line_of: impl Fn(usize) -> usize) -> String {
+fn table(network: &Network, node: &NodeSpec) -> String {
     let row = |Entry { pattern, port, origin }: &Entry| {
-        let origin = match *origin {
-            Origin::Written(offset) => format!("line {}", line_of(offset)),
-            Origin::OwnSubnet(offset) => format!("own subnet, line {}", line_of(offset)),
-            Origin::OwnName => "own name".into(),
-            Origin::Automatic => "automatic".into(),
-        };
-        [pattern.to_string(), port.to_string(), node.leads_to(*port), origin]
+        [pattern.to_string(), port.to_string(), node.leads_to(*port), network.describe(*origin)]
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
     rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));

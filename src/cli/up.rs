@@ -21,7 +21,7 @@ use crate::{
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
-    view::Admin,
+    view::{Admin, DEFAULT_ADMIN},
 };
 
 #[derive(clap::Args)]
@@ -31,7 +31,7 @@ pub(super) struct Up {
     /// Run only this node; may be repeated
     #[arg(long = "node", value_name = "NAME")]
     nodes: Vec<String>,
-    /// Serve /healthz over HTTP at this address
+    /// Serve the live map, /metrics and /healthz here [default for the demo: 127.0.0.1:7080]
     #[arg(long, value_name = "ADDR", env = "OUTERNET_ADMIN")]
     admin: Option<Endpoint>,
     /// How to write the log
@@ -53,14 +53,21 @@ impl Up {
         let admin = self.bind_admin().await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
-        let mut daemon = builder.start().await.map_err(|error| match error {
-            StartError::File(error) => error.into(),
-            error => Failure::negative(error),
-        })?;
+        let observatory = admin.as_ref().map(Admin::observatory);
+        let mut daemon =
+            builder.observed_by(observatory).start().await.map_err(|error| match error {
+                StartError::File(error) => error.into(),
+                error => Failure::negative(error),
+            })?;
+        let map =
+            admin.as_ref().map(|admin| format!("Live map: {}\n", admin.url())).unwrap_or_default();
         let admin = admin.map(Admin::serve);
         let specs = daemon.specs();
         // On a task of its own, because standard output may be blocked.
-        tokio::spawn(write_to_stdout(banner(daemon.network(), &specs), Duration::from_secs(10)));
+        tokio::spawn(write_to_stdout(
+            banner(daemon.network(), &specs) + &map + "\n",
+            Duration::from_secs(10),
+        ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
 
         while signals.next().await == Wish::Reload {
@@ -77,14 +84,22 @@ impl Up {
     }
 
     async fn bind_admin(&self) -> Result<Option<Admin>, Failure> {
-        let Some(address) = &self.admin else { return Ok(None) };
-        let refused = |error| {
-            Failure::negative(format_args!(
+        let for_demo = || DEFAULT_ADMIN.parse().ok().filter(|_| self.file.is_none());
+        let Some(address) = self.admin.clone().or_else(for_demo) else { return Ok(None) };
+        match Admin::bind(&address).await {
+            Ok(admin) => Ok(Some(admin)),
+            Err(error) if self.admin.is_none() => {
+                tracing::warn!(
+                    "no live map, because {address} cannot be used: {}; try --admin",
+                    describe(&error)
+                );
+                Ok(None)
+            }
+            Err(error) => Err(Failure::negative(format_args!(
                 "--admin cannot listen on {address}: {}",
                 describe(&error)
-            ))
-        };
-        Admin::bind(address).await.map(Some).map_err(refused)
+            ))),
+        }
     }
 
     async fn reload(&self, daemon: &mut Daemon) {
@@ -161,9 +176,8 @@ fn banner(network: &Network, running: &[Arc<NodeSpec>]) -> String {
     if let Some(first) = running.first() {
         let (entrance, destination) = first_trip(network, first);
         let netcat = first.ports[&entrance].listen.netcat().replacen("nc", "nc -N", 1);
-        text += &format!(
-            "\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n\n"
-        );
+        text +=
+            &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");
     }
     text
 }

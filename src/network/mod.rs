@@ -27,7 +27,7 @@ pub(crate) use limits::Limits;
 use crate::{
     engine::{Dialect, Router, Topology},
     protocol::{Name, Port},
-    routing::Table,
+    routing::{Origin, Table},
     text::{FileError, Source, quoted},
 };
 
@@ -66,6 +66,18 @@ impl Network {
     /// The node called `name`; the error lists the ones there are.
     pub(crate) fn node(&self, name: &str) -> Result<&Arc<NodeSpec>, FileError> {
         Ok(&self.nodes[self.position(name)?])
+    }
+
+    /// Where a route comes from, in a word or two.
+    pub(crate) fn describe(&self, origin: Origin) -> String {
+        match origin {
+            Origin::Written(offset) => format!("line {}", self.source.indexed_line_of(offset)),
+            Origin::OwnSubnet(offset) => {
+                format!("own subnet, line {}", self.source.indexed_line_of(offset))
+            }
+            Origin::OwnName => "own name".into(),
+            Origin::Automatic => "automatic".into(),
+        }
     }
 
     /// A warning for each port of `node` that strangers on other machines could use.

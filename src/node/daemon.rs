@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Mailbox, Node, Running, Setup, app::Postman, listen::supervise};
+use super::{App, Mailbox, Node, Observatory, Running, Setup, app::Postman, listen::supervise};
 use crate::{
     network::{Endpoint, Network, NodeSpec},
     protocol::Name,
@@ -58,6 +58,7 @@ pub struct DaemonBuilder {
     network: Network,
     only: Vec<String>,
     mailboxes: HashMap<String, Postman>,
+    observatory: Option<Arc<Observatory>>,
 }
 
 impl DaemonBuilder {
@@ -76,9 +77,13 @@ impl DaemonBuilder {
         mailbox
     }
 
+    pub(crate) fn observed_by(self, observatory: Option<Arc<Observatory>>) -> Self {
+        Self { observatory, ..self }
+    }
+
     /// Starts the nodes on the current tokio runtime. When this returns, every port is listening.
     pub async fn start(self) -> Result<Daemon, StartError> {
-        let Self { network, only, mailboxes } = self;
+        let Self { network, only, mailboxes, observatory } = self;
         for name in mailboxes.keys() {
             network.node(name)?;
         }
@@ -87,6 +92,7 @@ impl DaemonBuilder {
             network: network.clone(),
             only,
             mailboxes,
+            observatory,
             nodes: Vec::new(),
             sockets: HashMap::new(),
             listening: JoinSet::new(),
@@ -106,6 +112,7 @@ pub struct Daemon {
     /// Empty for every node.
     only: Vec<String>,
     mailboxes: HashMap<String, Postman>,
+    observatory: Option<Arc<Observatory>>,
     nodes: Vec<Running>,
     sockets: Sockets,
     listening: JoinSet<()>,
@@ -121,7 +128,7 @@ impl Daemon {
 
     /// For running some of the nodes, or receiving their messages in this program.
     pub fn builder(network: Network) -> DaemonBuilder {
-        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new() }
+        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new(), observatory: None }
     }
 
     /// Stops accepting, lets bodies in flight finish and be answered, and returns within
@@ -153,6 +160,9 @@ impl Daemon {
         let setups = self.prepare(&network, specs).await?;
 
         self.pause_listening().await;
+        if let Some(observatory) = &self.observatory {
+            observatory.show(network.clone(), setups.iter().map(|setup| &*setup.spec));
+        }
         let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
             .into_iter()
             .map(|node| (node.0.name.clone(), node))
@@ -164,7 +174,7 @@ impl Daemon {
                     node.0.replan(setup);
                     node
                 }
-                None => Running(Node::new(setup, TcpDialler)),
+                None => Running(Node::new(setup, TcpDialler, self.observatory.clone())),
             };
             let listeners = spec.ports.iter().flat_map(|(&port, details)| {
                 sockets[&details.listen].iter().map(move |socket| (port, socket.clone()))

@@ -6,8 +6,8 @@ use super::{Node, journal::Topic, link::Link, plan::Plan, pool::PoolKey};
 use crate::{
     engine::{Dialect, Route, patience},
     network::Peer,
-    protocol::{Code, Reply},
-    transport::{Wire, describe_failure, within},
+    protocol::{Code, Port, Reply},
+    transport::{Stream, Wire, describe_failure, within},
 };
 
 /// Offers `route` to `peer`, and gives the answer, with the link if it was accepted.
@@ -23,7 +23,14 @@ pub(super) async fn open(
     let key = PoolKey { port: route.port, plan_version: plan.version };
     let wait = patience(plan.limits.answer_timeout, route.via.hops());
     let offer = Offer { node, plan, peer, route, key, wait };
-    match within(wait, "no answer", offer.make(reuse)).await {
+    let outcome = within(wait, "no answer", offer.make(reuse))
+        .await
+        .map_err(|error| describe_failure(&error));
+    if let Some(meters) = node.meters(route.port) {
+        meters.note_use(outcome.as_ref().err().map(String::as_str));
+        meters.dial_failures.inc_by(outcome.is_err().into());
+    }
+    match outcome {
         Ok((answer, wire)) if answer.code.is_accepted() => {
             (answer, Some(Box::new(Link::new(wire, key, peer.dialect, route.via.hops()))))
         }
@@ -31,8 +38,7 @@ pub(super) async fn open(
             node.pool.put(key, wire);
             (refusal, None)
         }
-        Err(error) => {
-            let reason = describe_failure(&error);
+        Err(reason) => {
             node.journal.warn(
                 Topic::Dial,
                 route.port,
@@ -40,6 +46,29 @@ pub(super) async fn open(
             );
             (Reply::from(Code::Unreachable).because(reason), None)
         }
+    }
+}
+
+/// A new connection to `peer`, secured if the link is.
+async fn connect(node: &Node, plan: &Plan, port: Port, peer: &Peer) -> io::Result<Stream> {
+    let dialling = async {
+        let stream = node.dialler.dial(port, &peer.address).await?;
+        match plan.tls(port) {
+            Some((credentials, neighbour)) => {
+                Box::pin(credentials.connect(neighbour, stream)).await
+            }
+            None => Ok(stream),
+        }
+    };
+    within(plan.limits.connect_timeout, "no connection", dialling).await
+}
+
+/// Connects to the neighbour on `port` and says nothing, so that the map can show an idle link down.
+pub(super) async fn probe(node: Arc<Node>, plan: Arc<Plan>, port: Port) {
+    if let (Some(peer), Some(meters)) = (plan.spec.peer(port), node.meters(port)) {
+        meters.note_probe(
+            connect(&node, &plan, port, peer).await.err().map(|error| describe_failure(&error)),
+        );
     }
 }
 
@@ -64,17 +93,8 @@ impl Offer<'_> {
                 Err(_) => node.pool.forget(route.port),
             }
         }
-        let dialling = async {
-            let stream = node.dialler.dial(route.port, &peer.address).await?;
-            match plan.tls(route.port) {
-                Some((credentials, neighbour)) => {
-                    Box::pin(credentials.connect(neighbour, stream)).await
-                }
-                None => Ok(stream),
-            }
-        };
-        let stream = within(plan.limits.connect_timeout, "no connection", dialling).await?;
-        let mut wire = Wire::new(stream);
+        let mut wire =
+            Wire::new(node.metered(route.port, connect(node, plan, route.port, peer).await?));
         Ok((self.exchange(&mut wire, self.wait).await?, wire))
     }
 

@@ -1,10 +1,11 @@
 //! Warnings about traffic, at a rate that no client can drive up.
 
-use std::{collections::HashMap, fmt, time::Duration};
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::Observatory;
 use crate::protocol::{Name, Port};
 
 const LINES_IN_A_WINDOW: u32 = 5;
@@ -30,6 +31,7 @@ pub(super) enum Topic {
 
 pub(super) struct Journal {
     node: Name,
+    observatory: Option<Arc<Observatory>>,
     windows: Mutex<HashMap<Topic, Window>>,
 }
 
@@ -40,14 +42,17 @@ struct Window {
 }
 
 impl Journal {
-    pub(super) fn new(node: Name) -> Self {
-        Self { node, windows: Mutex::default() }
+    pub(super) fn new(node: Name, observatory: Option<Arc<Observatory>>) -> Self {
+        Self { node, observatory, windows: Mutex::default() }
     }
 
     pub(super) fn warn(&self, topic: Topic, port: Port, event: impl fmt::Display) {
         let Some(left_out) = self.admit(topic) else { return };
         let similar_left_out = (left_out > 0).then_some(left_out);
         tracing::warn!(node = %self.node, port = port.number(), similar_left_out, "{event}");
+        if let Some(observatory) = &self.observatory {
+            observatory.record(&self.node, port, true, event);
+        }
     }
 
     /// If a line may be written now, how many were left out since the last.
@@ -73,7 +78,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_is_cut_off_and_counted() {
-        let journal = Journal::new(Name::parse(b"RED").unwrap());
+        let journal = Journal::new(Name::parse(b"RED").unwrap(), None);
         assert_eq!((0..100).filter_map(|_| journal.admit(Topic::Dial)).count(), 5);
         assert_eq!(journal.admit(Topic::Stall), Some(0));
         tokio::time::advance(WINDOW).await;

@@ -327,6 +327,7 @@ impl Link {
                 refusal.code
             );
             node.journal.warn(Topic::Link, self.port(), event);
+            node.meters(self.port()).inspect(|meters| meters.note_use(Some(reason)));
         }
     }
 }

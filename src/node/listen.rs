@@ -1,6 +1,6 @@
-//! A node's own task: it accepts connections on each port, and tends the pool.
+//! A node's own task: it accepts connections on each port, tends the pool and probes links.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{future::pending, io, sync::Arc, time::Duration};
 
 use tokio::{
     net::TcpListener,
@@ -8,7 +8,7 @@ use tokio::{
     time::{interval, sleep},
 };
 
-use super::{Node, journal::Topic};
+use super::{Node, dial::probe, journal::Topic};
 use crate::{
     protocol::Port,
     text::describe,
@@ -16,6 +16,7 @@ use crate::{
 };
 
 const POOL_SWEEP: Duration = Duration::from_secs(1);
+const PROBE_PAUSE: Duration = Duration::from_secs(2);
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -37,10 +38,28 @@ pub(super) async fn supervise(
         }
     };
     tokio::select! {
+        () = probe_links(&node) => {}
         _ = stop => {}
         () = tend_pool => {}
     }
     accepting.shutdown().await;
+}
+
+/// Only while someone has the map open, and never an outside peer, which may take one connection.
+async fn probe_links(node: &Arc<Node>) {
+    let Some(observatory) = &node.observatory else { return pending().await };
+    loop {
+        sleep(PROBE_PAUSE).await;
+        if observatory.has_visitor() {
+            let plan = node.plan();
+            let links = plan.spec.ports.keys().filter(|&&port| plan.spec.neighbour(port).is_some());
+            links
+                .map(|&port| probe(node.clone(), plan.clone(), port))
+                .collect::<JoinSet<_>>()
+                .join_all()
+                .await;
+        }
+    }
 }
 
 async fn accept(node: Arc<Node>, port: Port, listener: Arc<TcpListener>) {

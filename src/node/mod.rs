@@ -12,6 +12,7 @@ mod door;
 mod journal;
 mod link;
 mod listen;
+mod observatory;
 mod plan;
 mod pool;
 mod roster;
@@ -30,6 +31,7 @@ use std::{
 pub(crate) use app::{App, write_to_stdout};
 pub use app::{Delivery, Mailbox};
 pub use daemon::{Daemon, DaemonBuilder, StartError};
+pub(crate) use observatory::{Observatory, PortMeters, Scene};
 use parking_lot::Mutex;
 pub(crate) use plan::Setup;
 use tokio::{sync::Semaphore, time::timeout};
@@ -44,7 +46,7 @@ use self::{
 };
 use crate::{
     protocol::{Name, Port},
-    transport::{Dialler, Wire},
+    transport::{Dialler, Stream, Wire},
 };
 
 /// How many connections may be winding down in the background. Any more are closed outright.
@@ -69,16 +71,22 @@ pub(crate) struct Node {
     pool: Pool,
     held: Arc<Budget>,
     journal: Journal,
+    observatory: Option<Arc<Observatory>>,
     farewells: Arc<Semaphore>,
     seen_off: Arc<Semaphore>,
     tasks: TaskTracker,
 }
 
 impl Node {
-    pub(crate) fn new(setup: Setup, dialler: impl Dialler + 'static) -> Arc<Self> {
+    pub(crate) fn new(
+        setup: Setup,
+        dialler: impl Dialler + 'static,
+        observatory: Option<Arc<Observatory>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             name: setup.spec.name.clone(),
-            journal: Journal::new(setup.spec.name.clone()),
+            journal: Journal::new(setup.spec.name.clone(), observatory.clone()),
+            observatory,
             plan: Mutex::new(Arc::new(Plan::new(setup, None))),
             plan_version: AtomicU64::new(0),
             draining: AtomicBool::new(false),
@@ -96,6 +104,18 @@ impl Node {
 
     fn plan(&self) -> Arc<Plan> {
         self.plan.lock().clone()
+    }
+
+    fn meters(&self, port: Port) -> Option<Arc<PortMeters>> {
+        self.observatory.as_ref()?.meters(&self.name, port)
+    }
+
+    /// `stream`, with its bytes counted for `port` if the node is observed.
+    fn metered(&self, port: Port, stream: Stream) -> Stream {
+        match self.meters(port) {
+            Some(meters) => meters.count_bytes(stream),
+            None => stream,
+        }
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.

@@ -100,6 +100,6 @@ impl Loopback {
             ..Limits::default()
         };
         let spec = Arc::new(NodeSpec { name, ports, table, app: AppSpec::Discard, allow: None });
-        Node::new(Setup { spec, limits, app: App::Discard, credentials: None }, dialler)
+        Node::new(Setup { spec, limits, app: App::Discard, credentials: None }, dialler, None)
     }
 }

@@ -4,6 +4,7 @@
 //! engine, either behind real sockets or called directly. A file is checked whole before any of it
 //! is played.
 
+mod diagram;
 mod expect;
 mod format;
 mod harness;
@@ -31,6 +32,7 @@ pub(crate) use format::Format;
 use crate::{
     text::{FileError, Source, describe},
     transport::is_out_of_descriptors,
+    view::Sequence,
 };
 
 /// A file in one of the three batch formats, which are told apart by their content.
@@ -65,21 +67,34 @@ pub(crate) enum Mode {
     Offline,
 }
 
-/// What a replay gives, and where it reports how far it is.
+/// What a replay gives.
 pub(crate) struct Playback<'a> {
     pub(crate) transcript: Vec<u8>,
     /// About a line that is legal, and probably not what its writer meant.
     pub(crate) note: Option<String>,
-    on_progress: &'a (dyn Fn(usize) + Sync),
-    steps: usize,
+    /// Drawn on, if the caller puts one here.
+    pub(crate) diagram: Option<Sequence>,
+    progress: Progress<'a>,
 }
 
 impl<'a> Playback<'a> {
     /// `on_progress` gets the offset in the file, now and then.
     pub(crate) fn new(on_progress: &'a (dyn Fn(usize) + Sync)) -> Self {
-        Self { transcript: Vec::new(), note: None, on_progress, steps: 0 }
+        Self {
+            transcript: Vec::new(),
+            note: None,
+            diagram: None,
+            progress: Progress { on_progress, steps: 0 },
+        }
     }
+}
 
+struct Progress<'a> {
+    on_progress: &'a (dyn Fn(usize) + Sync),
+    steps: usize,
+}
+
+impl Progress<'_> {
     fn reached(&mut self, offset: usize) {
         self.steps += 1;
         if self.steps.is_multiple_of(256) {

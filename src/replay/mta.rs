@@ -10,12 +10,13 @@ use std::{
 
 use super::{
     Mode, Playback, ReplayError,
+    diagram::draw_message,
     mesh::{LiveMesh, Mesh},
     reader::Reader,
 };
 use crate::{
     engine::{Verdict, walk},
-    protocol::{Name, Port, Reply},
+    protocol::{Name, Port},
     routing::{Destination, Origin, Pattern, Table, X400Address, X400Pattern},
     text::{FileError, Source, quoted},
 };
@@ -35,34 +36,32 @@ pub(super) async fn play(
 ) -> Result<(), ReplayError> {
     for (Scenario { mesh, mut messages }, number) in parse(source)?.into_iter().zip(1..) {
         writeln!(playback.transcript, "Scenario # {number}")?;
-        match mode {
-            Mode::Offline => {
-                while let Some((start, values)) = messages.next()? {
-                    let address = X400Address(values.each_ref().map(|value| &**value));
-                    record(
-                        playback,
-                        &messages,
-                        &walk(&mesh, start, Some(Destination::X400(address))),
-                    );
-                }
-            }
-            Mode::Sockets => {
-                let mut live = LiveMesh::start(mesh).await?;
-                while let Some((start, values)) = messages.next()? {
-                    let address = X400Address(values.each_ref().map(|value| &**value));
-                    record(playback, &messages, &live.trace(start, address).await?);
-                }
-            }
+        playback
+            .diagram
+            .iter_mut()
+            .for_each(|diagram| diagram.heading(format!("Scenario {number}")));
+        let mut network = match mode {
+            Mode::Offline => Tracer::Offline(mesh),
+            Mode::Sockets => Tracer::Live(LiveMesh::start(mesh).await?),
+        };
+        while let Some((start, values)) = messages.next()? {
+            let address = X400Address(values.each_ref().map(|value| &**value));
+            let reply = match &mut network {
+                Tracer::Offline(mesh) => walk(mesh, start, Some(Destination::X400(address))),
+                Tracer::Live(live) => live.trace(start, address).await?,
+            };
+            writeln!(playback.transcript, "{} -- {}", messages.taken, Verdict(&reply))?;
+            playback.diagram.iter_mut().for_each(|diagram| draw_message(diagram, address, &reply));
+            playback.progress.reached(messages.reader.mark);
         }
         playback.transcript.push(b'\n');
     }
     Ok(())
 }
 
-fn record(playback: &mut Playback<'_>, messages: &Messages<'_>, reply: &Reply) {
-    writeln!(playback.transcript, "{} -- {}", messages.taken, Verdict(reply))
-        .expect("writing to a Vec cannot fail");
-    playback.reached(messages.reader.mark);
+enum Tracer {
+    Offline(Mesh),
+    Live(LiveMesh),
 }
 
 pub(super) fn parse(source: &Source) -> Result<Vec<Scenario<'_>>, FileError> {

@@ -6,6 +6,7 @@ use bytesize::ByteSize;
 
 use super::{
     Playback, ReplayError,
+    diagram::Drawn,
     loopback::LONGEST_LINE,
     reader::Reader,
     stage::{Audience, Request, Stage},
@@ -25,12 +26,17 @@ pub(super) async fn play<S: Stage>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    for Case { table, mut script } in parse(source, &mut playback.note)? {
+    for (Case { table, mut script }, number) in
+        parse(source, &mut playback.note)?.into_iter().zip(1..)
+    {
         let mut stage = S::start(table).await?;
-        let mut transcriber = Transcriber { playback, shown: None };
+        let audience = Transcriber { text: &mut playback.transcript, shown: None };
+        let mut audience = Drawn { audience, diagram: playback.diagram.as_mut() };
+        audience.case(number);
         while let Some(request) = script.next()? {
-            stage.ask(request, &mut transcriber).await?;
-            transcriber.playback.reached(script.reader.mark);
+            audience.asked(&request);
+            stage.ask(request, &mut audience).await?;
+            playback.progress.reached(script.reader.mark);
         }
         stage.finish().await?;
         playback.transcript.extend_from_slice(b"#-1\n");
@@ -157,14 +163,14 @@ impl<'a> Script<'a> {
 }
 
 /// Writes a header wherever the output port changes.
-struct Transcriber<'a, 'p> {
-    playback: &'a mut Playback<'p>,
+struct Transcriber<'a> {
+    text: &'a mut Vec<u8>,
     shown: Option<Port>,
 }
 
-impl Transcriber<'_, '_> {
+impl Transcriber<'_> {
     fn under(&mut self, port: Port) -> &mut Vec<u8> {
-        let text = &mut self.playback.transcript;
+        let text = &mut *self.text;
         if self.shown.replace(port) != Some(port) {
             writeln!(text, "#{port}").expect("writing to a Vec cannot fail");
         }
@@ -172,7 +178,7 @@ impl Transcriber<'_, '_> {
     }
 }
 
-impl Audience for Transcriber<'_, '_> {
+impl Audience for Transcriber<'_> {
     fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
         let text = self.under(port);
         pieces.iter().for_each(|piece| text.extend_from_slice(piece));

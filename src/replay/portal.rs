@@ -5,11 +5,13 @@
 use std::{
     fmt,
     io::{self, Write},
+    mem,
     net::Ipv4Addr,
 };
 
 use super::{
     Playback, ReplayError,
+    diagram::Drawn,
     reader::Reader,
     stage::{Audience, Request, Stage},
 };
@@ -32,16 +34,18 @@ pub(super) async fn play<S: Stage>(
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
     let mut wire = Vec::new();
-    for Case { table, hops, queries } in parse(source)? {
+    for (Case { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
         let mut stage = S::start(table).await?;
+        let mut audience = Drawn { audience: Seen::default(), diagram: playback.diagram.as_mut() };
+        audience.case(number);
         for (address, offset) in queries {
             wire.clear();
             writeln!(wire, "TO:{address}")?;
             let command = Command::To(&wire[3..wire.len() - 1]);
-            let mut seen = Seen::default();
-            stage
-                .ask(Request { port: Port::LOCAL, command, body: &[], wire: &wire }, &mut seen)
-                .await?;
+            let request = Request { port: Port::LOCAL, command, body: &[], wire: &wire };
+            audience.asked(&request);
+            stage.ask(request, &mut audience).await?;
+            let seen = mem::take(&mut audience.audience);
             let hop = seen.last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
             let text = &mut playback.transcript;
             match (seen.code, hop.map(Ipv4Addr::octets)) {
@@ -55,7 +59,7 @@ pub(super) async fn play<S: Stage>(
                     .into());
                 }
             }
-            playback.reached(offset);
+            playback.progress.reached(offset);
         }
         stage.finish().await?;
     }

@@ -5,6 +5,7 @@ use std::{
     fs::File,
     io::{self, Read},
     path::Path,
+    sync::OnceLock,
 };
 
 use bytesize::ByteSize;
@@ -49,6 +50,7 @@ impl fmt::Display for FileError {
 pub(crate) struct Source {
     name: String,
     bytes: Vec<u8>,
+    line_ends: OnceLock<Vec<usize>>,
 }
 
 impl Source {
@@ -76,7 +78,8 @@ impl Source {
         bytes.drain(..mark);
         let (bytes, whole) =
             if encoding == UTF_8 { (bytes, true) } else { to_utf8(encoding, &bytes) };
-        let source = Self { name: name.into(), bytes: with_lf_ends(bytes) };
+        let source =
+            Self { name: name.into(), bytes: with_lf_ends(bytes), line_ends: OnceLock::new() };
         if whole { Ok(source) } else { Err(source.error_at_end("this is not valid UTF-16")) }
     }
 
@@ -92,10 +95,10 @@ impl Source {
         1 + memchr_iter(b'\n', &self.bytes[..self.clamp(offset)]).count()
     }
 
-    /// [`Self::line_of`] for many offsets.
-    pub(crate) fn line_finder(&self) -> impl Fn(usize) -> usize + use<> {
-        let ends: Vec<_> = memchr_iter(b'\n', &self.bytes).collect();
-        move |offset| 1 + ends.partition_point(|&end| end < offset)
+    /// [`Self::line_of`] for many offsets: the first call builds an index.
+    pub(crate) fn indexed_line_of(&self, offset: usize) -> usize {
+        let ends = self.line_ends.get_or_init(|| memchr_iter(b'\n', &self.bytes).collect());
+        1 + ends.partition_point(|&end| end < offset)
     }
 
     pub(crate) fn error(&self, offset: usize, cause: impl fmt::Display) -> FileError {

@@ -1,4 +1,4 @@
-//! The admin server: bounded connections, and the routes.
+//! The admin server: bounded connections and work, and the headers that keep a browser safe.
 
 use std::{convert::Infallible, io, sync::Arc, time::Duration};
 
@@ -8,6 +8,7 @@ use hyper::{
     Method, Request, Response, StatusCode,
     body::Incoming,
     header::{self, HeaderValue},
+    http::uri::Authority,
     server::conn::http1,
     service::service_fn,
 };
@@ -15,11 +16,16 @@ use hyper_util::rt::TokioIo;
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
-    task::JoinSet,
+    task::{JoinSet, spawn_blocking},
     time::{sleep, timeout},
 };
 
-use crate::{network::Endpoint, transport::listen};
+use super::pages::{Page, Pages, TEXT};
+use crate::{
+    network::{Endpoint, Host},
+    node::Observatory,
+    transport::listen,
+};
 
 pub(crate) const DEFAULT_ADMIN: &str = "127.0.0.1:7080";
 
@@ -30,67 +36,120 @@ const LONGEST_REQUEST: usize = 32 * 1024;
 const PATIENCE: Duration = Duration::from_secs(10);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
-const TEXT: &str = "text/plain; charset=utf-8";
+/// The page loads nothing from elsewhere, and runs no script but its own files.
+const CONTENT_POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'";
 
 /// An admin address that is bound, and answers once it is told to [`serve`](Self::serve).
 pub(crate) struct Admin {
+    address: Endpoint,
     listeners: Vec<TcpListener>,
+    observatory: Arc<Observatory>,
+}
+
+struct Server {
+    pages: Pages,
+    is_on_loopback: bool,
+    seats: Arc<Semaphore>,
+    /// One page is rendered at a time, so that readers take at most one thread from routing.
+    desk: Arc<Semaphore>,
 }
 
 impl Admin {
     pub(crate) async fn bind(address: &Endpoint) -> io::Result<Self> {
-        Ok(Self { listeners: listen(address).await? })
+        Ok(Self {
+            listeners: listen(address).await?,
+            address: address.clone(),
+            observatory: Arc::new(Observatory::new()),
+        })
+    }
+
+    /// Where nodes must report to be seen here.
+    pub(crate) fn observatory(&self) -> Arc<Observatory> {
+        self.observatory.clone()
+    }
+
+    pub(crate) fn url(&self) -> String {
+        format!("http://{}/", self.address.seen_locally())
     }
 
     /// Answers requests until the result is dropped.
     pub(crate) fn serve(self) -> JoinSet<()> {
-        self.listeners.into_iter().map(accept).collect()
+        let server = Arc::new(Server {
+            pages: Pages::new(self.observatory),
+            is_on_loopback: self.address.host.is_loopback(),
+            seats: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+            desk: Arc::new(Semaphore::new(1)),
+        });
+        self.listeners.into_iter().map(|listener| server.clone().accept(listener)).collect()
     }
 }
 
-async fn accept(listener: TcpListener) {
-    let seats = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-    while let Ok(seat) = seats.clone().acquire_owned().await {
-        match listener.accept().await {
-            Ok((stream, _)) => _ = tokio::spawn(async move { (converse(stream).await, seat) }),
-            Err(_) => sleep(ACCEPT_PAUSE).await,
+impl Server {
+    async fn accept(self: Arc<Self>, listener: TcpListener) {
+        while let Ok(seat) = self.seats.clone().acquire_owned().await {
+            let server = self.clone();
+            match listener.accept().await {
+                Ok((stream, _)) => {
+                    _ = tokio::spawn(async move { (server.converse(stream).await, seat) })
+                }
+                Err(_) => sleep(ACCEPT_PAUSE).await,
+            }
         }
     }
-}
 
-async fn converse(stream: TcpStream) {
-    let service = service_fn(async |request| Ok::<_, Infallible>(answer(&request)));
-    let mut server = http1::Builder::new();
-    server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
-    if let Ok(Err(error)) =
-        timeout(PATIENCE, server.serve_connection(TokioIo::new(stream), service)).await
-    {
-        tracing::debug!("an admin request failed: {error}");
+    async fn converse(self: Arc<Self>, stream: TcpStream) {
+        let service = service_fn(|request| {
+            let page = self.clone().page(request);
+            async { Ok::<_, Infallible>(response(page.await)) }
+        });
+        let mut server = http1::Builder::new();
+        server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
+        if let Ok(Err(error)) =
+            timeout(PATIENCE, server.serve_connection(TokioIo::new(stream), service)).await
+        {
+            tracing::debug!("an admin request failed: {error}");
+        }
+    }
+
+    async fn page(self: Arc<Self>, request: Request<Incoming>) -> Page {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, "this server is read-only".into()));
+        }
+        if let Some(page) = Pages::fixed(request.uri().path()) {
+            return page;
+        }
+        if self.is_on_loopback && request.headers().get(header::HOST).is_some_and(names_a_web_site)
+        {
+            return Err((
+                StatusCode::FORBIDDEN,
+                "ask for this page by IP address, or as localhost".into(),
+            ));
+        }
+        let (turn, uri) = (self.desk.clone().acquire_owned().await, request.uri().clone());
+        let rendered = spawn_blocking(move || (self.pages.render(&uri), turn).0).await;
+        rendered.unwrap_or_else(|error| Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
     }
 }
 
-fn answer(request: &Request<Incoming>) -> Response<Full<Bytes>> {
-    if !matches!(*request.method(), Method::GET | Method::HEAD) {
-        let mut refusal =
-            response(StatusCode::METHOD_NOT_ALLOWED, TEXT, "this server is read-only\n");
-        refusal.headers_mut().insert(header::ALLOW, HeaderValue::from_static("GET, HEAD"));
-        return refusal;
-    }
-    match request.uri().path() {
-        "/healthz" => response(StatusCode::OK, TEXT, "ok\n"),
-        _ => response(StatusCode::NOT_FOUND, TEXT, "not found\n"),
-    }
+/// A site that points its own name at 127.0.0.1 could otherwise read these pages from a browser.
+fn names_a_web_site(host: &HeaderValue) -> bool {
+    let host = Authority::try_from(host.as_bytes())
+        .ok()
+        .and_then(|authority| authority.host().parse().ok());
+    host.is_none_or(|host: Host| matches!(&host, Host::Name(name) if name.contains('.')))
 }
 
-fn response(
-    status: StatusCode,
-    kind: &'static str,
-    body: impl Into<Bytes>,
-) -> Response<Full<Bytes>> {
-    let mut response = Response::new(Full::new(body.into()));
+fn response(page: Page) -> Response<Full<Bytes>> {
+    let (status, kind, body) = match page {
+        Ok((kind, body)) => (StatusCode::OK, kind, body),
+        Err((status, why)) => (status, TEXT, (why + "\n").into()),
+    };
+    let mut response = Response::new(Full::new(body));
     *response.status_mut() = status;
     let headers = [
         (header::CONTENT_TYPE, kind),
+        (header::ALLOW, "GET, HEAD"),
+        (header::CONTENT_SECURITY_POLICY, CONTENT_POLICY),
         (header::CACHE_CONTROL, "no-store"),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
     ];

@@ -96,7 +96,7 @@ fn two_nodes_flood_each_other_and_both_finish() {
 #[test]
 fn a_hundred_thousand_connections_leave_nothing_behind() {
     let lab = Lab::chain(2, "nodes.B.app = \"discard\"");
-    let nodes = lab.up();
+    let nodes = lab.start("exec outernet up net.toml --admin @80");
     let come_and_go = |count| {
         for number in 0..count {
             let mut client = lab.connect(0);
@@ -112,11 +112,12 @@ fn a_hundred_thousand_connections_leave_nothing_behind() {
         }
     };
     nodes.out.wait_for("Try");
-    let descriptors = nodes.descriptors();
+    let (descriptors, tasks) = (nodes.descriptors(), lab.metric("tasks"));
     come_and_go(2000);
     let memory = nodes.memory("RssAnon");
     thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(|| come_and_go(25_000))));
     eventually("the descriptors are back", || nodes.descriptors() <= descriptors);
+    eventually("the tasks are back", || lab.metric("tasks") <= tasks);
     let growth = nodes.memory("RssAnon") - memory;
     assert!(growth < 4.0, "it grew by {growth} MiB");
 }

@@ -1,6 +1,8 @@
 //! Tests of the real binary, on real sockets.
 
+mod admin;
 mod applications;
+mod browser;
 mod commands;
 mod compose;
 mod examples;
@@ -9,6 +11,7 @@ mod floods;
 mod kill;
 mod limits;
 mod links;
+mod manual;
 mod operating;
 mod replay;
 mod security;

@@ -39,7 +39,7 @@ pub(crate) fn check(network: &Network) -> Report {
     let probes = probes::probes(network);
     let mut checker = Checker {
         network,
-        line_of: Box::new(network.source.line_finder()),
+
         findings: Vec::new(),
         reported: HashSet::new(),
         dead_ends: Vec::new(),
@@ -71,7 +71,6 @@ type RouteId = (usize, Origin);
 
 struct Checker<'a> {
     network: &'a Network,
-    line_of: Box<dyn Fn(usize) -> usize>,
     findings: Vec<Finding>,
     /// The routes of each fault, so that one example is given and not every destination.
     reported: HashSet<Vec<RouteId>>,
@@ -184,14 +183,22 @@ impl<'a> Checker<'a> {
 
     fn route(&self, origin: Origin) -> String {
         match origin {
-            Origin::Written(offset) => format!("the route on line {}", (self.line_of)(offset)),
-            Origin::OwnSubnet(offset) => format!("the subnet on line {}", (self.line_of)(offset)),
+            Origin::Written(offset) => format!("the route on line {}", self.line(offset)),
+            Origin::OwnSubnet(offset) => format!("the subnet on line {}", self.line(offset)),
             Origin::OwnName | Origin::Automatic => "an automatic route".into(),
         }
     }
 
+    fn line(&self, offset: usize) -> usize {
+        self.network.source.indexed_line_of(offset)
+    }
+
     fn report(&mut self, severity: Severity, offset: Option<usize>, message: String) {
-        self.findings.push(Finding { severity, line: offset.map(&self.line_of), message });
+        self.findings.push(Finding {
+            severity,
+            line: offset.map(|offset| self.line(offset)),
+            message,
+        });
     }
 }
 

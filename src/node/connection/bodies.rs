@@ -10,7 +10,6 @@ use super::{
     intake::{Intake, terminal_failure},
 };
 use crate::{
-    engine::Session,
     node::{journal::Topic, terminal::Undelivered},
     protocol::{BODY_END, Code, Command, DATA_LINE, Frame, Port, Reply, unescaped_len},
 };
@@ -92,7 +91,7 @@ impl Connection {
             return;
         }
         let limit = self.plan.limits.message;
-        let run = *input;
+        let (run, begun) = (*input, link.begun());
         let (mut codec, mut rest) = (self.codec, run);
         let (mut size, mut in_body) = (self.body_size, matches!(self.body, Body::Relayed));
         while let Some(frame) = codec.next(&mut rest) {
@@ -116,6 +115,9 @@ impl Connection {
         self.body_size = size;
         self.body = if in_body { Body::Relayed } else { Body::None };
         link.send_run(cx, &run[..run.len() - input.len()]);
+        if let bodies @ 1.. = link.begun() - begun {
+            self.report(|witness| witness.commands(Command::Data, bodies));
+        }
     }
 
     pub(super) fn chunk(&mut self, chunk: &[u8], last: bool) {
@@ -187,8 +189,10 @@ impl Connection {
     }
 
     pub(super) fn handed_over(&mut self, port: Port, result: Result<(), Reply>) {
-        let answer = result.err().unwrap_or_else(|| Session::confirmation(port).into());
-        self.reply(self.session.carried(&self.node().name, port, answer));
+        match result {
+            Ok(()) => self.confirm(port, 1),
+            Err(failure) => self.reply(self.session.carried(&self.node().name, port, failure)),
+        }
     }
 
     /// Answers the body early with this node's own `answer`, and delivers none of it.

@@ -8,8 +8,8 @@ use super::{
     Connection, Intent, Outcome, Outlet, SHUTTING_DOWN, bodies::Body, intake::terminal_failure,
 };
 use crate::{
-    engine::{Action, Route, Verdict, patience},
-    node::{dial, journal::Topic, terminal::Parcel},
+    engine::{Action, Route, Session, Verdict, patience},
+    node::{dial, journal::Topic, observatory::Witness, terminal::Parcel},
     protocol::{Code, Command, Reply},
 };
 
@@ -48,11 +48,15 @@ impl Connection {
             }
         }
         self.explain(command);
+        self.report(|witness| witness.commands(command, 1));
         match self.session.command(&self.plan.router(), command) {
             Action::Reply(reply) => {
                 if reply.code == Code::Loop {
                     let event = format_args!("refused a session: {}", Verdict(&reply));
                     self.node().journal.warn(Topic::Loop, self.port, event);
+                }
+                if let Command::To(destination) = command {
+                    self.report(|witness| witness.routed(destination, reply.code));
                 }
                 self.reply(reply);
             }
@@ -60,6 +64,7 @@ impl Connection {
             Action::Carry(_) => self.start_body(),
             Action::DropBody(reply) => self.body = Body::Dropped(Some(Box::new(reply))),
             Action::End(_, reply) => {
+                self.report(Witness::session_closed);
                 self.close_outlet();
                 self.reply(reply);
             }
@@ -127,6 +132,15 @@ impl Connection {
         let name = &self.seat.node.name;
         let accepted = answer.code.is_accepted();
         tracing::debug!(node = %name, port = route.port.number(), "TO:{} is answered {answer}", route.destination);
+        if let Some(witness) = &mut self.witness {
+            let code = if accepted { Session::confirmation(route.port) } else { answer.code };
+            witness.routed(route.destination.as_bytes(), code);
+            match asker {
+                _ if accepted => witness.session_opened(&route),
+                Asker::To if answer.code.is_fault() => witness.session_closed(),
+                Asker::To | Asker::Data => {}
+            }
+        }
         match asker {
             Asker::To => {
                 let (ended, reply) = self.session.opened(name, route, answer);

@@ -25,6 +25,7 @@ use self::{bodies::Body, commands::Opened, deadlines::Deadlines, intake::Intake}
 use super::{
     Node, QUIET,
     link::Link,
+    observatory::Witness,
     plan::Plan,
     roster::Seat,
     terminal::{Receiver, Terminal},
@@ -74,6 +75,7 @@ struct Connection {
     held_replies: VecDeque<(u64, Reply)>,
     errand: Option<BoxFuture<Outcome>>,
     receiver: Option<Box<Receiver>>,
+    witness: Option<Box<Witness>>,
     deadlines: Deadlines,
     intent: Intent,
     /// A reload has changed where the session should go.
@@ -118,10 +120,16 @@ enum Ending {
 
 impl Connection {
     fn new(seat: Seat, plan: Arc<Plan>, port: Port, stream: Stream) -> Self {
+        let node = &seat.node;
         let receiver =
             plan.terminals.get(&port).map(|terminal| Receiver::new(terminal.clone(), seat.serial));
         Self {
-            client: Wire::new(stream),
+            client: Wire::new(node.metered(port, stream)),
+            witness: node
+                .observatory
+                .as_ref()
+                .and_then(|to| Witness::new(to, &node.name, port))
+                .map(Box::new),
             codec: Codec::new(plan.limits.line),
             session: Session::new(port, plan.role(port).map_or(Dialect::Plain, Role::dialect)),
             outlet: Outlet::None,
@@ -146,6 +154,13 @@ impl Connection {
 
     fn node(&self) -> &Arc<Node> {
         &self.seat.node
+    }
+
+    /// Tells the observatory something, if there is one.
+    fn report(&mut self, tell: impl FnOnce(&mut Witness)) {
+        if let Some(witness) = &mut self.witness {
+            tell(witness);
+        }
     }
 
     fn link(&self) -> Option<&Link> {
@@ -307,6 +322,7 @@ impl Connection {
         if self.errand.is_none() {
             self.abandon_body();
             self.session.close();
+            self.report(Witness::session_closed);
             self.close_outlet();
         }
     }

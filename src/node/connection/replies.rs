@@ -35,12 +35,18 @@ impl Connection {
 
     fn write_reply(&mut self, reply: &Reply) {
         reply.encode(self.client.queue());
+        self.report(|witness| witness.replies(reply.code, 1));
     }
 
     /// Confirms `count` bodies that `port` has accepted.
     #[inline]
     pub(super) fn confirm(&mut self, port: Port, count: u64) {
-        let line = Session::confirmation(port).line();
+        let code = Session::confirmation(port);
+        self.report(|witness| {
+            witness.replies(code, count);
+            witness.confirmed(count);
+        });
+        let line = code.line();
         self.client.queue().extend(std::iter::repeat_n(line, count as usize).flatten());
     }
 

@@ -128,7 +128,7 @@ impl World {
             let crashed = CancellationToken::new();
             let dialler =
                 FaultyDialler { world: Arc::downgrade(self), from: node, crashed: crashed.clone() };
-            let running = Node::new(self.setup(node), dialler);
+            let running = Node::new(self.setup(node), dialler, None);
             self.state.lock().lives[node] =
                 Some(Life { node: running, ended: crashed.child_token(), crashed });
         }

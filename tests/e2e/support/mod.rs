@@ -1,5 +1,6 @@
 //! A folder and a block of free ports for each test, and the processes and sockets in it.
 
+mod http;
 mod peer;
 mod process;
 
@@ -12,6 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use http::request;
 pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
 use socket2::{Domain, Socket, Type};
@@ -180,6 +182,20 @@ impl Lab {
         let mut peer = self.connect(offset);
         peer.ask("\n", &["300"]);
         peer
+    }
+
+    /// A page of the admin address `@80`.
+    #[track_caller]
+    pub(crate) fn get(&self, path: &str) -> String {
+        let (status, body) = request(self.address(80), "GET", path, "");
+        assert_eq!(status, 200, "{body}");
+        body
+    }
+
+    #[track_caller]
+    pub(crate) fn metric(&self, series: &str) -> usize {
+        let (metrics, name) = (self.get("/metrics"), format!("outernet_{series} "));
+        metrics.lines().find_map(|line| line.strip_prefix(&name)).expect(series).parse().unwrap()
     }
 
     pub(crate) fn mock(&self, offset: u16) -> Mock {

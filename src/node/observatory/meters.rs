@@ -1,0 +1,245 @@
+//! The metrics. Their labels come from the network file and from fixed lists, never from the wire.
+
+use std::{
+    io,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use parking_lot::Mutex;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder, core::Collector,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    runtime::Handle,
+};
+
+use crate::{
+    protocol::{Code, Command, Name, Port},
+    transport::Stream,
+};
+
+const COMMANDS: [&str; 5] = ["DATA", "TO", "QUIT", "VIA", "other"];
+const SECONDS: [f64; 10] = [0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
+
+/// A peer can take connections and still fail sessions, so a good probe clears no newer failure.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(10);
+
+pub(super) struct Families {
+    registry: Registry,
+    commands: IntCounterVec,
+    replies: IntCounterVec,
+    confirmed: IntCounterVec,
+    bytes_received: IntCounterVec,
+    bytes_sent: IntCounterVec,
+    dial_failures: IntCounterVec,
+    sessions: IntGaugeVec,
+    latency: HistogramVec,
+    tasks: IntGauge,
+}
+
+impl Families {
+    pub(super) fn new() -> Self {
+        fn add<C: Collector + Clone + 'static>(
+            registry: &Registry,
+            family: prometheus::Result<C>,
+        ) -> C {
+            let registered = family
+                .and_then(|family| registry.register(Box::new(family.clone())).map(|()| family));
+            registered.expect("the names are fixed, valid and distinct")
+        }
+        let registry = Registry::new();
+        let counter = |name: &str, help: &str, label: &[&str]| {
+            add(
+                &registry,
+                IntCounterVec::new(Opts::new(name, help), &[&["node", "port"], label].concat()),
+            )
+        };
+        let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
+        let latency = HistogramOpts::new(
+            "outernet_reply_latency_seconds",
+            "Time from a TO or DATA line to its reply, for one command of a connection at a time.",
+        );
+        Self {
+            commands: counter(
+                "outernet_commands_total",
+                "Commands that came in on a port.",
+                &["command"],
+            ),
+            replies: counter(
+                "outernet_replies_total",
+                "Replies to the commands that came in on a port.",
+                &["code"],
+            ),
+            confirmed: counter(
+                "outernet_confirmed_messages_total",
+                "Messages routed to a port and accepted there.",
+                &[],
+            ),
+            bytes_received: counter(
+                "outernet_received_bytes_total",
+                "Bytes read on a port, inside any TLS.",
+                &[],
+            ),
+            bytes_sent: counter(
+                "outernet_sent_bytes_total",
+                "Bytes written on a port, inside any TLS.",
+                &[],
+            ),
+            dial_failures: counter(
+                "outernet_dial_failures_total",
+                "Sessions that could not reach a port's peer.",
+                &[],
+            ),
+            sessions: add(&registry, IntGaugeVec::new(sessions, &["node", "port"])),
+            latency: add(
+                &registry,
+                HistogramVec::new(latency.buckets(SECONDS.into()), &["node", "port"]),
+            ),
+            tasks: add(
+                &registry,
+                IntGauge::new("outernet_tasks", "Asynchronous tasks alive in the process."),
+            ),
+            registry,
+        }
+    }
+
+    pub(super) fn for_port(&self, node: &Name, port: Port) -> PortMeters {
+        let port = port.to_string();
+        let labels @ [node, port] = [node.as_str(), &port];
+        PortMeters {
+            commands: COMMANDS
+                .map(|command| self.commands.with_label_values(&[node, port, command])),
+            replies: Code::ALL
+                .map(|code| self.replies.with_label_values(&[node, port, &code.to_string()])),
+            confirmed: self.confirmed.with_label_values(&labels),
+            bytes_received: self.bytes_received.with_label_values(&labels),
+            bytes_sent: self.bytes_sent.with_label_values(&labels),
+            dial_failures: self.dial_failures.with_label_values(&labels),
+            sessions: self.sessions.with_label_values(&labels),
+            latency: self.latency.with_label_values(&labels),
+            failure: Mutex::default(),
+        }
+    }
+
+    pub(super) fn encode(&self) -> String {
+        self.tasks.set(
+            Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks() as i64),
+        );
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .expect("no family is empty or unnamed")
+    }
+}
+
+pub(crate) struct PortMeters {
+    commands: [IntCounter; COMMANDS.len()],
+    replies: [IntCounter; Code::ALL.len()],
+    pub(crate) confirmed: IntCounter,
+    pub(crate) bytes_received: IntCounter,
+    pub(crate) bytes_sent: IntCounter,
+    pub(in crate::node) dial_failures: IntCounter,
+    pub(crate) sessions: IntGauge,
+    pub(super) latency: Histogram,
+    failure: Mutex<Option<Failure>>,
+}
+
+struct Failure {
+    reason: String,
+    /// `None` if a probe found it.
+    hit_a_session: Option<Instant>,
+}
+
+impl PortMeters {
+    pub(super) fn commands(&self, command: Command<&[u8]>) -> &IntCounter {
+        &self.commands[match command {
+            Command::Data => 0,
+            Command::To(_) => 1,
+            Command::Quit => 2,
+            Command::Via(_) => 3,
+            Command::Digits | Command::Unknown { .. } | Command::TooLong(_) => 4,
+        }]
+    }
+
+    pub(super) fn replies(&self, code: Code) -> &IntCounter {
+        &self.replies[Code::ALL.iter().position(|known| *known == code).unwrap_or_default()]
+    }
+
+    pub(crate) fn bodies_received(&self) -> u64 {
+        self.commands(Command::Data).get()
+    }
+
+    pub(crate) fn refusals(&self) -> u64 {
+        Code::ALL
+            .into_iter()
+            .filter(|code| code.number() >= 300)
+            .map(|code| self.replies(code).get())
+            .sum()
+    }
+
+    /// Why the link is thought to be down.
+    pub(crate) fn failure(&self) -> Option<String> {
+        self.failure.lock().as_ref().map(|failure| failure.reason.clone())
+    }
+
+    /// Notes how a session fared on the link.
+    pub(in crate::node) fn note_use(&self, failure: Option<&str>) {
+        *self.failure.lock() = failure
+            .map(|reason| Failure { reason: reason.into(), hit_a_session: Some(Instant::now()) });
+    }
+
+    pub(in crate::node) fn note_probe(&self, failure: Option<String>) {
+        let is_fresh = |known: &Failure| {
+            known.hit_a_session.is_some_and(|time| time.elapsed() < BENEFIT_OF_DOUBT)
+        };
+        let mut known = self.failure.lock();
+        *known = failure
+            .map(|reason| Failure { reason, hit_a_session: None })
+            .or(known.take().filter(is_fresh));
+    }
+
+    /// `stream`, with its bytes counted here.
+    pub(in crate::node) fn count_bytes(self: Arc<Self>, stream: Stream) -> Stream {
+        Box::new(Metered { stream, meters: self })
+    }
+}
+
+struct Metered {
+    stream: Stream,
+    meters: Arc<PortMeters>,
+}
+
+impl AsyncRead for Metered {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        space: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = space.filled().len();
+        let read = Pin::new(&mut self.stream).poll_read(cx, space);
+        read.map_ok(|()| self.meters.bytes_received.inc_by((space.filled().len() - before) as u64))
+    }
+}
+
+impl AsyncWrite for Metered {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
+        written.map(|written| written.inspect(|&count| self.meters.bytes_sent.inc_by(count as u64)))
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,259 @@
+//! A network as boxes and lines, with a port number at each end: SVG, DOT and Mermaid.
+
+use std::collections::HashMap;
+
+use super::{
+    layout,
+    svg::{Escaped, FAINT, Frame, INK, PAPER, Point, Svg, TINT, width_of},
+};
+use crate::{Network, network::Role, protocol::Port, text::printable};
+
+const BOX_HEIGHT: f64 = 38.0;
+const MARGIN: f64 = 16.0;
+
+/// The small font's size, next to the usual one's.
+const SMALL: f64 = 11.0 / 13.0;
+
+pub(crate) struct Graph {
+    vertices: Vec<Vertex>,
+    edges: Vec<Edge>,
+}
+
+/// A node, or a peer outside the file. A label is letters, digits and the marks of an address.
+struct Vertex {
+    label: String,
+    /// Empty, or the node's terminal ports.
+    detail: String,
+    is_node: bool,
+}
+
+struct Edge {
+    ends: [usize; 2],
+    /// An outside peer has none.
+    ports: [Option<Port>; 2],
+}
+
+impl Graph {
+    pub(crate) fn of(network: &Network) -> Self {
+        let (mut vertices, mut edges, mut outside) = (Vec::new(), Vec::new(), HashMap::new());
+        for node in &network.nodes {
+            let terminals = node.ports.iter().filter(|(_, details)| details.role == Role::Terminal);
+            let terminals: Vec<_> = terminals.map(|(port, _)| port.to_string()).collect();
+            let detail = if terminals.is_empty() {
+                String::new()
+            } else {
+                format!("terminal {}", terminals.join(","))
+            };
+            vertices.push(Vertex { label: node.name.to_string(), detail, is_node: true });
+        }
+        for (near, node) in network.nodes.iter().enumerate() {
+            for (&port, peer) in
+                node.ports.keys().filter_map(|port| Some((port, node.peer(*port)?)))
+            {
+                let far = match &peer.neighbour {
+                    Some(far) => network.position(far.node.as_str()).unwrap_or(near),
+                    None => *outside.entry(&peer.address).or_insert_with(|| {
+                        vertices.push(Vertex {
+                            label: peer.address.to_string(),
+                            detail: String::new(),
+                            is_node: false,
+                        });
+                        vertices.len() - 1
+                    }),
+                };
+                if near < far {
+                    edges.push(Edge {
+                        ends: [near, far],
+                        ports: [Some(port), peer.neighbour.as_ref().map(|far| far.port)],
+                    });
+                }
+            }
+        }
+        Self { vertices, edges }
+    }
+
+    pub(crate) fn dot(&self) -> String {
+        let mut text = String::from(
+            "graph outernet {\n  node [shape=box, style=rounded];\n  edge [minlen=2, labeldistance=1.5];\n",
+        );
+        for Vertex { label, detail, is_node } in &self.vertices {
+            text += &match (is_node, detail.as_str()) {
+                (false, _) => format!("  \"{label}\" [style=dashed];\n"),
+                (true, "") => format!("  \"{label}\";\n"),
+                (true, _) => format!("  \"{label}\" [label=\"{label}\\n{detail}\"];\n"),
+            };
+        }
+        for Edge { ends, ports } in &self.edges {
+            let [near, far] = ends.map(|end| &self.vertices[end].label);
+            let [tail, head] = ports.map(port_label);
+            text += &format!(
+                "  \"{near}\" -- \"{far}\" [taillabel=\"{tail}\", headlabel=\"{head}\"];\n"
+            );
+        }
+        text + "}\n"
+    }
+
+    /// Vertices get numbers, because a node may be called `end`, which is a word of Mermaid's own.
+    pub(crate) fn mermaid(&self) -> String {
+        let mut text = String::from("flowchart LR\n");
+        for (number, Vertex { label, detail, .. }) in self.vertices.iter().enumerate() {
+            let gap = if detail.is_empty() { "" } else { "<br>" };
+            text += &format!("  n{number}[\"{label}{gap}{detail}\"]\n");
+        }
+        for Edge { ends: [near, far], ports } in &self.edges {
+            let end = |(vertex, port): (&usize, &Option<Port>)| {
+                Some(format!("{}:{}", self.vertices[*vertex].label, (*port)?))
+            };
+            let ends: Vec<_> = [near, far].into_iter().zip(ports).filter_map(end).collect();
+            text += &format!("  n{near} ---|\"{}\"| n{far}\n", ends.join(" - "));
+        }
+        text
+    }
+
+    /// The live map finds its nodes and links by the classes and `data-` attributes given here.
+    pub(crate) fn svg(&self) -> String {
+        let boxes = self.boxes();
+        let reach = |edge: fn(&Frame) -> f64| boxes.iter().map(edge).fold(0.0, f64::max) + MARGIN;
+        let (width, height) =
+            (reach(|b| b.centre.x + b.width / 2.0), reach(|b| b.centre.y + b.height / 2.0));
+        let mut svg = Svg::new(width, height, "The network");
+        let lines = self.lines(&boxes);
+        for (Edge { ends, ports }, [from, to]) in self.edges.iter().zip(&lines) {
+            let [a, b] = [0, 1].map(|side| {
+                format!("{}:{}", self.vertices[ends[side]].label, port_label(ports[side]))
+            });
+            svg.line(
+                *from,
+                *to,
+                FAINT,
+                &format!(
+                    r#"class="link" stroke-width="1.5" data-a="{}" data-b="{}""#,
+                    Escaped(&a),
+                    Escaped(&b)
+                ),
+            );
+        }
+        svg.add(r#"<g class="traffic"/>"#);
+        let mut taken = boxes.clone();
+        for (Edge { ports, .. }, &[from, to]) in self.edges.iter().zip(&lines) {
+            for (port, line) in
+                ports.iter().zip([[from, to], [to, from]]).filter(|(port, _)| port.is_some())
+            {
+                let label = port_label(*port);
+                let place = clear_place(line, 8.0 + width_of(&label) * SMALL, &taken);
+                taken.push(place);
+                svg.add(r#"<g class="port">"#);
+                svg.frame(place, PAPER, "");
+                svg.text(place.centre, &label, INK, r#"font-size="11""#);
+                svg.add("</g>");
+            }
+        }
+        for (vertex, place) in self.vertices.iter().zip(boxes) {
+            vertex.draw(&mut svg, place);
+        }
+        svg.finish()
+    }
+
+    fn boxes(&self) -> Vec<Frame> {
+        let cells = layout::cells(
+            self.vertices.len(),
+            &self.edges.iter().map(|edge| edge.ends).collect::<Vec<_>>(),
+        );
+        let widest = self.vertices.iter().map(Vertex::width).fold(0.0, f64::max);
+        let longest_port = self
+            .edges
+            .iter()
+            .flat_map(|edge| edge.ports)
+            .map(|port| width_of(&port_label(port)))
+            .fold(0.0, f64::max);
+        let column = self.spread() * (widest / 0.64).max(widest + 2.0 * longest_port + 50.0);
+        let row = self.spread() * 96.0;
+        let centre = |(x, y): layout::Cell| Point {
+            x: MARGIN + widest / 2.0 + column * f64::from(x),
+            y: MARGIN + BOX_HEIGHT / 2.0 + row * f64::from(y),
+        };
+        let frame = |(vertex, cell): (&Vertex, _)| Frame {
+            centre: centre(cell),
+            width: vertex.width(),
+            height: BOX_HEIGHT,
+        };
+        self.vertices.iter().zip(cells).map(frame).collect()
+    }
+
+    /// A small network can afford long lines, and a node with many links needs them for their numbers.
+    fn spread(&self) -> f64 {
+        let mut links = vec![0_u32; self.vertices.len()];
+        self.edges.iter().flat_map(|edge| edge.ends).for_each(|end| links[end] += 1);
+        let least = if self.vertices.len() <= 10 { 1.5 } else { 1.0 };
+        (f64::from(links.into_iter().max().unwrap_or(0)) / 10.0).sqrt().clamp(least, 2.0)
+    }
+
+    /// From centre to centre. Links that join the same two nodes run side by side.
+    fn lines(&self, boxes: &[Frame]) -> Vec<[Point; 2]> {
+        let mut bundles = HashMap::<_, (f64, f64)>::new();
+        self.edges.iter().for_each(|edge| bundles.entry(edge.ends).or_default().0 += 1.0);
+        let line = |edge: &Edge| {
+            let (count, drawn) = bundles.entry(edge.ends).or_default();
+            let [from, to] = edge.ends.map(|end| boxes[end].centre);
+            let shift = (*drawn - (*count - 1.0) / 2.0) * (BOX_HEIGHT / *count) / from.distance(to);
+            *drawn += 1.0;
+            [from, to].map(|end| Point {
+                x: end.x + (to.y - from.y) * shift,
+                y: end.y - (to.x - from.x) * shift,
+            })
+        };
+        self.edges.iter().map(line).collect()
+    }
+}
+
+impl Vertex {
+    fn shown(&self) -> [String; 2] {
+        [printable(self.label.as_bytes(), 24), printable(self.detail.as_bytes(), 16)]
+    }
+
+    fn width(&self) -> f64 {
+        let [label, detail] = self.shown();
+        16.0 + width_of(&label).max(width_of(&detail) * SMALL).max(32.0)
+    }
+
+    fn draw(&self, svg: &mut Svg, place: Frame) {
+        let (class, fill, outline) = match self.is_node {
+            true => ("node", TINT, ""),
+            false => ("outside", PAPER, r#"stroke-dasharray="4 3""#),
+        };
+        let ([label, detail], Point { x, y }) = (self.shown(), place.centre);
+        svg.add(format_args!(r#"<g class="{class}" data-name="{}">"#, Escaped(&self.label)));
+        svg.frame(place, fill, outline);
+        svg.text(
+            Point { x, y: if detail.is_empty() { y } else { y - 7.0 } },
+            &label,
+            INK,
+            r#"font-weight="bold""#,
+        );
+        if !detail.is_empty() {
+            svg.text(Point { x, y: y + 8.0 }, &detail, INK, r#"font-size="11""#);
+        }
+        svg.add("</g>");
+    }
+}
+
+fn port_label(port: Option<Port>) -> String {
+    port.map(|port| port.to_string()).unwrap_or_default()
+}
+
+/// The first place along the near half of `line` where a label covers nothing that is `taken`.
+fn clear_place([from, to]: [Point; 2], width: f64, taken: &[Frame]) -> Frame {
+    const STEP: f64 = 3.0;
+    let length = from.distance(to);
+    let near: Vec<_> = taken.iter().filter(|other| other.centre.distance(from) < 500.0).collect();
+    let at = |step: u32| Frame {
+        centre: from.towards(to, f64::from(step) * STEP / length),
+        width,
+        height: 15.0,
+    };
+    let steps = ((length / 2.0).min(300.0) / STEP) as u32;
+    (0..steps)
+        .map(at)
+        .find(|place| !near.iter().any(|other| other.overlaps(place)))
+        .unwrap_or(at(steps))
+}

@@ -1,0 +1,179 @@
+// @ts-check
+// Asks the process for its state once a second. Whatever it says is shown through textContent only.
+
+import { Drawing } from "./drawing.js";
+
+/**
+ * @typedef {{messages_in: number, messages_out: number, refusals: number,
+ *   bytes_in: number, bytes_out: number, sessions: number}} Counters
+ * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, counters: ?Counters}} Port
+ * @typedef {{name: string, here: boolean, ports: Port[]}} NetworkNode
+ * @typedef {{node: string, in: number, out: number, destination: string, since: string}} Session
+ * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
+ * @typedef {{version: string, nodes: NetworkNode[], open_sessions: number,
+ *   sessions: Session[], events: Happening[]}} State
+ * @typedef {{to: string, port: number, leads_to: string, origin: string}} Route
+ * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string}} Path
+ * @typedef {{cells: (string | number)[], bad?: boolean}} Row
+ */
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 10000;
+
+/** A drawing wider than this gets the whole width of the page. */
+const LARGE_MAP = 800;
+
+/** @type {(id: string) => HTMLElement} */
+const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
+/** @type {(id: string) => HTMLInputElement} */
+const input = (id) => /** @type {HTMLInputElement} */ (element(id));
+/** @type {(time: string) => string} */
+const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/** @type {State | undefined} */
+let state;
+/** @type {Drawing | undefined} */
+let drawing;
+
+/**
+ * @param {string} path
+ * @param {Record<string, string>} [parameters]
+ */
+async function get(path, parameters = {}) {
+  const response = await fetch(`${path}?${new URLSearchParams(parameters)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (!response.ok) throw new Error(await response.text());
+  return response;
+}
+
+/**
+ * Changes only the cells that differ, so that selected text stays selected.
+ * @param {string} id
+ * @param {Row[]} rows
+ */
+function fill(id, rows) {
+  const table = /** @type {HTMLTableElement} */ (element(id));
+  const [body, headings] = [table.tBodies[0], table.rows[0].cells];
+  while (body.rows.length > rows.length) body.deleteRow(-1);
+  rows.forEach(({ cells, bad }, index) => {
+    const row = body.rows[index] ?? body.insertRow();
+    row.classList.toggle("bad", Boolean(bad));
+    cells.forEach((value, column) => {
+      const cell = row.cells[column] ?? row.insertCell();
+      cell.className = headings[column].className;
+      write(cell, typeof value === "number" ? value.toLocaleString("en") : value);
+    });
+  });
+}
+
+/**
+ * @param {HTMLElement} target
+ * @param {string} text
+ * @param {boolean} [bad]
+ */
+function write(target, text, bad = false) {
+  if (target.textContent !== text) target.textContent = text;
+  target.classList.toggle("bad", bad);
+}
+
+/**
+ * @param {State} state
+ * @returns {Map<string, Port>}
+ */
+function portsOf(state) {
+  return new Map(state.nodes.flatMap((node) => node.ports.map((port) => [`${node.name}:${port.port}`, port])));
+}
+
+/** @param {State} next */
+async function showNetwork(next) {
+  drawing = new Drawing(await (await get("map.svg")).text(), (name) => {
+    input("node").value = name;
+    showPicked().catch(showTrouble);
+  });
+  element("map").replaceChildren(drawing.svg);
+  element("map").parentElement?.classList.toggle("large", Number(drawing.svg.getAttribute("width")) > LARGE_MAP);
+  const picked = next.nodes.find((node) => node.name === input("node").value) ?? next.nodes.find((node) => node.here);
+  element("node").replaceChildren(...next.nodes.map((node) => new Option(node.name, node.name, false, node === picked)));
+}
+
+function showPorts() {
+  const node = state?.nodes.find(({ name }) => name === input("node").value);
+  if (!state || !node) return;
+  drawing?.showNodes(node.name, new Set(state.nodes.filter(({ here }) => here).map(({ name }) => name)));
+  write(element("ports-title"), `Ports of ${node.name}${node.here ? "" : ", which runs in another process"}`);
+  fill("ports", node.ports.map(({ port, leads_to, listen, failure, counters: c }) => {
+    const counts = c ? [c.messages_in, c.messages_out, c.refusals, c.bytes_in, c.bytes_out, c.sessions] : Array(6).fill("");
+    return { cells: [String(port), leads_to, listen, ...counts], bad: failure !== null };
+  }));
+}
+
+async function showPicked() {
+  showPorts();
+  const node = input("node").value;
+  /** @type {{total: number, routes: Route[]}} */
+  const { total, routes } = await (await get("api/routes", { node })).json();
+  if (node !== input("node").value) return;
+  write(element("routes-title"), `Routes of ${node}${total > routes.length ? ` (${routes.length} of ${total})` : ""}`);
+  fill("routes", routes.map(({ to, port, leads_to, origin }) => ({ cells: [to, String(port), leads_to, origin] })));
+  await showPath();
+}
+
+async function showPath() {
+  const asked = () => ({ node: input("node").value, to: input("destination").value.trim() });
+  const { node, to } = asked();
+  /** @type {Path} */
+  const path = to ? await (await get("api/path", { node, to })).json() : { hops: [], arrives: true, verdict: "" };
+  if (node !== asked().node || to !== asked().to) return;
+  element("path").hidden = !to;
+  fill("path", path.hops.map(({ node, route }) => ({
+    cells: route ? [node, route.to, String(route.port), route.origin] : [node, "stops here", "", ""],
+  })));
+  write(element("verdict"), path.verdict, !path.arrives);
+  drawing?.showPath(new Set(path.hops.map(({ node, route }) => `${node}:${route?.port}`)));
+}
+
+/**
+ * @param {State} now
+ * @param {State} before
+ */
+function showActivity(now, before) {
+  const [ports, earlier] = [portsOf(now), portsOf(before)];
+  const failing = [...ports].filter(([, port]) => port.failure !== null);
+  drawing?.showFailures(new Map(failing.map(([name, port]) => [name, port.failure ?? ""])));
+  drawing?.showTraffic(new Map([...ports].flatMap(([name, { counters }]) => {
+    const old = earlier.get(name)?.counters;
+    if (!counters || !old) return [];
+    return [[name, { arrived: counters.messages_in - old.messages_in, left: counters.messages_out - old.messages_out }]];
+  })));
+  fill("failures", failing.map(([name, port]) => ({ cells: [name, port.leads_to, port.failure ?? ""], bad: true })));
+  fill("sessions", now.sessions.map((s) => ({ cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.destination] })));
+  fill("events", now.events.map((e) => ({ cells: [clock(e.time), `${e.node}:${e.port}`, e.text], bad: e.warning })));
+  const listed = now.sessions.length < now.open_sessions ? `${now.sessions.length} of ` : "";
+  write(element("sessions-title"), `Open sessions (${listed}${now.open_sessions})`);
+  const here = now.nodes.filter((node) => node.here).length;
+  write(element("status"), `Nodes in this process: ${here} of ${now.nodes.length}. Failing ports: ${failing.length}.`, failing.length > 0);
+}
+
+/** @param {Error} error */
+function showTrouble(error) {
+  write(element("status"), `No answer from the process, so this page is out of date (${error.message}).`, true);
+}
+
+async function refresh() {
+  /** @type {State} */
+  const now = await (await get("api/state")).json();
+  const isNew = now.version !== state?.version;
+  if (isNew) await showNetwork(now);
+  showActivity(now, state ?? now);
+  state = now;
+  await (isNew ? showPicked() : showPorts());
+}
+
+element("node").addEventListener("change", () => showPicked().catch(showTrouble));
+element("destination").addEventListener("input", () => showPath().catch(showTrouble));
+element("question").addEventListener("submit", (event) => event.preventDefault());
+element("full-size").addEventListener("change", () => element("map").classList.toggle("full-size", input("full-size").checked));
+
+for (;;) {
+  if (!input("pause").checked && !document.hidden) await refresh().catch(showTrouble);
+  await new Promise((resume) => setTimeout(resume, POLL_MS));
+}

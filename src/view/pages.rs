@@ -1,0 +1,80 @@
+//! What each path of the admin address gives.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use hyper::{StatusCode, Uri};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::{Graph, data};
+use crate::node::{Observatory, Scene};
+
+pub(super) const TEXT: &str = "text/plain; charset=utf-8";
+
+/// A content type and a body, or a refusal.
+pub(super) type Page = Result<(&'static str, Bytes), (StatusCode, String)>;
+
+pub(super) struct Pages {
+    observatory: Arc<Observatory>,
+    /// The last drawing, and the version of the network that it shows.
+    drawing: Mutex<(Weak<Scene>, Bytes)>,
+}
+
+impl Pages {
+    pub(super) fn new(observatory: Arc<Observatory>) -> Self {
+        Self { observatory, drawing: Mutex::default() }
+    }
+
+    /// The pages that take no work.
+    pub(super) fn fixed(path: &str) -> Option<Page> {
+        let (kind, text) = match path {
+            "/healthz" => (TEXT, "ok\n"),
+            "/" => ("text/html; charset=utf-8", include_str!("page/index.html")),
+            "/map.css" => ("text/css; charset=utf-8", include_str!("page/map.css")),
+            "/map.js" => ("text/javascript; charset=utf-8", include_str!("page/map.js")),
+            "/drawing.js" => ("text/javascript; charset=utf-8", include_str!("page/drawing.js")),
+            _ => return None,
+        };
+        Some(Ok((kind, text.into())))
+    }
+
+    /// The others. This can take a while on a large network.
+    pub(super) fn render(&self, uri: &Uri) -> Page {
+        let scene =
+            self.observatory.scene().ok_or((StatusCode::SERVICE_UNAVAILABLE, "starting".into()))?;
+        let parameter = |name: &str| {
+            let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+            let found = pairs.find(|(key, _)| key == name).map(|(_, value)| value);
+            found.ok_or_else(|| {
+                (StatusCode::BAD_REQUEST, format!("the parameter `{name}` is missing"))
+            })
+        };
+        let node = || {
+            let position = scene.network.position(&parameter("node")?);
+            position.map_err(|_| (StatusCode::NOT_FOUND, "there is no such node".into()))
+        };
+        let json = |value: Value| Ok(("application/json", value.to_string().into()));
+        match uri.path() {
+            "/metrics" => {
+                Ok(("text/plain; version=0.0.4; charset=utf-8", self.observatory.metrics().into()))
+            }
+            "/map.svg" => Ok(("image/svg+xml", self.drawing(&scene))),
+            "/api/state" => {
+                self.observatory.note_visit();
+                json(data::state(&self.observatory, &scene))
+            }
+            "/api/routes" => json(data::routes(&scene, &scene.network.nodes[node()?])),
+            "/api/path" => json(data::path(&scene, node()?, &parameter("to")?)),
+            _ => Err((StatusCode::NOT_FOUND, "not found".into())),
+        }
+    }
+
+    fn drawing(&self, scene: &Arc<Scene>) -> Bytes {
+        let (mut drawing, version) = (self.drawing.lock(), Arc::downgrade(scene));
+        if !drawing.0.ptr_eq(&version) {
+            *drawing = (version, Graph::of(&scene.network).svg().into());
+        }
+        drawing.1.clone()
+    }
+}

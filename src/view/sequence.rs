@@ -1,0 +1,150 @@
+//! A replay as a sequence diagram: a lifeline for each party, and an arrow for each line sent.
+
+use super::svg::{FAINT, Frame, INK, Point, Svg, TINT, width_of};
+use crate::{
+    protocol::Code,
+    text::{counted, printable},
+};
+
+const MOST_ROWS: usize = 120;
+const MOST_LIFELINES: usize = 12;
+const LONGEST_LABEL: usize = 48;
+
+const ROW: f64 = 28.0;
+const TOP: f64 = 62.0;
+const MARGIN: f64 = 16.0;
+
+#[derive(Default)]
+pub(crate) struct Sequence {
+    lifelines: Vec<String>,
+    rows: Vec<Row>,
+    arrows_left_out: usize,
+}
+
+enum Row {
+    Heading(String),
+    /// `reply` is `None` for a command.
+    Arrow {
+        ends: [usize; 2],
+        label: String,
+        reply: Option<Code>,
+    },
+}
+
+impl Sequence {
+    pub(crate) fn heading(&mut self, text: String) {
+        if self.arrows_left_out == 0 && self.rows.len() < MOST_ROWS {
+            self.rows.push(Row::Heading(text));
+        }
+    }
+
+    /// Gives `name` the next lifeline, unless it has one or there are too many.
+    pub(crate) fn lifeline(&mut self, name: &str) -> Option<usize> {
+        let known = self.lifelines.iter().position(|known| known == name);
+        known.or_else(|| {
+            (self.lifelines.len() < MOST_LIFELINES).then(|| {
+                self.lifelines.push(name.into());
+                self.lifelines.len() - 1
+            })
+        })
+    }
+
+    pub(crate) fn arrow(&mut self, from: &str, to: &str, label: &[u8], reply: Option<Code>) {
+        let has_room = self.arrows_left_out == 0 && self.rows.len() < MOST_ROWS;
+        match has_room.then(|| self.lifeline(from).zip(self.lifeline(to))).flatten() {
+            Some(ends) => self.rows.push(Row::Arrow {
+                ends: ends.into(),
+                label: printable(label, LONGEST_LABEL),
+                reply,
+            }),
+            None => self.arrows_left_out += 1,
+        }
+    }
+
+    pub(crate) fn svg(&self) -> String {
+        let names: Vec<_> =
+            self.lifelines.iter().map(|name| printable(name.as_bytes(), 20)).collect();
+        let columns = self.columns(&names);
+        let note = (self.arrows_left_out > 0).then(|| {
+            Row::Heading(format!(
+                "Cut here, to stay readable: {} left out",
+                counted(self.arrows_left_out, "more arrow")
+            ))
+        });
+        let rows: Vec<_> = self.rows.iter().chain(&note).collect();
+        let right =
+            columns.last().zip(names.last()).map_or(0.0, |(x, name)| x + head_width(name) / 2.0);
+        let headings = rows.iter().map(|row| {
+            if let Row::Heading(text) = row { width_of(text) + 2.0 * MARGIN } else { 0.0 }
+        });
+        let (width, bottom) =
+            (headings.fold(right, f64::max) + MARGIN, TOP + ROW * rows.len() as f64);
+
+        let mut svg = Svg::new(width, bottom + MARGIN, "Sequence diagram");
+        for (name, &x) in names.iter().zip(&columns) {
+            let centre = Point { x, y: MARGIN + 14.0 };
+            svg.line(centre, Point { x, y: bottom }, "#cbd2d9", "");
+            svg.frame(Frame { centre, width: head_width(name), height: 28.0 }, TINT, "");
+            svg.text(centre, name, INK, r#"font-weight="bold""#);
+        }
+        for (row, number) in rows.into_iter().zip(0..) {
+            let y = TOP + ROW * f64::from(number);
+            match row {
+                Row::Heading(text) => {
+                    let centre = Point { x: width / 2.0, y: y + 4.0 };
+                    svg.frame(
+                        Frame { centre, width: width - MARGIN, height: 20.0 },
+                        "#f5f7fa",
+                        r#"stroke-opacity="0.3""#,
+                    );
+                    svg.text(centre, text, FAINT, "");
+                }
+                Row::Arrow { ends, label, reply } => {
+                    draw_arrow(&mut svg, ends.map(|end| columns[end]), y, label, *reply)
+                }
+            }
+        }
+        svg.finish()
+    }
+
+    /// A label stands in the gap at its arrow's tail, so each gap is as wide as its labels.
+    fn columns(&self, names: &[String]) -> Vec<f64> {
+        let mut gaps: Vec<_> = names
+            .windows(2)
+            .map(|pair| (head_width(&pair[0]) + head_width(&pair[1])) / 2.0 + MARGIN)
+            .collect();
+        for row in &self.rows {
+            if let Row::Arrow { ends: [from, to], label, .. } = row
+                && let Some(gap) = gaps.get_mut(if from <= to { *from } else { from - 1 })
+            {
+                *gap = gap.max(width_of(label) + 24.0);
+            }
+        }
+        let first = MARGIN + names.first().map_or(0.0, |name| head_width(name) / 2.0);
+        let steps = [first].into_iter().chain(gaps).take(names.len());
+        steps
+            .scan(0.0, |x, gap| {
+                *x += gap;
+                Some(*x)
+            })
+            .collect()
+    }
+}
+
+fn head_width(name: &str) -> f64 {
+    width_of(name) + 20.0
+}
+
+fn draw_arrow(svg: &mut Svg, [from, to]: [f64; 2], y: f64, label: &str, reply: Option<Code>) {
+    let (colour, dashes) = match reply.map(Code::number) {
+        None => (INK, ""),
+        Some(..300) => ("#146c43", r#"stroke-dasharray="5 3""#),
+        Some(_) => ("#b42318", r#"stroke-dasharray="5 3""#),
+    };
+    let (way, anchor) =
+        if from <= to { (1.0, r#"text-anchor="start""#) } else { (-1.0, r#"text-anchor="end""#) };
+    let (level, back) = (y + 12.0, -8.0 * way);
+    svg.text(Point { x: from + 8.0 * way, y: y + 1.0 }, label, colour, anchor);
+    svg.line(Point { x: from, y: level }, Point { x: to, y: level }, colour, dashes);
+    svg.add(format_args!(r#"<path d="M{to:.1} {level:.1}l{back} -4v8z" fill="{colour}"/>"#));
+}

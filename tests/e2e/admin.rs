@@ -1,0 +1,126 @@
+//! Metrics and JSON at the admin address, and the drawings.
+
+use serde_json::{Value, json};
+
+use crate::support::{Lab, Process, eventually, in_repository, request};
+
+fn observed(more: &str) -> (Lab, Process) {
+    let lab = Lab::chain(3, more);
+    let nodes = lab.start("exec outernet up net.toml --node A --node B --admin @80");
+    (lab, nodes)
+}
+
+fn get_json(lab: &Lab, path: &str) -> Value {
+    serde_json::from_str(&lab.get(path)).unwrap()
+}
+
+#[test]
+fn metrics_count_exactly_survive_a_reload_and_take_no_label_from_the_wire() {
+    let (lab, nodes) = observed("");
+    let wire = format!("TO:B\n{}TO:WIRE\nnonsense\n", "DATA\nsecret.\n".repeat(100));
+    let mut client = lab.connect(0);
+    client.ask(&wire, &[&["100"; 101][..], &["301", "300"]].concat());
+    lab.connect(10).ask("TO:C\n", &["400"]);
+    nodes.reload(1);
+    for (series, due) in [
+        (r#"commands_total{command="DATA",node="A",port="0"}"#, 100),
+        (r#"commands_total{command="TO",node="A",port="0"}"#, 2),
+        (r#"commands_total{command="other",node="A",port="0"}"#, 1),
+        (r#"replies_total{code="100",node="A",port="0"}"#, 101),
+        (r#"replies_total{code="101",node="B",port="1"}"#, 101),
+        (r#"confirmed_messages_total{node="A",port="2"}"#, 100),
+        (r#"confirmed_messages_total{node="B",port="0"}"#, 100),
+        (r#"received_bytes_total{node="A",port="0"}"#, wire.len()),
+        (r#"open_sessions{node="A",port="0"}"#, 1),
+        (r#"dial_failures_total{node="B",port="2"}"#, 1),
+        (r#"reply_latency_seconds_count{node="B",port="0"}"#, 1),
+    ] {
+        assert_eq!(lab.metric(series), due, "{series}");
+    }
+    assert!(!lab.get("/metrics").contains("WIRE") && !lab.get("/api/state").contains("secret"));
+    client.ask("QUIT\n", &["200"]);
+    assert_eq!(lab.metric(r#"open_sessions{node="A",port="0"}"#), 0);
+}
+
+#[test]
+#[ignore = "needs promtool; run with --ignored"]
+fn promtool_accepts_the_metrics() {
+    let (lab, _nodes) = observed("");
+    lab.session(0, "B");
+    lab.write("metrics", lab.get("/metrics"));
+    lab.run("promtool check metrics < metrics").exits(0);
+}
+
+#[test]
+fn json_gives_sessions_events_routes_and_the_winning_route_at_each_hop() {
+    let (lab, _nodes) = observed("nodes.A.routes = [{ to = \"O=*\", port = 2 }]");
+    let _open = lab.session(0, "B");
+    let state = get_json(&lab, "/api/state");
+    assert_eq!(
+        (&state["open_sessions"], &state["sessions"][0]["destination"]),
+        (&json!(2), &json!("B"))
+    );
+    assert_eq!(state["events"][0]["text"], "TO:B → 100 sent on");
+    assert_eq!([&state["nodes"][1]["here"], &state["nodes"][2]["here"]], [true, false]);
+    assert_eq!(get_json(&lab, "/api/routes?node=A")["total"], 4);
+
+    let route = json!({ "to": "C=*;A=*;P=*;O=*", "port": 2, "leads_to": "B", "origin": "line 5" });
+    let hops = json!([{ "node": "A", "route": route }, { "node": "B", "route": null }]);
+    let path = json!({ "hops": hops, "arrives": false, "verdict": "unable to route at B" });
+    assert_eq!(get_json(&lab, "/api/path?node=A&to=O%3Dx"), path);
+    for (path, status) in [("/api/path?node=A", 400), ("/api/routes?node=%ff", 404), ("/x", 404)] {
+        assert_eq!(request(lab.address(80), "GET", path, "").0, status);
+    }
+    lab.connect(80)
+        .ask("GET /api/state HTTP/1.1\r\nHost: site.example\r\n\r\n", &["HTTP/1.1 403*"]);
+}
+
+#[test]
+fn an_idle_link_is_seen_to_fail_and_to_recover() {
+    let (lab, _nodes) = observed("");
+    let failure = || get_json(&lab, "/api/state")["nodes"][1]["ports"][2]["failure"].clone();
+    eventually("the link is down", || failure() == "connection refused");
+    let _far = lab.up_node("C");
+    eventually("the link is up", || failure().is_null());
+}
+
+#[test]
+fn a_diagram_is_the_same_over_sockets_and_offline_and_explains_replies() {
+    let lab = Lab::new();
+    for (format, words) in [
+        ("outernet", [">port 4<", ">DATA HELLO<", ">301 no route<"]),
+        (
+            "mta",
+            [
+                ">OKLAHOMA<",
+                ">TO:C=US;A=AIR;P=UT;O=UTSA<",
+                ">304 circular routing detected by DALLAS<",
+            ],
+        ),
+        ("portal", [">port 2<", ">TO:156.0.0.83<", ">101 delivered here<"]),
+    ] {
+        let replay = format!(
+            "outernet replay '{}'",
+            in_repository(&format!("config/samples/{format}.in")).display()
+        );
+        lab.run(&format!(
+            "{replay} --diagram a.svg && {replay} --offline --diagram b.svg && cmp a.svg b.svg"
+        ))
+        .exits(0);
+        assert!(words.iter().all(|word| lab.read("a.svg").contains(word)), "{format}");
+        lab.run(&format!("{replay} --diagram absent/a.svg"))
+            .fails(2, &["absent/a.svg: cannot be written"]);
+    }
+}
+
+#[test]
+fn graph_draws_in_each_format() {
+    let lab = Lab::chain(2, "");
+    for (flag, part) in [
+        ("", "data-a=\"A:2\" data-b=\"B:1\""),
+        ("--format dot", "\"A\" -- \"B\""),
+        ("--format mermaid", "A:2 - B:1"),
+    ] {
+        assert!(lab.run(&format!("outernet graph net.toml {flag}")).exits(0).contains(part));
+    }
+}

@@ -1,0 +1,110 @@
+//! The live map, in headless Chromium.
+
+use std::net::{SocketAddr, TcpStream};
+
+use serde_json::{Value, json};
+
+use crate::support::{Lab, Process, eventually, request};
+
+const TAB: &str = "\u{e004}";
+const ENTER: &str = "\u{e007}";
+
+struct Browser {
+    driver: SocketAddr,
+    /// The start of every path, once there is a session.
+    session: String,
+    _process: Process,
+}
+
+impl Browser {
+    fn open(lab: &Lab, url: &str) -> Self {
+        let (driver, _process) =
+            (lab.address(90), Process::spawn(lab.shell("exec chromedriver --port=%90")));
+        eventually("the driver listens", || TcpStream::connect(driver).is_ok());
+        let mut browser = Self { driver, session: "/session".into(), _process };
+        // Chromium's sandbox does not start as root, and the only page is our own.
+        let options = json!({ "args": ["--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1280,900"] });
+        let created = browser.post(
+            "",
+            json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": options } } }),
+        );
+        browser.session += &format!("/{}", created["sessionId"].as_str().unwrap());
+        browser.post("/url", json!({ "url": url }));
+        browser
+    }
+
+    fn post(&self, path: &str, body: Value) -> Value {
+        let (status, answer) =
+            request(self.driver, "POST", &format!("{}{path}", self.session), &body.to_string());
+        assert_eq!(status, 200, "{answer}");
+        serde_json::from_str::<Value>(&answer).unwrap()["value"].take()
+    }
+
+    fn evaluate(&self, expression: &str) -> Value {
+        let script =
+            format!("const $ = (query) => document.querySelector(query); return {expression}");
+        self.post("/execute/sync", json!({ "script": script, "args": [] }))
+    }
+
+    #[track_caller]
+    fn wait_until(&self, expression: &str) {
+        eventually(expression, || self.evaluate(&format!("Boolean({expression})")) == true);
+    }
+
+    fn press(&self, keys: &str) {
+        let strokes = keys
+            .chars()
+            .flat_map(|key| ["keyDown", "keyUp"].map(|kind| json!({ "type": kind, "value": key })));
+        self.post("/actions", json!({ "actions": [{ "type": "key", "id": "keys", "actions": strokes.collect::<Vec<_>>() }] }));
+    }
+}
+
+impl Drop for Browser {
+    fn drop(&mut self) {
+        request(self.driver, "DELETE", &self.session, "");
+    }
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver; run with --ignored"]
+fn the_map_shows_traffic_failures_and_paths_and_keeps_names_as_text() {
+    let lab = Lab::chain(3, "nodes.A.routes = [{ to = \"O=*\", port = 0 }]");
+    let (_near, far) =
+        (lab.start("exec outernet up net.toml --node A --node B --admin @80"), lab.up_node("C"));
+    let browser = Browser::open(&lab, &lab.fill("http://@80/"));
+
+    let messages_out = "$('#ports tbody tr:last-child td:nth-child(5)')?.textContent";
+    browser.wait_until(&format!("{messages_out} === '0'"));
+    browser.evaluate("new MutationObserver(() => window.sawDot = true).observe($('.traffic'), { childList: true })");
+    lab.run("echo private | outernet send C").exits(0);
+    browser.wait_until(&format!("{messages_out} === '1' && window.sawDot"));
+
+    let colour = "getComputedStyle($('line[data-a=\"B:2\"]')).stroke";
+    let is_red = format!(
+        "{colour}.match(/\\d+/g).every((part, index) => index === 0 ? part > 180 : part < 130)"
+    );
+    browser.wait_until(&format!("!{is_red}"));
+    far.stop().exits(0);
+    browser.wait_until(&format!(
+        "{is_red} && $('#failures').textContent.includes('connection refused')"
+    ));
+
+    let html = "O=<img src=x onerror=document.title=1><b>bold</b>";
+    let _open = lab.session(0, html);
+    browser.wait_until(&format!(
+        "['#events', '#sessions'].every((id) => $(id).textContent.includes('{html}'))"
+    ));
+    assert_eq!(
+        browser.evaluate(
+            "[$('img, b'), document.title, document.body.textContent.includes('private')]"
+        ),
+        json!([null, "Outernet", false])
+    );
+
+    // With the keyboard alone: past the header's four controls to node B, then on to the question.
+    browser.press(&format!("{}{ENTER}{}C", TAB.repeat(6), TAB.repeat(3)));
+    browser.wait_until("$('#verdict').textContent === 'delivered to C' && $('#routes-title').textContent === 'Routes of B'");
+    let path = browser.evaluate("[...$('#path tbody').rows].map((row) => [...row.cells].map((cell) => cell.textContent).join())");
+    assert_eq!(path, json!(["B,C,2,automatic", "C,C,0,own name"]));
+    browser.wait_until("performance.getEntriesByType('resource').every(({ name }) => name.startsWith(location.origin))");
+}

@@ -1,0 +1,101 @@
+//! The commands in the README and the tutorial, run as written but for their port numbers.
+
+use std::fs;
+
+use crate::{
+    examples::relocated,
+    support::{Lab, Process, in_repository},
+};
+
+/// A command, and its output if the page shows that.
+type Step<'a> = (&'a str, Option<String>);
+
+fn steps<'a>(language: &str, block: &'a str) -> Vec<Step<'a>> {
+    let mut steps = Vec::<Step<'_>>::new();
+    for line in block.lines() {
+        match (language, line.strip_prefix("$ "), steps.last_mut()) {
+            ("sh", ..) => steps.push((line, None)),
+            ("console", Some(command), _) => steps.push((command, Some(String::new()))),
+            ("console", None, Some((_, Some(output)))) => *output += &format!("{line}\n"),
+            _ => {}
+        }
+    }
+    steps
+}
+
+/// Gives the number of commands that it ran, and what the daemons printed.
+fn follow(page: &str) -> (usize, String) {
+    let lab = Lab::new();
+    for name in
+        ["demo.toml", "ring.toml", "samples/outernet.in", "samples/mta.in", "samples/mta.out"]
+    {
+        let path = format!("config/{name}");
+        lab.write(&path, lab.fill(&relocated(&fs::read_to_string(in_repository(&path)).unwrap())));
+    }
+    let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
+    for block in fs::read_to_string(in_repository(page)).unwrap().split("```").skip(1).step_by(2) {
+        let (language, block) = block.split_once('\n').unwrap();
+        if language == "toml" {
+            lab.set_network(&relocated(block));
+        }
+        for (command, output) in steps(language, block) {
+            let command = command
+                .split("  #")
+                .next()
+                .unwrap()
+                .trim()
+                .replace("cargo run --release --", "outernet");
+            let command = command.replace("7080", "%80");
+            let daemon = command.trim_end_matches(" &").strip_prefix("outernet up");
+            match (daemon, command.as_str()) {
+                // Other tests run these: the compose test, and `.ci/run`.
+                _ if command.starts_with("docker") => break,
+                _ if command.starts_with("cargo") => continue,
+                (Some(""), _) => jobs.push(lab.start("exec outernet up config/demo.toml")),
+                (Some(arguments), _) => {
+                    jobs.push(lab.start(&format!("exec outernet up{arguments}")))
+                }
+                (_, "kill %%") => printed += &jobs.pop().unwrap().stop().exits(0),
+                _ => {
+                    let ran = lab.run(&format!("exec 2>&1; {}", relocated(&command)));
+                    match output {
+                        Some(output) => {
+                            assert_eq!(ran.out, lab.fill(&relocated(&output)), "{command}")
+                        }
+                        None => _ = ran.exits(0),
+                    }
+                }
+            }
+            count += 1;
+        }
+    }
+    (count, jobs.into_iter().fold(printed, |printed, job| printed + &job.stop().exits(0)))
+}
+
+#[test]
+#[ignore = "needs netcat; run with --ignored"]
+fn the_readme_works() {
+    let (count, printed) = follow("README.md");
+    assert!(count >= 3 && printed.contains("by way of RED BLUE WHITE\nHELLO\n"), "{printed}");
+}
+
+#[test]
+#[ignore = "needs netcat; run with --ignored"]
+fn the_tutorial_works() {
+    let (count, printed) = follow("docs/tutorial.md");
+    assert!(count >= 15 && printed.contains("for HOME, by way of HOME\nHello\n"), "{printed}");
+}
+
+#[test]
+fn every_link_in_the_manual_leads_to_a_file() {
+    let pages = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    for page in pages
+        .filter(|page| page.extension().is_some_and(|kind| kind == "md"))
+        .chain([in_repository("README.md")])
+    {
+        for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
+            let target = link.split([')', '#']).next().unwrap();
+            assert!(page.parent().unwrap().join(target).exists(), "{target} in {page:?}");
+        }
+    }
+}
