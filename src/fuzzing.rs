@@ -7,7 +7,7 @@ use tokio_util::codec::Decoder;
 
 use crate::{
     Batch, ReplayError,
-    protocol::{Codec, Frame, Reply, escape, unescape, unescaped_len},
+    protocol::{Codec, Frame, Reply, escape, unescape},
     replay::Format,
     text::Source,
 };
@@ -75,6 +75,7 @@ pub(crate) fn decode<'a>(
             };
             body.extend_from_slice(&chunk);
             unescape(&chunk, &mut plain);
+            assert_eq!(codec.body_size(), plain.len() as u64);
             if last {
                 let chunk = body.split().freeze();
                 assert_eq!(std::mem::take(&mut plain), unescaped(&chunk), "cut inside an escape");
@@ -89,7 +90,6 @@ pub(crate) fn decode<'a>(
 fn unescaped(wire: &[u8]) -> Vec<u8> {
     let mut plain = Vec::new();
     unescape(wire, &mut plain);
-    assert_eq!(unescaped_len(wire), plain.len());
     plain
 }
 

@@ -93,8 +93,7 @@ impl Offer<'_> {
                 Err(_) => node.pool.forget(route.port),
             }
         }
-        let mut wire =
-            Wire::new(node.metered(route.port, connect(node, plan, route.port, peer).await?));
+        let mut wire = node.wire(route.port, connect(node, plan, route.port, peer).await?);
         Ok((self.exchange(&mut wire, self.wait).await?, wire))
     }
 

@@ -63,6 +63,10 @@ impl Link {
         self.key.port
     }
 
+    pub(super) fn wire(&self) -> &Wire {
+        &self.wire
+    }
+
     pub(super) fn is_open(&self) -> bool {
         matches!(self.state, State::Open)
     }
@@ -124,9 +128,19 @@ impl Link {
         }
     }
 
+    /// For an open link: counts whole `DATA` commands by where they end, from `offset` in the run.
+    #[inline]
+    pub(super) fn note_whole_bodies(&mut self, offset: usize) -> impl FnMut(usize) {
+        let start = self.wire.written() + (self.wire.unsent() + offset) as u64;
+        move |end| {
+            self.begun += 1;
+            self.ends.push_back(start + end as u64);
+        }
+    }
+
     /// Sends on a stretch of the client's input as it stands.
-    pub(super) fn send_run(&mut self, cx: &mut Context<'_>, run: &[u8]) {
-        match self.wire.send(cx, run) {
+    pub(super) fn send_run(&mut self, cx: &mut Context<'_>, run: &[u8], client: &mut Wire) {
+        match self.wire.send(cx, run, client) {
             Ok(()) => self.count_sent(),
             Err(error) => self.fail(describe_failure(&error)),
         }

@@ -46,7 +46,7 @@ use self::{
 };
 use crate::{
     protocol::{Name, Port},
-    transport::{Dialler, Stream, Wire},
+    transport::{Dialler, Meter, Stream, Wire},
 };
 
 /// How many connections may be winding down in the background. Any more are closed outright.
@@ -110,12 +110,9 @@ impl Node {
         self.observatory.as_ref()?.meters(&self.name, port)
     }
 
-    /// `stream`, with its bytes counted for `port` if the node is observed.
-    fn metered(&self, port: Port, stream: Stream) -> Stream {
-        match self.meters(port) {
-            Some(meters) => meters.count_bytes(stream),
-            None => stream,
-        }
+    /// A wire whose bytes are counted for `port`, if the node is observed.
+    fn wire(&self, port: Port, stream: Stream) -> Wire {
+        Wire::metered(stream, self.meters(port).map(|meters| meters as Arc<dyn Meter>))
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.

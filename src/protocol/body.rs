@@ -2,53 +2,46 @@
 //!
 //! The codec never cuts a body inside an escape, so nothing here keeps state between chunks.
 
-use std::sync::LazyLock;
+use memchr::{memchr, memchr_iter, memchr2_iter};
 
-use memchr::{memchr, memchr_iter, memchr2_iter, memmem::Finder};
+use super::scan::{Scan, scan};
 
-static DOT_LF: LazyLock<Finder<'static>> = LazyLock::new(|| Finder::new(b".\n"));
-
-/// Where a body stops in the bytes at hand.
-pub(super) enum Extent {
-    /// The body is `..dot`, and its terminator `dot..end`.
-    Ends { dot: usize, end: usize },
-    /// `..certain` is body whatever comes next; the rest may start an escape or the terminator.
-    Continues { certain: usize },
+/// How much of the bytes at hand is body.
+pub(super) struct Extent {
+    /// These are body whatever comes next.
+    pub(super) length: usize,
+    /// The length of the terminator after them. With none, what is left may yet start one.
+    pub(super) terminator: usize,
+    pub(super) escapes: usize,
 }
 
 /// Looks for the terminator in `input`, which does not start inside an escape.
 #[inline]
 pub(super) fn extent(input: &[u8], crlf: bool) -> Extent {
-    let ends = if crlf { find_either_end(input) } else { find_lf_end(input) };
-    ends.unwrap_or_else(|| {
-        let undecided = match input {
-            [before @ .., b'.'] if !escapes_next(before) => 1,
-            [before @ .., b'.', b'\r'] if crlf && !escapes_next(before) => 2,
-            _ => usize::from(escapes_next(input)),
-        };
-        Extent::Continues { certain: input.len() - undecided }
-    })
-}
-
-#[inline]
-fn find_lf_end(input: &[u8]) -> Option<Extent> {
-    let mut from = 0;
-    loop {
-        let dot = from + DOT_LF.find(&input[from..])?;
-        from = dot + 2;
-        if !escapes_next(&input[..dot]) {
-            return Some(Extent::Ends { dot, end: from });
+    let Scan { dot, escapes } = if crlf { scan_for_either_end(input) } else { scan(input) };
+    match dot {
+        Some(length) => {
+            Extent { length, terminator: 2 + usize::from(input[length + 1] == b'\r'), escapes }
         }
+        None => Extent { length: input.len() - undecided(input, crlf), terminator: 0, escapes },
     }
 }
 
-fn find_either_end(input: &[u8]) -> Option<Extent> {
-    memchr_iter(b'\n', input).find_map(|lf| match &input[..lf] {
-        [body @ .., b'.'] | [body @ .., b'.', b'\r'] if !escapes_next(body) => {
-            Some(Extent::Ends { dot: body.len(), end: lf + 1 })
-        }
+/// The bytes at the end of `input` that may start an escape or the terminator.
+fn undecided(input: &[u8], crlf: bool) -> usize {
+    match input {
+        [before @ .., b'.'] if !escapes_next(before) => 1,
+        [before @ .., b'.', b'\r'] if crlf && !escapes_next(before) => 2,
+        _ => usize::from(escapes_next(input)),
+    }
+}
+
+fn scan_for_either_end(input: &[u8]) -> Scan {
+    let dot = memchr_iter(b'\n', input).find_map(|lf| match &input[..lf] {
+        [body @ .., b'.'] | [body @ .., b'.', b'\r'] if !escapes_next(body) => Some(body.len()),
         _ => None,
-    })
+    });
+    Scan { dot, escapes: scan(&input[..dot.unwrap_or(input.len())]).escapes }
 }
 
 /// Each run of backslashes is counted at most twice, so a scan stays linear.
@@ -76,11 +69,6 @@ pub(crate) fn unescape(chunk: &[u8], plain: &mut Vec<u8>) {
         from = at + 1;
     }
     plain.extend_from_slice(&chunk[from..]);
-}
-
-/// How many bytes [`unescape`] makes of `chunk`.
-pub(crate) fn unescaped_len(chunk: &[u8]) -> usize {
-    chunk.len() - escapes(chunk).count()
 }
 
 /// The positions of the backslashes that escape something.

@@ -6,7 +6,10 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 use memchr::memchr;
 use tokio_util::codec::{Decoder, Encoder};
 
-use super::body::{self, Extent};
+use super::{
+    body::{self, Extent},
+    scan::short_messages,
+};
 
 pub(crate) const DATA_LINE: &[u8] = b"DATA\n";
 pub(crate) const BODY_END: &[u8] = b".\n";
@@ -53,29 +56,40 @@ enum State {
 pub(crate) struct Codec {
     state: State,
     line_limit: usize,
+    body_size: u64,
 }
 
 impl Codec {
     const AT_LINE: State = State::Line { after_full_stop: false };
 
     pub(crate) fn new(line_limit: usize) -> Self {
-        Self { state: Self::AT_LINE, line_limit }
+        Self { state: Self::AT_LINE, line_limit, body_size: 0 }
     }
 
     pub(crate) fn set_line_limit(&mut self, line_limit: usize) {
         self.line_limit = line_limit;
     }
 
+    /// The unescaped size of the latest body, as far as it has been yielded.
+    pub(crate) fn body_size(&self) -> u64 {
+        self.body_size
+    }
+
+    #[inline]
+    fn begin_body(&mut self, crlf: bool) {
+        (self.state, self.body_size) = (State::Body { crlf, mid_line: false }, 0);
+    }
+
     /// Takes the next frame off the front of `input`; `None` asks for more bytes.
     ///
     /// This is [`Decoder::decode`] without a reference count for each frame.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next<'a>(&mut self, input: &mut &'a [u8]) -> Option<Frame<&'a [u8]>> {
         match self.state {
             State::Body { crlf, mid_line } => self.next_chunk(input, crlf, mid_line),
             State::Line { .. } if input.starts_with(DATA_LINE) => {
                 *input = &input[DATA_LINE.len()..];
-                self.state = State::Body { crlf: false, mid_line: false };
+                self.begin_body(false);
                 Some(Frame::Command(Command::Data))
             }
             State::Line { after_full_stop } => {
@@ -88,6 +102,26 @@ impl Codec {
                 self.state = Self::AT_LINE;
                 self.next_line(input, false).map(Frame::Command)
             }
+        }
+    }
+
+    /// Takes any number of whole, short `DATA` commands off `input` in one go, each with a body of
+    /// at most `limit` bytes. `on_end` gets the offset where each ends. The rest is for [`Self::next`].
+    #[inline]
+    pub(crate) fn skip_short_messages(
+        &mut self,
+        input: &mut &[u8],
+        limit: u64,
+        on_end: impl FnMut(usize),
+    ) {
+        /// A longer body would be scanned twice, and has little to gain.
+        const SHORT: u64 = 512;
+        if matches!(self.state, State::Line { .. })
+            && input.starts_with(DATA_LINE)
+            && let end @ 1.. = short_messages(input, limit.min(SHORT) as usize, on_end)
+        {
+            self.state = State::Line { after_full_stop: input[end - BODY_END.len() - 1] != b'\n' };
+            *input = &input[end..];
         }
     }
 
@@ -112,7 +146,7 @@ impl Codec {
             [b'V', b'I', b'A', b':', nodes @ ..] => Command::Via(nodes),
             b"QUIT" => Command::Quit,
             b"DATA" => {
-                self.state = State::Body { crlf: with_cr.len() > line.len(), mid_line: false };
+                self.begin_body(with_cr.len() > line.len());
                 Command::Data
             }
             [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9'] => Command::Digits,
@@ -120,20 +154,20 @@ impl Codec {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_chunk<'a>(
         &mut self,
         input: &mut &'a [u8],
         crlf: bool,
         mid_line: bool,
     ) -> Option<Frame<&'a [u8]>> {
-        let (length, used, last) = match body::extent(input, crlf) {
-            Extent::Ends { dot, end } => (dot, end, true),
-            Extent::Continues { certain: 0 } => return None,
-            Extent::Continues { certain } => (certain, certain, false),
-        };
-        let chunk = &input[..length];
-        *input = &input[used..];
+        let Extent { length, terminator, escapes } = body::extent(input, crlf);
+        if length + terminator == 0 {
+            return None;
+        }
+        let (chunk, last) = (&input[..length], terminator > 0);
+        *input = &input[length + terminator..];
+        self.body_size += (length - escapes) as u64;
         let mid_line = chunk.last().map_or(mid_line, |&byte| byte != b'\n');
         self.state = match last {
             true => State::Line { after_full_stop: mid_line },

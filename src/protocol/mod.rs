@@ -6,10 +6,11 @@ mod body;
 mod codec;
 mod name;
 mod reply;
+mod scan;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use body::{escape, unescape, unescaped_len};
+pub(crate) use body::{escape, unescape};
 pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, QUIT_LINE};
 pub(crate) use name::{Name, Port, Via};
 pub use reply::{Code, Hop, Reply};

@@ -104,6 +104,20 @@ proptest! {
     }
 
     #[test]
+    fn skipping_short_messages_is_the_same_as_decoding_them(bodies in vec(tricky_bytes(), 1..6), limit in 0..300_u64) {
+        let wire: Vec<_> = bodies.iter().flat_map(|body| [DATA_LINE, body, b" .\n"].concat()).collect();
+        let (mut quick, mut skipped, mut ends) = (Codec::new(16), &wire[..], Vec::new());
+        quick.skip_short_messages(&mut skipped, limit, |end| ends.push(end));
+        let (mut slow, mut rest) = (Codec::new(16), &wire[..]);
+        for end in ends {
+            prop_assert_eq!(slow.next(&mut rest), Some(Frame::Command(Command::Data)));
+            let is_whole = matches!(slow.next(&mut rest), Some(Frame::Body { last: true, .. }));
+            prop_assert!(is_whole && slow.body_size() <= limit && wire.len() - rest.len() == end);
+        }
+        prop_assert_eq!((quick.next(&mut skipped), skipped), (slow.next(&mut rest), rest));
+    }
+
+    #[test]
     fn escaping_round_trips_any_bytes(plain in prop_oneof![tricky_bytes(), vec(any::<u8>(), 0..600)], size in 1..200_usize) {
         let (mut chunk, mut wire) = (Vec::new(), BytesMut::new());
         escape(&plain, &mut chunk);

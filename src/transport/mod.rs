@@ -3,13 +3,15 @@
 //! A node sees only a [`Stream`] and a [`Dialler`], so TCP, the replay harness and tests in memory
 //! all plug in at the same seam.
 
+mod buffers;
 mod certificates;
 mod late_errors;
+mod splice;
 mod tcp;
 mod tls;
 mod wire;
 
-use std::{io, pin::Pin, time::Duration};
+use std::{any::Any, io, pin::Pin, time::Duration};
 
 pub(crate) use certificates::Folder;
 use rustix::{
@@ -22,16 +24,16 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
 };
-pub(crate) use wire::Wire;
+pub(crate) use wire::{Meter, Wire};
 
 use crate::{network::Endpoint, protocol::Port};
 
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
 /// A connection in both directions.
-pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Duplex: Any + AsyncRead + AsyncWrite + Send + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+impl<T: Any + AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
 
 pub(crate) type Stream = Box<dyn Duplex>;
 

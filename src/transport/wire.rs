@@ -1,134 +1,56 @@
-//! A stream with buffers that exist only while they hold something.
-//!
-//! Reads go into one large buffer for each thread, lent out until the caller has parsed it. So an
-//! idle connection owns no buffer, and a busy one still makes few system calls.
+//! A stream with a queue each way, polled by hand so that one task can serve both directions.
 
 use std::{
-    cell::Cell,
+    any::Any,
     future::poll_fn,
-    io, mem,
+    io::{self, Read},
+    mem,
     pin::Pin,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::Arc,
     task::{Context, Poll, Waker, ready},
     time::Duration,
 };
 
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
     time::timeout,
 };
 
-use super::Stream;
+use super::{
+    Stream,
+    buffers::{Backlog, Input},
+    splice::splice,
+};
 use crate::protocol::Reply;
 
-const READ_SIZE: usize = 256 * 1024;
-
-/// A read may have to be kept until a slow peer takes it. So reads shrink, down to the smallest,
-/// as more and more connections of this process keep one: they share this many bytes.
-const READS_TO_KEEP: usize = 8 * 1024 * 1024;
-const SMALLEST_READ: usize = 8 * 1024;
-
-static KEPT_READS: AtomicUsize = AtomicUsize::new(0);
-
-/// Counts in [`KEPT_READS`] while it lives.
-struct KeptRead;
-
-impl KeptRead {
-    fn new() -> Self {
-        KEPT_READS.fetch_add(1, Ordering::Relaxed);
-        Self
-    }
-
-    fn next_size() -> usize {
-        (READS_TO_KEEP / KEPT_READS.load(Ordering::Relaxed).max(1)).clamp(SMALLEST_READ, READ_SIZE)
-    }
-}
-
-impl Drop for KeptRead {
-    fn drop(&mut self) {
-        KEPT_READS.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 /// From this size a write goes to the socket at once, to save copying it.
-const WRITE_THROUGH: usize = 8 * 1024;
+const WRITE_THROUGH: usize = 1024;
+
+/// From this size, splicing saves more than its extra system call costs.
+const BULK: usize = 128 * 1024;
 
 /// The longest that [`Wire::close`] waits for the other side.
 const LINGER: Duration = Duration::from_secs(1);
 
-thread_local! {
-    static SHARED_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
-}
-
-/// Bytes that have arrived. Hand it back with [`Wire::keep`] or [`Wire::keep_fragment`].
-pub(crate) struct Input {
-    buffer: Vec<u8>,
-    start: usize,
-    end: usize,
-    shared: bool,
-}
-
-impl Input {
-    pub(crate) fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..self.end]
-    }
-}
-
-impl Drop for Input {
-    fn drop(&mut self) {
-        if self.shared {
-            SHARED_BUFFER.set(mem::take(&mut self.buffer));
-        }
-    }
-}
-
-/// A queue of bytes that frees its memory when it runs empty.
-#[derive(Default)]
-struct Backlog {
-    buffer: Vec<u8>,
-    start: usize,
-    kept: Option<KeptRead>,
-}
-
-impl Backlog {
-    fn new(buffer: Vec<u8>, start: usize) -> Self {
-        let mut backlog = Self { buffer, start, kept: None };
-        backlog.count_as_kept();
-        backlog
-    }
-
-    fn count_as_kept(&mut self) {
-        if self.kept.is_none() && self.buffer.len() >= SMALLEST_READ / 2 {
-            self.kept = Some(KeptRead::new());
-        }
-    }
-
-    fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..]
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.start += count;
-        if self.start == self.buffer.len() {
-            *self = Self::default();
-        }
-    }
-
-    fn tail(&mut self) -> &mut Vec<u8> {
-        if self.start > 0 && self.start >= self.buffer.len() / 2 {
-            self.buffer.drain(..mem::take(&mut self.start));
-        }
-        &mut self.buffer
-    }
+/// Is told of the bytes that cross a wire.
+pub(crate) trait Meter: Send + Sync {
+    fn received(&self, bytes: u64);
+    fn sent(&self, bytes: u64);
 }
 
 /// Its owner bounds it, by taking no more input while [`Wire::unsent`] is high.
 pub(crate) struct Wire {
     stream: Stream,
+    meter: Option<Arc<dyn Meter>>,
     unread: Backlog,
     unsent: Backlog,
     received: u64,
     written: u64,
+    /// So many bytes at the end of the current input were only peeked at, and are still in the socket.
+    peeked: usize,
+    last_read_was_bulk: bool,
     /// Whether `unread` is of no use until more arrives.
     fragment: bool,
     needs_flush: bool,
@@ -136,15 +58,33 @@ pub(crate) struct Wire {
 
 impl Wire {
     pub(crate) fn new(stream: Stream) -> Self {
+        Self::metered(stream, None)
+    }
+
+    pub(crate) fn metered(stream: Stream, meter: Option<Arc<dyn Meter>>) -> Self {
         Self {
             stream,
+            meter,
             unread: Backlog::default(),
             unsent: Backlog::default(),
             received: 0,
             written: 0,
+            peeked: 0,
+            last_read_was_bulk: false,
             fragment: false,
             needs_flush: false,
         }
+    }
+
+    /// The stream, if it is bare TCP.
+    fn socket(&self) -> Option<&TcpStream> {
+        (&*self.stream as &dyn Any).downcast_ref()
+    }
+
+    fn note_written(&mut self, count: usize) {
+        self.written += count as u64;
+        self.needs_flush = true;
+        self.meter.iter().for_each(|meter| meter.sent(count as u64));
     }
 
     /// Bytes read from the stream so far.
@@ -167,38 +107,66 @@ impl Wire {
 
     /// What was kept, or else what arrives next; `None` at the end of the stream.
     pub(crate) fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Input>>> {
+        self.poll_input_for(cx, None)
+    }
+
+    /// [`Self::poll_input`] for bytes that will probably go on to `onward`. If they turn out to be
+    /// [peeked](Self::has_peeked), give their start to [`Self::send`] and then call [`Self::settle`].
+    pub(crate) fn poll_input_for(
+        &mut self,
+        cx: &mut Context<'_>,
+        onward: Option<&Self>,
+    ) -> Poll<io::Result<Option<Input>>> {
         if self.fragment || self.unread.bytes().is_empty() {
-            let mut input = Input { buffer: SHARED_BUFFER.take(), start: 0, end: 0, shared: true };
-            if input.buffer.is_empty() {
-                input.buffer = vec![0; READ_SIZE];
+            let mut input = Input::borrow();
+            let mut space = ReadBuf::new(input.space());
+            let may_splice = self.last_read_was_bulk
+                && !self.fragment
+                && onward.and_then(Self::socket).is_some();
+            match may_splice.then(|| self.socket()).flatten() {
+                Some(socket) => self.peeked = ready!(socket.poll_peek(cx, &mut space))?,
+                None => ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?,
             }
-            let mut space = ReadBuf::new(&mut input.buffer[..KeptRead::next_size()]);
-            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
-            input.end = space.filled().len();
-            self.received += input.end as u64;
-            if input.end == 0 || !self.fragment {
-                return Poll::Ready(Ok((input.end > 0).then_some(input)));
+            let length = space.filled().len();
+            input.set_length(length);
+            self.last_read_was_bulk = length >= BULK;
+            self.received += length as u64;
+            self.meter.iter().for_each(|meter| meter.received(length as u64));
+            if length == 0 || !self.fragment {
+                return Poll::Ready(Ok((length > 0).then_some(input)));
             }
             self.unread.tail().extend_from_slice(input.bytes());
             self.fragment = false;
         }
-        let Backlog { buffer, start, .. } = mem::take(&mut self.unread);
-        Poll::Ready(Ok(Some(Input { start, end: buffer.len(), buffer, shared: false })))
+        Poll::Ready(Ok(Some(mem::take(&mut self.unread).into_input())))
+    }
+
+    pub(crate) fn has_peeked(&self) -> bool {
+        self.peeked > 0
+    }
+
+    /// Takes what was peeked at, and not spliced, out of the socket.
+    pub(crate) fn settle(&mut self) {
+        let mut seen = vec![0; mem::take(&mut self.peeked)];
+        if self
+            .socket()
+            .is_some_and(|socket| (&*SockRef::from(socket)).read_exact(&mut seen).is_err())
+        {
+            // Those bytes must not be read a second time.
+            self.sever();
+        }
     }
 
     /// Keeps the last `left` bytes of `input` for the next [`Self::poll_input`].
-    pub(crate) fn keep(&mut self, mut input: Input, left: usize) {
-        let start = input.end - left;
-        self.unread = match left {
-            0 => Backlog::default(),
-            _ if input.shared => Backlog::new(input.buffer[start..input.end].into(), 0),
-            _ => Backlog::new(mem::take(&mut input.buffer), start),
-        };
+    pub(crate) fn keep(&mut self, input: Input, left: usize) {
+        if left > 0 {
+            self.unread = input.into_backlog(left);
+        }
     }
 
     /// Like [`Self::keep`], for bytes that make no sense until more arrive.
     pub(crate) fn keep_fragment(&mut self, input: Input, left: usize) {
-        self.unread = Backlog::new(input.buffer[input.end - left..input.end].into(), 0);
+        self.keep(input, left);
         self.fragment = left > 0;
     }
 
@@ -219,15 +187,25 @@ impl Wire {
         self.unsent.tail()
     }
 
-    /// Queues `bytes`, but writes what it can of a large run straight from the caller's buffer.
-    pub(crate) fn send(&mut self, cx: &mut Context<'_>, mut bytes: &[u8]) -> io::Result<()> {
-        if bytes.len() >= WRITE_THROUGH
-            && self.unsent() == 0
-            && let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(cx, bytes)?
-        {
-            self.written += count as u64;
-            self.needs_flush = true;
-            bytes = &bytes[count..];
+    /// Queues `bytes`, which are input of `source`, but sends what it can of a large run at once.
+    pub(crate) fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut bytes: &[u8],
+        source: &mut Self,
+    ) -> io::Result<()> {
+        if bytes.len() >= WRITE_THROUGH && self.unsent() == 0 {
+            if (BULK..=source.peeked).contains(&bytes.len())
+                && let (Some(from), Some(to)) = (source.socket(), self.socket())
+            {
+                let moved = splice(from, to, bytes.len());
+                source.peeked -= moved.taken;
+                self.note_written(moved.written);
+                bytes = &bytes[moved.written..];
+            } else if let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(cx, bytes)? {
+                self.note_written(count);
+                bytes = &bytes[count..];
+            }
         }
         self.queue().extend_from_slice(bytes);
         Ok(())
@@ -248,8 +226,7 @@ impl Wire {
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
-            self.written += count as u64;
-            self.needs_flush = true;
+            self.note_written(count);
             self.unsent.advance(count);
         }
         if self.needs_flush {

@@ -1,7 +1,7 @@
 //! More traffic than someone takes: the sender is slowed, and the node's memory stays flat.
 
 use std::{
-    io::{ErrorKind, Write},
+    io::{ErrorKind, Read, Write},
     thread,
     time::Duration,
 };
@@ -120,4 +120,32 @@ fn a_hundred_thousand_connections_leave_nothing_behind() {
     eventually("the tasks are back", || lab.metric("tasks") <= tasks);
     let growth = nodes.memory("RssAnon") - memory;
     assert!(growth < 4.0, "it grew by {growth} MiB");
+}
+
+#[test]
+fn bulk_arrives_exactly_with_other_commands_between_and_a_reader_that_lags() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut random = fastrand::Rng::with_seed(1);
+    let text: String = (0..2_000_000)
+        .map(|_| random.choice(["a", "b", "c", "\n", "\\.", "\\\\"]).unwrap())
+        .collect();
+    let (mut wire, mut onward) = (String::from("TO:X\n"), String::new());
+    for number in 0..60 {
+        let body = &text[..random.usize(..text.len())];
+        let end = if number % 7 == 0 { "\r\n" } else { "\n" };
+        wire += &format!(
+            "DATA{end}{number}{body}x.{end}{}",
+            if number % 3 == 0 { "nonsense\n" } else { "" }
+        );
+        onward += &format!("DATA\n{number}{body}x.\n");
+    }
+    let mut client = lab.connect(0);
+    thread::scope(|scope| {
+        scope.spawn(|| client.say(&wire));
+        let mut far = mock.accept_session();
+        let mut heard = vec![0; onward.len()];
+        heard.chunks_mut(100).for_each(|piece| far.0.read_exact(piece).unwrap());
+        assert!(heard == onward.as_bytes());
+    });
 }

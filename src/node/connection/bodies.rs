@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     node::{journal::Topic, terminal::Undelivered},
-    protocol::{BODY_END, Code, Command, DATA_LINE, Frame, Port, Reply, unescaped_len},
+    protocol::{BODY_END, Code, Command, DATA_LINE, Frame, Port, Reply},
 };
 
 /// What becomes of the body that is being read.
@@ -62,7 +62,6 @@ impl Connection {
     /// Points the body at an outlet that is ready.
     pub(super) fn direct_body(&mut self) {
         let node = &self.seat.node;
-        self.body_size = 0;
         self.body = match &mut self.outlet {
             Outlet::Link(link) => {
                 link.begin_body();
@@ -92,18 +91,24 @@ impl Connection {
         }
         let limit = self.plan.limits.message;
         let (run, begun) = (*input, link.begun());
-        let (mut codec, mut rest) = (self.codec, run);
-        let (mut size, mut in_body) = (self.body_size, matches!(self.body, Body::Relayed));
-        while let Some(frame) = codec.next(&mut rest) {
+        let mut in_body = matches!(self.body, Body::Relayed);
+        loop {
+            if may_begin {
+                let note = link.note_whole_bodies(run.len() - input.len());
+                self.codec.skip_short_messages(input, limit, note);
+            }
+            let (mut codec, mut rest) = (self.codec, *input);
+            let Some(frame) = codec.next(&mut rest) else { break };
             let used = input.len() - rest.len();
             match frame {
                 Frame::Command(Command::Data) if may_begin && used == DATA_LINE.len() => {
                     link.note_begin();
-                    (size, in_body) = (0, true);
+                    in_body = true;
                 }
-                Frame::Body { chunk, last } if used <= chunk.len() + BODY_END.len() => {
-                    let Some(grown) = grown_size(size, chunk, last, limit) else { break };
-                    (size, in_body) = (grown, !last);
+                Frame::Body { chunk, last }
+                    if used <= chunk.len() + BODY_END.len() && codec.body_size() <= limit =>
+                {
+                    in_body = !last;
                     if last {
                         link.note_end(run.len() - rest.len());
                     }
@@ -112,16 +117,16 @@ impl Connection {
             }
             (self.codec, *input) = (codec, rest);
         }
-        self.body_size = size;
         self.body = if in_body { Body::Relayed } else { Body::None };
-        link.send_run(cx, &run[..run.len() - input.len()]);
+        link.send_run(cx, &run[..run.len() - input.len()], &mut self.client);
         if let bodies @ 1.. = link.begun() - begun {
             self.report(|witness| witness.commands(Command::Data, bodies));
         }
     }
 
-    pub(super) fn chunk(&mut self, chunk: &[u8], last: bool) {
-        if let Err(reason) = self.take_chunk(chunk, last) {
+    /// `size` is that of the body so far, unescaped.
+    pub(super) fn chunk(&mut self, chunk: &[u8], last: bool, size: u64) {
+        if let Err(reason) = self.take_chunk(chunk, last, size) {
             self.node().journal.warn(
                 Topic::Oversize,
                 self.port,
@@ -143,7 +148,7 @@ impl Connection {
 
     /// The error is a reason for 403.
     #[inline]
-    fn take_chunk(&mut self, chunk: &[u8], last: bool) -> Result<(), String> {
+    fn take_chunk(&mut self, chunk: &[u8], last: bool, size: u64) -> Result<(), String> {
         let limits = &self.plan.limits;
         let (key, limit) = match &self.body {
             Body::None | Body::Dropped(_) => return Ok(()),
@@ -152,8 +157,9 @@ impl Connection {
             }
             _ => ("message", limits.message),
         };
-        self.body_size = grown_size(self.body_size, chunk, last, limit)
-            .ok_or_else(|| format!("larger than the {key} limit of {}", ByteSize(limit)))?;
+        if size > limit {
+            return Err(format!("larger than the {key} limit of {}", ByteSize(limit)));
+        }
         match (&mut self.body, &mut self.outlet) {
             (Body::Relayed, Outlet::Link(link)) => link.push_chunk(chunk, last),
             (Body::Collected(intake), _) => intake.push(chunk, limits)?,
@@ -215,13 +221,4 @@ impl Connection {
     fn session_port(&self) -> Port {
         self.session.route().map_or(Port::LOCAL, |route| route.port)
     }
-}
-
-/// The unescaped size of a body with `chunk` added, unless that is over `limit`.
-#[inline]
-fn grown_size(size: u64, chunk: &[u8], last: bool, limit: u64) -> Option<u64> {
-    // A body that ends within the limit even with its escapes needs no counting.
-    let at_most = size + chunk.len() as u64;
-    let size = if last && at_most <= limit { at_most } else { size + unescaped_len(chunk) as u64 };
-    (size <= limit).then_some(size)
 }

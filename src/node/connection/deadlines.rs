@@ -3,13 +3,20 @@
 //! The clock is read once, just before the task rests, and the timer is set again only when it is
 //! due too late. So the cost does not grow with the number of messages.
 
-use std::{pin::Pin, task::Context, time::Duration};
+use std::{
+    pin::{Pin, pin},
+    task::Context,
+    time::Duration,
+};
 
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::{
+    task::unconstrained,
+    time::{Instant, Sleep, sleep_until},
+};
 
 use super::{Connection, bodies::Body};
 use crate::{
-    node::{journal::Topic, terminal::Receiver},
+    node::{journal::Topic, link::Link, terminal::Receiver},
     protocol::{Code, Reply},
 };
 
@@ -31,69 +38,98 @@ const WAITS: [Wait; 5] =
 pub(super) struct Deadlines(Option<Box<Watch>>);
 
 struct Watch {
-    /// For each of [`WAITS`] in force: its progress counter, and since when that has stood still.
+    /// For each of [`WAITS`] in force: its progress counter, and when it is too late if that stays.
     stills: [Option<(u64, Instant)>; WAITS.len()],
     timer: Pin<Box<Sleep>>,
+    /// When `timer` will wake the task.
+    set_for: Option<Instant>,
+}
+
+impl Watch {
+    fn new(now: Instant) -> Box<Self> {
+        Box::new(Self {
+            stills: [None; WAITS.len()],
+            timer: Box::pin(sleep_until(now)),
+            set_for: None,
+        })
+    }
+
+    /// Has the task woken at `deadline` or before. Says whether that time has just come.
+    fn wake_by(&mut self, cx: &mut Context<'_>, deadline: Instant, now: Instant) -> bool {
+        if self.set_for.is_some_and(|time| now < time && time <= deadline) {
+            return false;
+        }
+        self.set_for = Some(deadline);
+        self.timer.as_mut().reset(deadline);
+        // This is the only poll, so tokio must not put it off to let other tasks run.
+        pin!(unconstrained(self.timer.as_mut())).poll(cx).is_ready()
+    }
 }
 
 impl Connection {
-    /// If the connection is in this wait: a counter that moves with progress, and its patience.
-    fn waiting(&self, wait: Wait) -> Option<(u64, Duration)> {
-        let limits = &self.plan.limits;
+    /// If the connection is in this wait: a counter that moves with progress.
+    #[inline(always)]
+    fn progress(&self, wait: Wait) -> Option<u64> {
         // While the client is not reading, neither is this node, and the peer is not to blame.
-        let link = || self.link().filter(|_| self.client_keeps_up());
+        let link = |waits: fn(&Link) -> bool| {
+            self.link().filter(|link| waits(link) && self.client_keeps_up())
+        };
         match wait {
             Wait::FirstWord => {
-                let silent = self.client.received() == 0 && self.receiver.as_ref()?.is_candidate();
-                silent.then_some((0, Receiver::SILENCE))
+                (self.receiver.as_ref()?.is_candidate() && self.client.received() == 0).then_some(0)
             }
             Wait::BodyBytes => (!matches!(self.body, Body::None) && self.wants_input())
-                .then(|| (self.client.received(), limits.stall_timeout)),
-            Wait::ClientToRead => {
-                (!self.client.is_flushed()).then(|| (self.client.written(), limits.stall_timeout))
+                .then(|| self.client.received()),
+            Wait::ClientToRead => (!self.client.is_flushed()).then(|| self.client.written()),
+            Wait::PeerToRead => {
+                link(Link::is_congested).map(|link| link.written() + link.answered())
             }
-            Wait::PeerToRead => link().filter(|link| link.is_congested()).map(|link| {
-                (link.written() + link.answered(), link.patience(limits.stall_timeout))
-            }),
-            Wait::PeerToAnswer => link()
-                .filter(|link| link.awaits_answer())
-                .map(|link| (link.answered(), link.patience(limits.delivery_timeout))),
+            Wait::PeerToAnswer => link(Link::awaits_answer).map(Link::answered),
+        }
+    }
+
+    fn patience(&self, wait: Wait) -> Duration {
+        let limits = &self.plan.limits;
+        let on_link = |timeout| self.link().map_or(timeout, |link| link.patience(timeout));
+        match wait {
+            Wait::FirstWord => Receiver::SILENCE,
+            Wait::BodyBytes | Wait::ClientToRead => limits.stall_timeout,
+            Wait::PeerToRead => on_link(limits.stall_timeout),
+            Wait::PeerToAnswer => on_link(limits.delivery_timeout),
         }
     }
 
     /// Sets the timer for the first deadline, or acts on one that has passed and says so.
     pub(super) fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> bool {
-        let waiting = WAITS.map(|wait| self.waiting(wait));
-        if waiting.iter().all(Option::is_none) {
-            self.deadlines.0 = None;
+        let (mut watch, mut clock, mut first) = (self.deadlines.0.take(), None, None);
+        for (index, wait) in WAITS.into_iter().enumerate() {
+            let Some(progress) = self.progress(wait) else {
+                watch.iter_mut().for_each(|watch| watch.stills[index] = None);
+                continue;
+            };
+            let now = *clock.get_or_insert_with(Instant::now);
+            let still = &mut watch.get_or_insert_with(|| Watch::new(now)).stills[index];
+            still.take_if(|(before, _)| *before != progress);
+            let (_, deadline) = *still.get_or_insert_with(|| (progress, now + self.patience(wait)));
+            if first.is_none_or(|(earlier, _)| deadline < earlier) {
+                first = Some((deadline, index));
+            }
+        }
+        let (Some(mut watch), Some((deadline, index)), Some(now)) =
+            (watch.take_if(|_| first.is_some()), first, clock)
+        else {
+            // The timer is left to run out, because the next message would only set another.
+            self.deadlines.0 = watch.filter(|watch| !watch.timer.is_elapsed());
             return false;
-        }
-        let now = Instant::now();
-        let stills = self.deadlines.0.as_ref().map_or([None; WAITS.len()], |watch| watch.stills);
-        let stills = std::array::from_fn(|index| {
-            let (progress, _) = waiting[index]?;
-            stills[index].filter(|(before, _)| *before == progress).or(Some((progress, now)))
-        });
-        let deadlines = (0..WAITS.len())
-            .filter_map(|index| Some((stills[index]?.1 + waiting[index]?.1, index)));
-        let Some((deadline, index)) = deadlines.min() else { return false };
-
-        let new = || Box::new(Watch { stills, timer: Box::pin(sleep_until(deadline)) });
-        let watch = self.deadlines.0.get_or_insert_with(new);
-        watch.stills = stills;
-        if deadline <= now {
+        };
+        let is_due = deadline <= now;
+        if is_due {
             watch.stills[index] = None;
-            self.give_up(
-                cx,
-                WAITS[index],
-                waiting[index].map_or(Duration::ZERO, |(_, patience)| patience),
-            );
-            return true;
+            self.give_up(cx, WAITS[index], self.patience(WAITS[index]));
         }
-        if watch.timer.deadline() > deadline || watch.timer.is_elapsed() {
-            watch.timer.as_mut().reset(deadline);
-        }
-        watch.timer.as_mut().poll(cx).is_ready()
+        let must_go_on = is_due || watch.wake_by(cx, deadline, now);
+        self.deadlines.0 = Some(watch);
+        must_go_on
     }
 
     fn give_up(&mut self, cx: &Context<'_>, wait: Wait, waited: Duration) {

@@ -69,8 +69,6 @@ struct Connection {
     session: Session,
     outlet: Outlet,
     body: Body,
-    /// The unescaped size of the body so far.
-    body_size: u64,
     /// Replies that wait until the link has answered so many bodies.
     held_replies: VecDeque<(u64, Reply)>,
     errand: Option<BoxFuture<Outcome>>,
@@ -124,7 +122,7 @@ impl Connection {
         let receiver =
             plan.terminals.get(&port).map(|terminal| Receiver::new(terminal.clone(), seat.serial));
         Self {
-            client: Wire::new(node.metered(port, stream)),
+            client: node.wire(port, stream),
             witness: node
                 .observatory
                 .as_ref()
@@ -134,7 +132,6 @@ impl Connection {
             session: Session::new(port, plan.role(port).map_or(Dialect::Plain, Role::dialect)),
             outlet: Outlet::None,
             body: Body::None,
-            body_size: 0,
             held_replies: VecDeque::new(),
             errand: None,
             receiver: receiver.map(Box::new),
@@ -267,7 +264,8 @@ impl Connection {
         if !self.wants_input() {
             return false;
         }
-        let input = match self.client.poll_input(cx) {
+        let onward = if let Outlet::Link(link) = &self.outlet { Some(link.wire()) } else { None };
+        let input = match self.client.poll_input_for(cx, onward) {
             Poll::Ready(Ok(Some(input))) => input,
             Poll::Pending if self.intent == Intent::Serving || self.has_work_in_flight() => {
                 return false;
@@ -278,6 +276,10 @@ impl Connection {
             }
         };
         let mut rest = input.bytes();
+        if self.client.has_peeked() {
+            self.relay_run(cx, &mut rest);
+            self.client.settle();
+        }
         let starved = self.take_frames(cx, &mut rest);
         let (left, moved) = (rest.len(), rest.len() < input.bytes().len());
         match starved {
@@ -302,7 +304,7 @@ impl Connection {
             match frame {
                 Some(Frame::Command(command)) if self.must_wait(command) => return false,
                 Some(Frame::Command(command)) => self.command(cx, command),
-                Some(Frame::Body { chunk, last }) => self.chunk(chunk, last),
+                Some(Frame::Body { chunk, last }) => self.chunk(chunk, last, codec.body_size()),
                 None => {}
             }
             (self.codec, *input) = (codec, rest);

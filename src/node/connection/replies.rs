@@ -46,8 +46,10 @@ impl Connection {
             witness.replies(code, count);
             witness.confirmed(count);
         });
-        let line = code.line();
-        self.client.queue().extend(std::iter::repeat_n(line, count as usize).flatten());
+        let queue = self.client.queue();
+        let start = queue.len();
+        queue.resize(start + 4 * count as usize, 0);
+        queue[start..].as_chunks_mut().0.fill(code.line());
     }
 
     /// Passes back what the link has answered, and lets go of a link that has nothing more to do.

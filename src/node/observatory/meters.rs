@@ -1,26 +1,17 @@
 //! The metrics. Their labels come from the network file and from fixed lists, never from the wire.
 
-use std::{
-    io,
-    pin::Pin,
-    sync::Arc,
-    task::{Context, Poll},
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder, core::Collector,
 };
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    runtime::Handle,
-};
+use tokio::runtime::Handle;
 
 use crate::{
     protocol::{Code, Command, Name, Port},
-    transport::Stream,
+    transport::Meter,
 };
 
 const COMMANDS: [&str; 5] = ["DATA", "TO", "QUIT", "VIA", "other"];
@@ -201,45 +192,14 @@ impl PortMeters {
             .map(|reason| Failure { reason, hit_a_session: None })
             .or(known.take().filter(is_fresh));
     }
-
-    /// `stream`, with its bytes counted here.
-    pub(in crate::node) fn count_bytes(self: Arc<Self>, stream: Stream) -> Stream {
-        Box::new(Metered { stream, meters: self })
-    }
 }
 
-struct Metered {
-    stream: Stream,
-    meters: Arc<PortMeters>,
-}
-
-impl AsyncRead for Metered {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        space: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let before = space.filled().len();
-        let read = Pin::new(&mut self.stream).poll_read(cx, space);
-        read.map_ok(|()| self.meters.bytes_received.inc_by((space.filled().len() - before) as u64))
-    }
-}
-
-impl AsyncWrite for Metered {
-    fn poll_write(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bytes: &[u8],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write(cx, bytes);
-        written.map(|written| written.inspect(|&count| self.meters.bytes_sent.inc_by(count as u64)))
+impl Meter for PortMeters {
+    fn received(&self, bytes: u64) {
+        self.bytes_received.inc_by(bytes);
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+    fn sent(&self, bytes: u64) {
+        self.bytes_sent.inc_by(bytes);
     }
 }
