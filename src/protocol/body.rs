@@ -47,7 +47,11 @@ fn scan_for_either_end(input: &[u8]) -> Scan {
 /// Each run of backslashes is counted at most twice, so a scan stays linear.
 #[inline]
 fn escapes_next(before: &[u8]) -> bool {
-    before.iter().rev().take_while(|&&byte| byte == b'\\').count() % 2 == 1
+    // An even number of backslashes changes nothing, and whole blocks are quicker to pass.
+    let blocks =
+        before.as_rchunks().1.iter().rev().take_while(|&&block| block == [b'\\'; 32]).count();
+    before[..before.len() - 32 * blocks].iter().rev().take_while(|&&byte| byte == b'\\').count() % 2
+        == 1
 }
 
 /// Appends `plain` to `wire` with every dot and backslash escaped.

@@ -28,7 +28,7 @@ impl Format {
             return Self::Portal;
         }
         let has_address = text.split(|&byte| byte == b'\n').any(|line| words(line).count() > 3);
-        if has_address || mta::parse(source).is_ok() { Self::Mta } else { Self::Outernet }
+        if has_address || mta::starts(source) { Self::Mta } else { Self::Outernet }
     }
 }
 

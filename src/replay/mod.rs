@@ -1,8 +1,8 @@
 //! The three batch formats: parse, play, render.
 //!
 //! Each format's file reads it and says what to ask of a [`stage`]. A stage is the protocol's
-//! engine, either behind real sockets or called directly. A file is checked whole before any of it
-//! is played.
+//! engine, either behind real sockets or called directly. The transcript is given out only once the whole
+//! file has been played.
 
 mod diagram;
 mod expect;
@@ -155,6 +155,14 @@ impl Batch {
         mode: Mode,
         playback: &mut Playback<'_>,
     ) -> Result<(), ReplayError> {
+        if mode == Mode::Sockets {
+            // This finds a fault near the end of the file in a hundredth of the time.
+            self.play_once(Mode::Offline, &mut Playback::new(&|_| {})).await?;
+        }
+        self.play_once(mode, playback).await
+    }
+
+    async fn play_once(&self, mode: Mode, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
         use {harness::Harness, stage::Bare};
         let source = &self.source;
         match (self.format, mode) {
@@ -164,5 +172,13 @@ impl Batch {
             (Format::Portal, Mode::Offline) => portal::play::<Bare>(source, playback).await,
             (Format::Mta, _) => mta::play(source, mode, playback).await,
         }
+    }
+}
+
+/// Appends `numbers` with `gap` between them, and a line end. It is much quicker than `write!`.
+fn write_numbers(text: &mut Vec<u8>, numbers: &[impl itoa::Integer], gap: u8) {
+    for (number, after) in numbers.iter().zip((0..numbers.len()).rev()) {
+        text.extend(itoa::Buffer::new().format(*number).bytes());
+        text.push(if after == 0 { b'\n' } else { gap });
     }
 }

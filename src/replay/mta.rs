@@ -1,12 +1,8 @@
 //! The mta format: scenarios of X.400 routing tables, then messages to route by them.
 
-use std::{
-    borrow::Cow,
-    collections::{HashMap, hash_map::Entry},
-    fmt::Write as _,
-    io::Write,
-    str,
-};
+use std::{borrow::Cow, collections::hash_map::Entry, fmt::Write as _, io::Write, str};
+
+use foldhash::HashMap;
 
 use super::{
     Mode, Playback, ReplayError,
@@ -24,17 +20,15 @@ use crate::{
 /// Keeps a `VIA` through every MTA, and an escaped address, within a line.
 const LONGEST_FIELD: usize = 255;
 
-pub(super) struct Scenario<'a> {
-    mesh: Mesh,
-    messages: Messages<'a>,
-}
-
 pub(super) async fn play(
     source: &Source,
     mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    for (Scenario { mesh, mut messages }, number) in parse(source)?.into_iter().zip(1..) {
+    let (mut reader, mut number) = (Reader::new(source), 0);
+    while !reader.is_at_end() {
+        let (mesh, mut messages) = read_scenario(source, &mut reader)?;
+        number += 1;
         writeln!(playback.transcript, "Scenario # {number}")?;
         playback
             .diagram
@@ -64,17 +58,18 @@ enum Tracer {
     Live(LiveMesh),
 }
 
-pub(super) fn parse(source: &Source) -> Result<Vec<Scenario<'_>>, FileError> {
-    let (mut reader, mut scenarios) = (Reader::new(source), Vec::new());
-    while !reader.is_at_end() {
-        let (mesh, positions) = read_tables(source, &mut reader)?;
-        let count = reader.count("the number of messages")?;
-        let mut messages = Messages { reader, positions, count, taken: 0 };
-        scenarios.push(Scenario { mesh, messages: messages.clone() });
-        while messages.next()?.is_some() {}
-        reader = messages.reader;
-    }
-    Ok(scenarios)
+/// Whether the file starts with the tables of a scenario.
+pub(super) fn starts(source: &Source) -> bool {
+    read_scenario(source, &mut Reader::new(source)).is_ok()
+}
+
+fn read_scenario<'r, 'a>(
+    source: &Source,
+    reader: &'r mut Reader<'a>,
+) -> Result<(Mesh, Messages<'r, 'a>), FileError> {
+    let (mesh, positions) = read_tables(source, reader)?;
+    let count = reader.count("the number of messages")?;
+    Ok((mesh, Messages { reader, positions, count, taken: 0 }))
 }
 
 type Positions<'a> = HashMap<&'a [u8], usize>;
@@ -83,7 +78,7 @@ fn read_tables<'a>(
     source: &Source,
     reader: &mut Reader<'a>,
 ) -> Result<(Mesh, Positions<'a>), FileError> {
-    let (mut mtas, mut positions) = (Vec::new(), Positions::new());
+    let (mut mtas, mut positions) = (Vec::new(), Positions::default());
     let count = reader.count("the number of MTAs")?;
     for number in 1..=count {
         let [field, entries] =
@@ -138,9 +133,8 @@ fn unknown(name: &[u8]) -> String {
     format!("there is no MTA {} in this scenario", quoted(name))
 }
 
-#[derive(Clone)]
-struct Messages<'a> {
-    reader: Reader<'a>,
+struct Messages<'r, 'a> {
+    reader: &'r mut Reader<'a>,
     positions: Positions<'a>,
     count: usize,
     taken: usize,
@@ -148,7 +142,7 @@ struct Messages<'a> {
 
 type Values<'a> = [Cow<'a, str>; 4];
 
-impl<'a> Messages<'a> {
+impl<'a> Messages<'_, 'a> {
     /// The MTA where the next message starts, and its address.
     fn next(&mut self) -> Result<Option<(usize, Values<'a>)>, FileError> {
         let Self { reader, positions, count, taken } = self;

@@ -1,7 +1,5 @@
 //! The outernet format: a routing table, then protocol bytes under `#port` headers.
 
-use std::io::Write;
-
 use bytesize::ByteSize;
 
 use super::{
@@ -10,6 +8,7 @@ use super::{
     loopback::LONGEST_LINE,
     reader::Reader,
     stage::{Audience, Request, Stage},
+    write_numbers,
 };
 use crate::{
     protocol::{Codec, Command, Frame, Name, Port, Reply},
@@ -17,23 +16,26 @@ use crate::{
     text::{FileError, Source, quoted},
 };
 
-struct Case<'a> {
-    table: Table,
-    script: Script<'a>,
-}
-
 pub(super) async fn play<S: Stage>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    for (Case { table, mut script }, number) in
-        parse(source, &mut playback.note)?.into_iter().zip(1..)
-    {
-        let mut stage = S::start(table).await?;
+    let mut reader = Reader::new(source);
+    for number in 1.. {
+        let routes = if reader.is_at_end() { 0 } else { reader.count("the number of routes")? };
+        if routes == 0 {
+            break;
+        }
+        let mut stage = S::start(read_table(source, &mut reader, routes)?).await?;
         let audience = Transcriber { text: &mut playback.transcript, shown: None };
         let mut audience = Drawn { audience, diagram: playback.diagram.as_mut() };
         audience.case(number);
+        reader.is_at_end();
+        let mut script = Script { reader: &mut reader, port: None };
         while let Some(request) = script.next()? {
+            if playback.note.is_none() {
+                playback.note = note_on_blanks(source, script.reader.mark, &request);
+            }
             audience.asked(&request);
             stage.ask(request, &mut audience).await?;
             playback.progress.reached(script.reader.mark);
@@ -41,37 +43,25 @@ pub(super) async fn play<S: Stage>(
         stage.finish().await?;
         playback.transcript.extend_from_slice(b"#-1\n");
     }
-    Ok(())
+    match reader.is_at_end() {
+        true => Ok(()),
+        false => Err(reader.error("0 ends the file, but more text follows it").into()),
+    }
 }
 
-fn parse<'a>(source: &'a Source, note: &mut Option<String>) -> Result<Vec<Case<'a>>, FileError> {
-    let (mut reader, mut cases) = (Reader::new(source), Vec::new());
-    while !reader.is_at_end() {
-        let routes = reader.count("the number of routes")?;
-        if routes == 0 {
-            if reader.is_at_end() {
-                break;
-            }
-            return Err(reader.error("0 ends the file, but more text follows it"));
-        }
-        let table = read_table(source, &mut reader, routes)?;
-        reader.is_at_end();
-        let mut script = Script { reader, port: None };
-        cases.push(Case { table, script: script.clone() });
-        while let Some(Request { command, wire, .. }) = script.next()? {
-            let has_stray_blanks = matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']);
-            if has_stray_blanks && command != Command::Data && note.is_none() {
-                let place = format!("{}:{}", source.name(), source.line_of(script.reader.mark));
-                let what =
-                    if wire.trim_ascii().is_empty() { "is blank" } else { "ends in a blank" };
-                *note = Some(format!(
-                    "{place}: this line {what}; inside a case it goes to the node as it is"
-                ));
-            }
-        }
-        reader = script.reader;
-    }
-    Ok(cases)
+fn note_on_blanks(
+    source: &Source,
+    offset: usize,
+    Request { wire, .. }: &Request<'_>,
+) -> Option<String> {
+    matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']).then(|| {
+        let what = if wire.trim_ascii().is_empty() { "is blank" } else { "ends in a blank" };
+        format!(
+            "{}:{}: this line {what}; inside a case it goes to the node as it is",
+            source.name(),
+            source.line_of(offset)
+        )
+    })
 }
 
 fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result<Table, FileError> {
@@ -108,16 +98,15 @@ fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result
 }
 
 /// The part of a case from its first header to `#-1`.
-#[derive(Clone)]
-struct Script<'a> {
-    reader: Reader<'a>,
+struct Script<'r, 'a> {
+    reader: &'r mut Reader<'a>,
     port: Option<Port>,
 }
 
-impl<'a> Script<'a> {
+impl<'a> Script<'_, 'a> {
     /// The next command; `None` at `#-1`.
     fn next(&mut self) -> Result<Option<Request<'a>>, FileError> {
-        let reader = &mut self.reader;
+        let reader = &mut *self.reader;
         while reader.rest.starts_with(b"#") {
             let header = reader.line().trim_ascii_end();
             if header == b"#-1" {
@@ -172,7 +161,8 @@ impl Transcriber<'_> {
     fn under(&mut self, port: Port) -> &mut Vec<u8> {
         let text = &mut *self.text;
         if self.shown.replace(port) != Some(port) {
-            writeln!(text, "#{port}").expect("writing to a Vec cannot fail");
+            text.push(b'#');
+            write_numbers(text, &[port.number()], b' ');
         }
         text
     }

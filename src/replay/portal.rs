@@ -2,18 +2,14 @@
 //!
 //! Row `n` is port `n` of one node, and a query's answer is the port that its `TO` came out of.
 
-use std::{
-    fmt,
-    io::{self, Write},
-    mem,
-    net::Ipv4Addr,
-};
+use std::{fmt, io, mem, net::Ipv4Addr};
 
 use super::{
     Playback, ReplayError,
     diagram::Drawn,
     reader::Reader,
     stage::{Audience, Request, Stage},
+    write_numbers,
 };
 use crate::{
     protocol::{Code, Command, Port, Reply},
@@ -33,14 +29,14 @@ pub(super) async fn play<S: Stage>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let mut wire = Vec::new();
+    let mut wire = b"TO:".to_vec();
     for (Case { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
         let mut stage = S::start(table).await?;
         let mut audience = Drawn { audience: Seen::default(), diagram: playback.diagram.as_mut() };
         audience.case(number);
         for (address, offset) in queries {
-            wire.clear();
-            writeln!(wire, "TO:{address}")?;
+            wire.truncate(3);
+            write_numbers(&mut wire, &address.octets(), b'.');
             let command = Command::To(&wire[3..wire.len() - 1]);
             let request = Request { port: Port::LOCAL, command, body: &[], wire: &wire };
             audience.asked(&request);
@@ -51,7 +47,7 @@ pub(super) async fn play<S: Stage>(
             match (seen.code, hop.map(Ipv4Addr::octets)) {
                 (Some(Code::Delivered), _) => text.extend_from_slice(b"direct delivery\n"),
                 (Some(Code::NoRoute), _) => text.extend_from_slice(b"null\n"),
-                (Some(Code::Forwarded), Some([a, b, c, d])) => writeln!(text, "{a} {b} {c} {d}")?,
+                (Some(Code::Forwarded), Some(octets)) => write_numbers(text, &octets, b' '),
                 _ => {
                     return Err(io::Error::other(format!(
                         "the node gave no verdict for {address}"
@@ -133,6 +129,7 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
 struct Numbers<'a>(Reader<'a>);
 
 impl<'a> Numbers<'a> {
+    #[inline]
     fn word(&mut self) -> Option<&'a [u8]> {
         let splits = |byte: &u8| byte.is_ascii_whitespace() || *byte == b'.';
         let Self(reader) = self;
@@ -144,6 +141,7 @@ impl<'a> Numbers<'a> {
         Some(word)
     }
 
+    #[inline]
     fn next(&mut self, wanted: impl fmt::Display) -> Result<usize, FileError> {
         let word = self.word().ok_or_else(|| self.0.ends_early(&wanted))?;
         self.0.number(word, wanted)

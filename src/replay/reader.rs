@@ -1,12 +1,11 @@
 //! Reading a batch file by lines and fields, with errors that name the place.
 
-use std::{fmt, str};
+use std::fmt;
 
 use memchr::memchr;
 
 use crate::text::{FileError, Source, counted, quoted};
 
-#[derive(Clone)]
 pub(super) struct Reader<'a> {
     source: &'a Source,
     pub(super) rest: &'a [u8],
@@ -75,18 +74,23 @@ impl<'a> Reader<'a> {
     }
 
     /// It says how many items to read, and never how much memory to take.
+    #[inline]
     pub(super) fn number(
         &self,
         field: &[u8],
         wanted: impl fmt::Display,
     ) -> Result<usize, FileError> {
-        let digits = str::from_utf8(field).ok().filter(|_| field.iter().all(u8::is_ascii_digit));
-        match digits.map(str::parse) {
-            Some(Ok(number)) => Ok(number),
-            Some(Err(_)) => {
-                Err(self.error(format_args!("{} is too large for {wanted}", quoted(field))))
-            }
-            None => Err(self.error(format_args!("expected {wanted}, but found {}", quoted(field)))),
+        let push = |number: usize, byte: &u8| {
+            number.checked_mul(10)?.checked_add(char::from(*byte).to_digit(10)? as usize)
+        };
+        field.iter().try_fold(0, push).ok_or_else(|| self.no_number(field, &wanted))
+    }
+
+    #[cold]
+    fn no_number(&self, field: &[u8], wanted: &dyn fmt::Display) -> FileError {
+        match field.iter().all(u8::is_ascii_digit) {
+            true => self.error(format_args!("{} is too large for {wanted}", quoted(field))),
+            false => self.error(format_args!("expected {wanted}, but found {}", quoted(field))),
         }
     }
 }

@@ -1,6 +1,8 @@
 //! One node whose ports are all plain links, as the outernet and portal formats need it.
 
-use std::{collections::HashMap, io};
+use std::io;
+
+use foldhash::HashMap;
 
 use crate::{
     engine::{Action, Dialect, Router, Session},
@@ -52,7 +54,7 @@ pub(super) struct Bare {
 
 impl Stage for Bare {
     async fn start(table: Table) -> io::Result<Self> {
-        Ok(Self { name: proxy_name(), table, sessions: HashMap::new() })
+        Ok(Self { name: proxy_name(), table, sessions: HashMap::default() })
     }
 
     async fn ask(

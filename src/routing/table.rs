@@ -1,11 +1,8 @@
 //! One node's routes, indexed so that a lookup does not grow with their number.
 
-use std::{
-    collections::HashMap,
-    hash::{BuildHasher, RandomState},
-    net::Ipv4Addr,
-    sync::Arc,
-};
+use std::{hash::BuildHasher, net::Ipv4Addr, sync::Arc};
+
+use foldhash::{HashMap, fast::RandomState};
 
 use super::{Destination, Pattern, Subnet, X400Address};
 use crate::protocol::{Name, Port};
@@ -49,7 +46,7 @@ pub(crate) struct Table {
     x400: X400Index,
     own_subnet: Option<(Subnet, usize)>,
     /// For each mask in use, its targets.
-    ipv4: HashMap<u32, HashMap<Ipv4Addr, usize>>,
+    ipv4: HashMap<u32, HashMap<u32, usize>>,
     automatic: Option<(Arc<NameIndex>, Vec<Option<Port>>)>,
 }
 
@@ -64,7 +61,7 @@ impl Table {
             }
             (Pattern::Ipv4(subnet), _) => {
                 let targets = self.ipv4.entry(subnet.mask()).or_default();
-                targets.entry(subnet.first()).or_insert(position);
+                targets.entry(subnet.first().into()).or_insert(position);
             }
         }
         self.entries.push(Entry { pattern, port, origin });
@@ -119,7 +116,9 @@ impl Table {
             (Pattern::Name(name), _) => *self.names.get(name)?,
             (Pattern::X400(pattern), _) => self.first_x400(pattern.example())?,
             (Pattern::Ipv4(subnet), Some((own, position))) if own.covers(*subnet) => position,
-            (Pattern::Ipv4(subnet), _) => *self.ipv4.get(&subnet.mask())?.get(&subnet.first())?,
+            (Pattern::Ipv4(subnet), _) => {
+                *self.ipv4.get(&subnet.mask())?.get(&subnet.first().into())?
+            }
         };
         Some(&self.entries[position]).filter(|winner| *winner != entry)
     }
@@ -140,7 +139,7 @@ impl Table {
             return Some(position);
         }
         let found = self.ipv4.iter().filter_map(|(&mask, targets)| {
-            Some((mask.count_zeros(), *targets.get(&(address & Ipv4Addr::from(mask)))?))
+            Some((mask.count_zeros(), *targets.get(&(u32::from(address) & mask))?))
         });
         found.min().map(|(_, position)| position)
     }
