@@ -41,6 +41,7 @@ pub(super) struct Replay {
 
 impl Replay {
     pub(super) fn run(self) -> Result<(), Failure> {
+        self.spare_inputs()?;
         let expected = self
             .expect
             .as_deref()
@@ -82,6 +83,23 @@ impl Replay {
                 matches!(c, '\n' | '\t') || !is_control(c)
             })),
             None => output::result(transcript),
+        }
+    }
+
+    fn spare_inputs(&self) -> Result<(), Failure> {
+        let Some(output) = self.diagram.as_ref().and_then(|path| path.canonicalize().ok()) else {
+            return Ok(());
+        };
+        match self
+            .file
+            .iter()
+            .chain(&self.expect)
+            .find(|input| input.canonicalize().is_ok_and(|input| input == output))
+        {
+            Some(input) => {
+                Err(Failure::BadInput(format!("--diagram would overwrite {}", input.display())))
+            }
+            None => Ok(()),
         }
     }
 }

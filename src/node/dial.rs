@@ -63,12 +63,27 @@ async fn connect(node: &Node, plan: &Plan, port: Port, peer: &Peer) -> io::Resul
     within(plan.limits.connect_timeout, "no connection", dialling).await
 }
 
-/// Connects to the neighbour on `port` and says nothing, so that the map can show an idle link down.
+/// Asks the neighbour on `port` for a sign of life, so that the map can show an idle link down.
 pub(super) async fn probe(node: Arc<Node>, plan: Arc<Plan>, port: Port) {
-    if let (Some(peer), Some(meters)) = (plan.spec.peer(port), node.meters(port)) {
-        meters.note_probe(
-            connect(&node, &plan, port, peer).await.err().map(|error| describe_failure(&error)),
-        );
+    let (Some(peer), Some(meters)) = (plan.spec.peer(port), node.meters(port)) else { return };
+    let greeting = async {
+        let mut wire = Wire::new(connect(&node, &plan, port, peer).await?);
+        if peer.dialect == Dialect::WithVia {
+            wire.queue().extend_from_slice(b"VIA:\n");
+            greet(&mut wire, &plan, plan.limits.connect_timeout).await?;
+        }
+        Ok(())
+    };
+    meters.note_use(greeting.await.err().map(|error| describe_failure(&error)).as_deref());
+}
+
+/// Sends what is queued, which starts with `VIA`, and reads the answer to that line.
+async fn greet(wire: &mut Wire, plan: &Plan, wait: Duration) -> io::Result<()> {
+    wire.flush().await?;
+    match within(wait, "no answer", wire.reply(plan.limits.reply_line())).await?.code {
+        Code::Forwarded | Code::UnknownCommand => Ok(()),
+        Code::OverLimit => Err(io::Error::other("the peer is over a limit")),
+        code => Err(out_of_place(code, "VIA")),
     }
 }
 
@@ -106,15 +121,8 @@ impl Offer<'_> {
         let via = via.through(&self.node.name);
         wire.queue()
             .extend_from_slice(format!("VIA:{}\nTO:{destination}\n", via.as_str()).as_bytes());
-        wire.flush().await?;
-
-        let limit = self.plan.limits.reply_line();
-        match within(sign_of_life, "no answer", wire.reply(limit)).await?.code {
-            Code::Forwarded | Code::UnknownCommand => {}
-            Code::OverLimit => return Err(io::Error::other("the peer is over a limit")),
-            code => return Err(out_of_place(code, "VIA")),
-        }
-        let answer = wire.reply(limit).await?;
+        greet(wire, self.plan, sign_of_life).await?;
+        let answer = wire.reply(self.plan.limits.reply_line()).await?;
         match answer.code {
             Code::SessionEnded => Err(out_of_place(answer.code, "TO")),
             _ => Ok(answer),

@@ -16,10 +16,14 @@ pub(crate) enum Format {
 }
 
 impl Format {
+    pub(super) fn has_headers(source: &Source) -> bool {
+        memmem::find(source.bytes(), b"\n#").is_some()
+    }
+
     pub(super) fn of(source: &Source) -> Self {
         const SAMPLE: usize = 64;
         let text = source.bytes();
-        if memmem::find(text, b"\n#").is_some() {
+        if Self::has_headers(source) {
             return Self::Outernet;
         }
         let is_number = |word: &[u8]| word.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));

@@ -116,12 +116,16 @@ impl Batch {
         Self::new(Source::read("batch", bytes, Self::LARGEST_FILE)?, None)
     }
 
-    pub(crate) fn new(source: Source, format: Option<Format>) -> Result<Self, FileError> {
+    pub(crate) fn new(mut source: Source, format: Option<Format>) -> Result<Self, FileError> {
         if source.bytes().trim_ascii().is_empty() {
             return Err(FileError::whole_file(
                 source.name(),
                 "is empty, so there is nothing to replay",
             ));
+        }
+        // In an outernet case, every byte is the protocol's.
+        if format != Some(Format::Outernet) && !Format::has_headers(&source) {
+            source.unbreak_spaces();
         }
         Ok(Self { format: format.unwrap_or_else(|| Format::of(&source)), source })
     }

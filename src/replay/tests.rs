@@ -37,7 +37,7 @@ fn transcripts_are_exact_in_both_modes() {
             "Scenario # 1\n1 -- circular routing detected by A\n\n",
         ),
         (
-            "1\nA 1\nA a;b/c = * *\n2\nA a;b/c = é z\nA a%3Bb/c = y z\n",
+            "1\nA\u{a0}1\nA\u{a0}\u{a0}a;b/c = * *\n2\nA a;b/c = é z\nA a%3Bb/c = y z\n",
             "Scenario # 1\n1 -- delivered to A\n2 -- unable to route at A\n\n",
         ),
         (

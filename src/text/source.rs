@@ -83,6 +83,15 @@ impl Source {
         if whole { Ok(source) } else { Err(source.error_at_end("this is not valid UTF-16")) }
     }
 
+    /// Turns no-break spaces, which text copied from a web page has, into plain ones.
+    pub(crate) fn unbreak_spaces(&mut self) {
+        let (space, mut rest) = (memmem::Finder::new("\u{a0}"), &mut self.bytes[..]);
+        while let Some(at) = space.find(rest) {
+            rest = &mut rest[at..];
+            rest[..2].fill(b' ');
+        }
+    }
+
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

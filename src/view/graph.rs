@@ -155,10 +155,9 @@ impl Graph {
     }
 
     fn boxes(&self) -> Vec<Frame> {
-        let cells = layout::cells(
-            self.vertices.len(),
-            &self.edges.iter().map(|edge| edge.ends).collect::<Vec<_>>(),
-        );
+        let (ends, spread): (Vec<_>, _) =
+            (self.edges.iter().map(|edge| edge.ends).collect(), self.spread());
+        let cells = layout::cells(self.vertices.len(), &ends, spread);
         let widest = self.vertices.iter().map(Vertex::width).fold(0.0, f64::max);
         let longest_port = self
             .edges
@@ -166,8 +165,8 @@ impl Graph {
             .flat_map(|edge| edge.ports)
             .map(|port| width_of(&port_label(port)))
             .fold(0.0, f64::max);
-        let column = self.spread() * (widest / 0.64).max(widest + 2.0 * longest_port + 50.0);
-        let row = self.spread() * 96.0;
+        let column = spread * (widest / 0.64).max(widest + 2.0 * longest_port + 50.0);
+        let row = spread * 96.0;
         let centre = |(x, y): layout::Cell| Point {
             x: MARGIN + widest / 2.0 + column * f64::from(x),
             y: MARGIN + BOX_HEIGHT / 2.0 + row * f64::from(y),

@@ -12,7 +12,7 @@ use hyper::{
     server::conn::http1,
     service::service_fn,
 };
-use hyper_util::rt::TokioIo;
+use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
     net::{TcpListener, TcpStream},
     sync::Semaphore,
@@ -20,7 +20,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::pages::{Page, Pages, TEXT};
+use super::pages::{DRAWING, Page, Pages, TEXT};
 use crate::{
     network::{Endpoint, Host},
     node::Observatory,
@@ -34,6 +34,9 @@ const LONGEST_REQUEST: usize = 32 * 1024;
 
 /// For a whole connection, which carries one request.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+/// Less than a health check waits, so that idle connections cannot keep it out.
+const SILENCE: Duration = Duration::from_secs(2);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
 
 /// The page loads nothing from elsewhere, and runs no script but its own files.
@@ -50,8 +53,10 @@ struct Server {
     pages: Pages,
     is_on_loopback: bool,
     seats: Arc<Semaphore>,
-    /// One page is rendered at a time, so that readers take at most one thread from routing.
+    /// One page is rendered at a time, so that readers cannot take every thread from routing.
     desk: Arc<Semaphore>,
+    /// The same for the drawing, which can take seconds and must not hold up the metrics.
+    easel: Arc<Semaphore>,
 }
 
 impl Admin {
@@ -79,6 +84,7 @@ impl Admin {
             is_on_loopback: self.address.host.is_loopback(),
             seats: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
             desk: Arc::new(Semaphore::new(1)),
+            easel: Arc::new(Semaphore::new(1)),
         });
         self.listeners.into_iter().map(|listener| server.clone().accept(listener)).collect()
     }
@@ -104,6 +110,7 @@ impl Server {
         });
         let mut server = http1::Builder::new();
         server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
+        server.timer(TokioTimer::new()).header_read_timeout(SILENCE);
         if let Ok(Err(error)) =
             timeout(PATIENCE, server.serve_connection(TokioIo::new(stream), service)).await
         {
@@ -125,7 +132,8 @@ impl Server {
                 "ask for this page by IP address, or as localhost".into(),
             ));
         }
-        let (turn, uri) = (self.desk.clone().acquire_owned().await, request.uri().clone());
+        let place = if request.uri().path() == DRAWING { &self.easel } else { &self.desk };
+        let (turn, uri) = (place.clone().acquire_owned().await, request.uri().clone());
         let rendered = spawn_blocking(move || (self.pages.render(&uri), turn).0).await;
         rendered.unwrap_or_else(|error| Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))
     }

@@ -21,8 +21,8 @@ const MOST_WORK: usize = 60_000_000;
 /// Column and row.
 pub(super) type Cell = (i32, i32);
 
-/// The cells start at column 0 and row 0.
-pub(super) fn cells(vertices: usize, edges: &[[usize; 2]]) -> Vec<Cell> {
+/// The cells start at column 0 and row 0. They will be drawn `spread` times their least size.
+pub(super) fn cells(vertices: usize, edges: &[[usize; 2]], spread: f64) -> Vec<Cell> {
     let mut neighbours = vec![Vec::new(); vertices];
     for &[a, b] in edges {
         if !neighbours[a].contains(&b) {
@@ -33,7 +33,7 @@ pub(super) fn cells(vertices: usize, edges: &[[usize; 2]]) -> Vec<Cell> {
     let mut random = Rng::with_seed(1);
     let mut cells = match vertices {
         ..=MOST_SHAPED => {
-            Search::new(&neighbours, &shape(&neighbours, &mut random)).improved(&mut random)
+            Search::new(&neighbours, &shape(&neighbours, &mut random), spread).improved(&mut random)
         }
         _ => in_rows(&neighbours),
     };
@@ -101,11 +101,12 @@ struct Search<'a> {
     edges: Vec<[usize; 2]>,
     cells: Vec<Cell>,
     taken: HashMap<Cell, usize>,
+    spread: f64,
 }
 
 impl<'a> Search<'a> {
     /// Gives each point the nearest free cell.
-    fn new(neighbours: &'a [Vec<usize>], points: &[Point]) -> Self {
+    fn new(neighbours: &'a [Vec<usize>], points: &[Point], spread: f64) -> Self {
         let ends = |a: usize| neighbours[a].iter().filter(move |&&b| a < b).map(move |&b| [a, b]);
         let edges = (0..neighbours.len()).flat_map(ends).collect();
         let (mut cells, mut taken) = (Vec::new(), HashMap::new());
@@ -122,7 +123,7 @@ impl<'a> Search<'a> {
             taken.insert(cell, vertex);
             cells.push(cell);
         }
-        Self { neighbours, edges, cells, taken }
+        Self { neighbours, edges, cells, taken, spread }
     }
 
     fn improved(mut self, random: &mut Rng) -> Vec<Cell> {
@@ -137,7 +138,8 @@ impl<'a> Search<'a> {
                 .filter(|_| random.bool())
                 .unwrap_or(&vertex);
             let (from, (x, y)) = (self.cells[vertex], self.cells[*near]);
-            let to = (x + random.i32(-2..=2), y + random.i32(-2..=2));
+            let reach = if random.u8(..4) == 0 { 4 } else { 2 };
+            let to = (x + random.i32(-reach..=reach), y + random.i32(-reach..=reach));
             let moved = || iter::once(vertex).chain(self.taken.get(&to).copied());
             let (moved, before) = (moved(), moved().map(|vertex| self.cost(vertex)).sum::<f64>());
             self.swap(from, to);
@@ -168,12 +170,12 @@ impl<'a> Search<'a> {
         // A slight pull to the middle keeps the drawing small, and wider than it is tall.
         let mut cost = 0.03 * f64::from(here.0.pow(2)) + 0.05 * f64::from(here.1.pow(2));
         cost += THROUGH_A_BOX
-            * self.edges.iter().filter(|edge| grazes(line(edge), here)).count() as f64;
+            * self.edges.iter().filter(|edge| grazes(line(edge), here, self.spread)).count() as f64;
         for &neighbour in &self.neighbours[vertex] {
             let own @ [_, there] = [here, self.cells[neighbour]];
             cost += f64::from((here.0 - there.0).pow(2) + (here.1 - there.1).pow(2)).powf(0.75);
-            cost +=
-                THROUGH_A_BOX * self.cells.iter().filter(|&&cell| grazes(own, cell)).count() as f64;
+            cost += THROUGH_A_BOX
+                * self.cells.iter().filter(|&&cell| grazes(own, cell, self.spread)).count() as f64;
             cost +=
                 CROSSING * self.edges.iter().filter(|edge| cross(own, line(edge))).count() as f64;
         }
@@ -191,12 +193,14 @@ fn cross(one: [Cell; 2], other: [Cell; 2]) -> bool {
     parts(one, other) && parts(other, one)
 }
 
-/// Whether `line` touches the box in `cell`, which takes up to 0.66 of its width and 0.44 of its height.
-fn grazes(line @ [a, b]: [Cell; 2], cell: Cell) -> bool {
+/// Whether `line` touches the box in `cell`, which is at most 0.66 of the least cell
+/// wide and 0.44 high.
+fn grazes(line @ [a, b]: [Cell; 2], cell: Cell, spread: f64) -> bool {
     let between = (a.0.min(b.0)..=a.0.max(b.0)).contains(&cell.0)
         && (a.1.min(b.1)..=a.1.max(b.1)).contains(&cell.1);
     between
         && cell != a
         && cell != b
-        && 100 * side(line, cell).abs() <= 22 * (b.0 - a.0).abs() + 33 * (b.1 - a.1).abs()
+        && spread * f64::from(100 * side(line, cell).abs())
+            <= f64::from(22 * (b.0 - a.0).abs() + 33 * (b.1 - a.1).abs())
 }

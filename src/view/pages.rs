@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::{Graph, data};
 use crate::node::{Observatory, Scene};
 
+pub(super) const DRAWING: &str = "/map.svg";
 pub(super) const TEXT: &str = "text/plain; charset=utf-8";
 
 /// A content type and a body, or a refusal.
@@ -59,7 +60,7 @@ impl Pages {
             "/metrics" => {
                 Ok(("text/plain; version=0.0.4; charset=utf-8", self.observatory.metrics().into()))
             }
-            "/map.svg" => Ok(("image/svg+xml", self.drawing(&scene))),
+            DRAWING => Ok(("image/svg+xml", self.drawing(&scene))),
             "/api/state" => {
                 self.observatory.note_visit();
                 json(data::state(&self.observatory, &scene))

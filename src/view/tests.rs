@@ -9,6 +9,10 @@ use crate::Network;
 fn random_network(nodes: usize, random: &mut Rng) -> Network {
     let mut pairs: Vec<_> = (1..nodes).map(|far| (random.usize(..far), far)).collect();
     pairs.extend((1..nodes / 5).map(|_| random.usize(3..nodes)).map(|far| (far - 3, far)));
+    network(nodes, pairs)
+}
+
+fn network(nodes: usize, pairs: Vec<(usize, usize)>) -> Network {
     let (mut file, mut used) = (String::from("links = ["), vec![0; nodes]);
     for (near, far) in pairs {
         (used[near], used[far]) = (used[near] + 1, used[far] + 1);
@@ -33,14 +37,33 @@ fn number(element: &str, attribute: &str) -> f64 {
 
 #[test]
 fn no_box_or_port_number_overlaps_another_or_leaves_the_drawing() {
-    for (nodes, seed) in [(1, 0), (5, 1), (12, 2), (50, 3)] {
-        let svg = Graph::of(&random_network(nodes, &mut Rng::with_seed(seed))).svg();
+    let random = [(1, 0), (5, 1), (12, 2), (50, 3)]
+        .map(|(nodes, seed)| random_network(nodes, &mut Rng::with_seed(seed)));
+    for network in random.into_iter().chain([network(41, (1..41).map(|leaf| (0, leaf)).collect())])
+    {
+        let (nodes, svg) = (network.nodes.len(), Graph::of(&network).svg());
         let (width, height) = (number(&svg, "width"), number(&svg, "height"));
         let frames = svg.lines().filter(|element| element.starts_with("<rect x="));
         let frames: Vec<_> = frames
             .map(|frame| ["x", "y", "width", "height"].map(|part| number(frame, part)))
             .collect();
         assert_eq!(frames.len(), nodes + 2 * svg.matches("<line").count());
+        for line in svg.lines().filter(|element| element.starts_with("<line")) {
+            let [x1, y1, x2, y2] = ["x1", "y1", "x2", "y2"].map(|part| number(line, part));
+            let points = || {
+                (0..=200)
+                    .map(|step| f64::from(step) / 200.0)
+                    .map(|share| (x1 + (x2 - x1) * share, y1 + (y2 - y1) * share))
+            };
+            let touched = |[x, y, w, h]: &&[f64; 4]| {
+                points().any(|(px, py)| (*x..x + w).contains(&px) && (*y..y + h).contains(&py))
+            };
+            assert_eq!(
+                frames.iter().rev().take(nodes).filter(touched).count(),
+                2,
+                "{line} passes behind a node"
+            );
+        }
         for (index, [x, y, w, h]) in frames.iter().enumerate() {
             assert!(*x >= 0.0 && *y >= 0.0 && x + w <= width && y + h <= height);
             let overlaps = |[x2, y2, w2, h2]: &[f64; 4]| {

@@ -80,8 +80,11 @@ fn an_idle_link_is_seen_to_fail_and_to_recover() {
     let (lab, _nodes) = observed("");
     let failure = || get_json(&lab, "/api/state")["nodes"][1]["ports"][2]["failure"].clone();
     eventually("the link is down", || failure() == "connection refused");
-    let _far = lab.up_node("C");
+    let far = lab.up_node("C");
     eventually("the link is up", || failure().is_null());
+    lab.set_network(&(lab.read("net.toml") + "nodes.C.allow = []"));
+    far.reload(1);
+    eventually("a peer that only accepts counts as down", || failure().is_string());
 }
 
 #[test]
@@ -99,15 +102,16 @@ fn a_diagram_is_the_same_over_sockets_and_offline_and_explains_replies() {
         ),
         ("portal", [">port 2<", ">TO:156.0.0.83<", ">101 delivered here<"]),
     ] {
-        let replay = format!(
-            "outernet replay '{}'",
-            in_repository(&format!("config/samples/{format}.in")).display()
-        );
+        let sample = in_repository(&format!("config/samples/{format}.in"));
+        let replay = format!("outernet replay '{}'", sample.display());
         lab.run(&format!(
             "{replay} --diagram a.svg && {replay} --offline --diagram b.svg && cmp a.svg b.svg"
         ))
         .exits(0);
         assert!(words.iter().all(|word| lab.read("a.svg").contains(word)), "{format}");
+        let onto_input =
+            format!("cp '{0}' in; outernet replay in --diagram ./in", sample.display());
+        lab.run(&onto_input).fails(2, &["would overwrite"]);
         lab.run(&format!("{replay} --diagram absent/a.svg"))
             .fails(2, &["absent/a.svg: cannot be written"]);
     }

@@ -55,7 +55,7 @@ fn follow(page: &str) -> (usize, String) {
                 (Some(arguments), _) => {
                     jobs.push(lab.start(&format!("exec outernet up{arguments}")))
                 }
-                (_, "kill %%") => printed += &jobs.pop().unwrap().stop().exits(0),
+                (_, "kill %%; wait %%") => printed += &jobs.pop().unwrap().stop().exits(0),
                 _ => {
                     let ran = lab.run(&format!("exec 2>&1; {}", relocated(&command)));
                     match output {

@@ -1,7 +1,5 @@
 //! The metrics. Their labels come from the network file and from fixed lists, never from the wire.
 
-use std::time::{Duration, Instant};
-
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
@@ -16,9 +14,6 @@ use crate::{
 
 const COMMANDS: [&str; 5] = ["DATA", "TO", "QUIT", "VIA", "other"];
 const SECONDS: [f64; 10] = [0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
-
-/// A peer can take connections and still fail sessions, so a good probe clears no newer failure.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(10);
 
 pub(super) struct Families {
     registry: Registry,
@@ -136,13 +131,7 @@ pub(crate) struct PortMeters {
     pub(in crate::node) dial_failures: IntCounter,
     pub(crate) sessions: IntGauge,
     pub(super) latency: Histogram,
-    failure: Mutex<Option<Failure>>,
-}
-
-struct Failure {
-    reason: String,
-    /// `None` if a probe found it.
-    hit_a_session: Option<Instant>,
+    failure: Mutex<Option<String>>,
 }
 
 impl PortMeters {
@@ -174,23 +163,12 @@ impl PortMeters {
 
     /// Why the link is thought to be down.
     pub(crate) fn failure(&self) -> Option<String> {
-        self.failure.lock().as_ref().map(|failure| failure.reason.clone())
+        self.failure.lock().clone()
     }
 
-    /// Notes how a session fared on the link.
+    /// Notes how the latest session or probe fared on the link.
     pub(in crate::node) fn note_use(&self, failure: Option<&str>) {
-        *self.failure.lock() = failure
-            .map(|reason| Failure { reason: reason.into(), hit_a_session: Some(Instant::now()) });
-    }
-
-    pub(in crate::node) fn note_probe(&self, failure: Option<String>) {
-        let is_fresh = |known: &Failure| {
-            known.hit_a_session.is_some_and(|time| time.elapsed() < BENEFIT_OF_DOUBT)
-        };
-        let mut known = self.failure.lock();
-        *known = failure
-            .map(|reason| Failure { reason, hit_a_session: None })
-            .or(known.take().filter(is_fresh));
+        *self.failure.lock() = failure.map(Into::into);
     }
 }
 
