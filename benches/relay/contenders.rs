@@ -5,8 +5,6 @@ use std::{
     process::Command,
 };
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-
 use crate::{
     client::{Halves, connect},
     sink,
@@ -120,9 +118,4 @@ fn peer(lab: &Lab, program: &str, arguments: &str, port: u16) -> Option<Process>
     let process = Process::spawn(lab.shell(&format!("exec {path} {arguments}")));
     eventually("it listens", || TcpStream::connect(lab.address(port)).is_ok());
     Some(process)
-}
-
-pub(crate) fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
 }

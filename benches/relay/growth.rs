@@ -129,10 +129,12 @@ fn trip_over(hops: usize) -> Cost {
     ]
 }
 
+/// The node's own CPU time, because the sink is the slower of the two on odd bodies.
 fn body_of(piece: &[u8], size: usize) -> Cost {
     let relay = Relay::start(Kind::Outernet, 1).unwrap();
     let load = confirmed(piece.repeat(size / piece.len()), 1, 1);
-    [1.0 / rate(&relay, &load, 1, size).value, relay.memory_mib("VmHWM")]
+    let gib = size as f64 / (1024 * MIB) as f64;
+    [rate(&relay, &load, 1, size).cpu_per_gib.unwrap() * gib, relay.memory_mib("VmHWM")]
 }
 
 pub(crate) fn tenfold() {

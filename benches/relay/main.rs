@@ -37,7 +37,6 @@ fn main() {
     ];
     let names = parts.map(|(name, _)| name);
     assert!(chosen.iter().all(|name| names.contains(&name.as_str())), "the parts are {names:?}");
-    contenders::raise_descriptor_limit();
     println!("| Work | Through | Median | Range | Ratio | CPU s/GiB |\n|---|---|--:|--:|--:|--:|");
     for (name, run) in parts {
         if chosen.is_empty() || chosen.iter().any(|chosen| *chosen == name) {

@@ -135,12 +135,13 @@ impl Graph {
         }
         svg.add(r#"<g class="traffic"/>"#);
         let mut taken = boxes.clone();
-        for (Edge { ports, .. }, &[from, to]) in self.edges.iter().zip(&lines) {
+        for (Edge { ports, .. }, own @ &[from, to]) in self.edges.iter().zip(&lines) {
+            let others = || lines.iter().filter(|line| *line != own);
             for (port, line) in
                 ports.iter().zip([[from, to], [to, from]]).filter(|(port, _)| port.is_some())
             {
                 let label = port_label(*port);
-                let place = clear_place(line, 8.0 + width_of(&label) * SMALL, &taken);
+                let place = clear_place(line, 8.0 + width_of(&label) * SMALL, &taken, others());
                 taken.push(place);
                 svg.add(r#"<g class="port">"#);
                 svg.frame(place, PAPER, "");
@@ -240,8 +241,14 @@ fn port_label(port: Option<Port>) -> String {
     port.map(|port| port.to_string()).unwrap_or_default()
 }
 
-/// The first place along the near half of `line` where a label covers nothing that is `taken`.
-fn clear_place([from, to]: [Point; 2], width: f64, taken: &[Frame]) -> Frame {
+/// The first place along the near half of a line where a label covers nothing that is `taken`, and
+/// if it can be, sits on none of the `others`.
+fn clear_place<'a>(
+    [from, to]: [Point; 2],
+    width: f64,
+    taken: &[Frame],
+    others: impl Iterator<Item = &'a [Point; 2]> + Clone,
+) -> Frame {
     const STEP: f64 = 3.0;
     let length = from.distance(to);
     let near: Vec<_> = taken.iter().filter(|other| other.centre.distance(from) < 500.0).collect();
@@ -251,8 +258,8 @@ fn clear_place([from, to]: [Point; 2], width: f64, taken: &[Frame]) -> Frame {
         height: 15.0,
     };
     let steps = ((length / 2.0).min(300.0) / STEP) as u32;
-    (0..steps)
-        .map(at)
-        .find(|place| !near.iter().any(|other| other.overlaps(place)))
-        .unwrap_or(at(steps))
+    let mut free =
+        (0..steps).map(at).filter(|place| !near.iter().any(|other| other.overlaps(place)));
+    let is_alone = |place: &Frame| others.clone().all(|line| place.centre.distance_to(*line) > 7.0);
+    free.clone().find(is_alone).or_else(|| free.next()).unwrap_or(at(steps))
 }

@@ -40,6 +40,11 @@ impl Point {
         Self { x: self.x + (other.x - self.x) * share, y: self.y + (other.y - self.y) * share }
     }
 
+    pub(super) fn distance_to(self, [from, to]: [Self; 2]) -> f64 {
+        let along = (self.x - from.x) * (to.x - from.x) + (self.y - from.y) * (to.y - from.y);
+        self.distance(from.towards(to, (along / from.distance(to).powi(2)).clamp(0.0, 1.0)))
+    }
+
     pub(super) fn distance(self, other: Self) -> f64 {
         ((self.x - other.x).powi(2) + (self.y - other.y).powi(2)).sqrt()
     }

@@ -16,6 +16,7 @@ use std::{
 pub(crate) use http::request;
 pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
 use tempfile::TempDir;
 
@@ -50,6 +51,10 @@ pub(crate) struct Lab {
 
 impl Lab {
     pub(crate) fn new() -> Self {
+        // Some tests hold more sockets than the usual soft limit allows.
+        let maximum = getrlimit(Resource::Nofile).maximum;
+        setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).unwrap();
+
         let is_free = |port| {
             let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
             socket.set_reuse_address(true).unwrap();
