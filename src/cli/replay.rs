@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Batch, ReplayError,
     replay::{Comparison, Format, Mode, Playback, compare},
-    text::{Source, describe, is_control, spell_out},
+    text::{Source, describe, for_terminal},
     view::Sequence,
 };
 
@@ -79,9 +79,7 @@ impl Replay {
             Some(expected) => {
                 report(compare(batch.format(), &expected, &transcript), expected.name())
             }
-            None if io::stdout().is_terminal() => output::result(spell_out(&transcript, |c| {
-                matches!(c, '\n' | '\t') || !is_control(c)
-            })),
+            None if io::stdout().is_terminal() => output::result(for_terminal(&transcript)),
             None => output::result(transcript),
         }
     }

@@ -124,18 +124,24 @@ impl Link {
     #[inline]
     pub(super) fn note_end(&mut self, offset: usize) {
         if self.is_open() {
-            self.ends.push_back(self.wire.written() + (self.wire.unsent() + offset) as u64);
+            self.ends.push_back(self.position(offset));
         }
     }
 
     /// For an open link: counts whole `DATA` commands by where they end, from `offset` in the run.
     #[inline]
     pub(super) fn note_whole_bodies(&mut self, offset: usize) -> impl FnMut(usize) {
-        let start = self.wire.written() + (self.wire.unsent() + offset) as u64;
+        let start = self.position(offset);
         move |end| {
             self.begun += 1;
             self.ends.push_back(start + end as u64);
         }
+    }
+
+    /// Where in the stream the byte at `offset` of the next run will be.
+    #[inline]
+    fn position(&self, offset: usize) -> u64 {
+        self.wire.written() + (self.wire.unsent() + offset) as u64
     }
 
     /// Sends on a stretch of the client's input as it stands.

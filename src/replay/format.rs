@@ -20,12 +20,10 @@ impl Format {
         memmem::find(source.bytes(), b"\n#").is_some()
     }
 
-    pub(super) fn of(source: &Source) -> Self {
+    pub(super) fn without_headers(source: &Source) -> Self {
         const SAMPLE: usize = 64;
         let text = source.bytes();
-        if Self::has_headers(source) {
-            return Self::Outernet;
-        }
+
         let is_number = |word: &[u8]| word.iter().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
         let numbers = words(text).take(SAMPLE).filter(|word| is_number(word)).count();
         if numbers * 4 > words(text).take(SAMPLE).count() * 3 {

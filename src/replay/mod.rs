@@ -123,11 +123,12 @@ impl Batch {
                 "is empty, so there is nothing to replay",
             ));
         }
+        let format = format.or_else(|| Format::has_headers(&source).then_some(Format::Outernet));
         // In an outernet case, every byte is the protocol's.
-        if format != Some(Format::Outernet) && !Format::has_headers(&source) {
+        if format != Some(Format::Outernet) {
             source.unbreak_spaces();
         }
-        Ok(Self { format: format.unwrap_or_else(|| Format::of(&source)), source })
+        Ok(Self { format: format.unwrap_or_else(|| Format::without_headers(&source)), source })
     }
 
     /// Plays the file through real nodes on loopback sockets, and gives the transcript.

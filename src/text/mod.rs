@@ -26,6 +26,11 @@ pub(crate) fn spell_out(bytes: &[u8], keep: impl Fn(char) -> bool) -> String {
     shown
 }
 
+/// `bytes` with their lines and tabs, and with nothing else that a terminal would obey.
+pub(crate) fn for_terminal(bytes: &[u8]) -> String {
+    spell_out(bytes, |c| matches!(c, '\n' | '\t') || !is_control(c))
+}
+
 /// `bytes` as one harmless line of at most `longest` characters.
 pub(crate) fn printable(bytes: &[u8], longest: usize) -> String {
     let start = &bytes[..bytes.len().min(longest.saturating_add(1).saturating_mul(4))];
@@ -58,6 +63,11 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_terminal_is_shown_control_bytes() {
+        assert_eq!(for_terminal(b"a\tb\x1b[2J\r\x9b\n"), "a\tb\\u{1b}[2J\\r\\x9b\n");
+    }
 
     #[test]
     fn printable_spells_out_controls_and_cuts_long_text() {

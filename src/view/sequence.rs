@@ -32,8 +32,12 @@ enum Row {
 }
 
 impl Sequence {
+    fn has_room(&self) -> bool {
+        self.arrows_left_out == 0 && self.rows.len() < MOST_ROWS
+    }
+
     pub(crate) fn heading(&mut self, text: String) {
-        if self.arrows_left_out == 0 && self.rows.len() < MOST_ROWS {
+        if self.has_room() {
             self.rows.push(Row::Heading(text));
         }
     }
@@ -50,8 +54,7 @@ impl Sequence {
     }
 
     pub(crate) fn arrow(&mut self, from: &str, to: &str, label: &[u8], reply: Option<Code>) {
-        let has_room = self.arrows_left_out == 0 && self.rows.len() < MOST_ROWS;
-        match has_room.then(|| self.lifeline(from).zip(self.lifeline(to))).flatten() {
+        match self.has_room().then(|| self.lifeline(from).zip(self.lifeline(to))).flatten() {
             Some(ends) => self.rows.push(Row::Arrow {
                 ends: ends.into(),
                 label: printable(label, LONGEST_LABEL),

@@ -13,7 +13,7 @@ use super::{Envelope, failed, unconfirmed};
 use crate::{
     node::budget::Share,
     protocol::Reply,
-    text::{counted, describe, is_control, spell_out},
+    text::{counted, describe, for_terminal},
 };
 
 /// Keeps messages whole, and lets a blocked output take up only one thread.
@@ -65,16 +65,4 @@ async fn with_stdout(
     (written.unwrap_or_else(|error| Err(error.into()))).map_err(|error| {
         failed(format_args!("cannot write to standard output: {}", describe(&error)))
     })
-}
-
-fn for_terminal(body: &[u8]) -> String {
-    spell_out(body, |c| matches!(c, '\n' | '\t') || !is_control(c))
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_terminal_is_shown_control_bytes() {
-        assert_eq!(super::for_terminal(b"a\tb\x1b[2J\r\x9b\n"), "a\tb\\u{1b}[2J\\r\\x9b\n");
-    }
 }

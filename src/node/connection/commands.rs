@@ -135,10 +135,8 @@ impl Connection {
         if let Some(witness) = &mut self.witness {
             let code = if accepted { Session::confirmation(route.port) } else { answer.code };
             witness.routed(route.destination.as_bytes(), code);
-            match asker {
-                _ if accepted => witness.session_opened(&route),
-                Asker::To if answer.code.is_fault() => witness.session_closed(),
-                Asker::To | Asker::Data => {}
+            if accepted {
+                witness.session_opened(&route);
             }
         }
         match asker {
@@ -149,6 +147,8 @@ impl Connection {
                 }
                 if accepted {
                     (self.outlet, self.outdated) = (outlet, false);
+                } else if ended.is_some() {
+                    self.report(Witness::session_closed);
                 }
                 self.reply(reply);
             }
