@@ -52,7 +52,7 @@ impl Connection {
         match self.session.command(&self.plan.router(), command) {
             Action::Reply(reply) => {
                 if reply.code == Code::Loop {
-                    let event = format_args!("refused a session: {}", Verdict(&reply));
+                    let event = format!("refused a session: {}", Verdict(&reply));
                     self.node().journal.warn(Topic::Loop, self.port, event);
                 }
                 if let Command::To(destination) = command {

@@ -149,7 +149,7 @@ pub(super) fn terminal_failure(
 ) -> Reply {
     match plan.spec.ports.get(&port).filter(|_| why == Undelivered::NoReceiver) {
         Some(terminal) => {
-            let event = format_args!(
+            let event = format!(
                 "this terminal has no receiver; to be one, run: {}",
                 terminal.listen.netcat()
             );
