@@ -11,7 +11,7 @@ use std::{
 
 use fastrand::Rng;
 
-use crate::support::{Lab, PATIENCE, Peer, eventually};
+use crate::support::{Lab, Peer, TIMEOUT, eventually};
 
 const NODES: [&str; 4] = ["A", "B", "C", "D"];
 pub(crate) const INBOXES: &str = "nodes.C.app.inbox = \"C\"\nnodes.D.app.inbox = \"D\"";
@@ -84,7 +84,7 @@ pub(crate) fn survives_kills(lab: &Lab) {
         let senders = [1, 2, 3, 4].map(sender);
         let mut random = Rng::with_seed(0);
         for _ in 0..kills {
-            (0..random.u8(10..60)).for_each(|_| confirmations.recv_timeout(PATIENCE).unwrap());
+            (0..random.u8(10..60)).for_each(|_| confirmations.recv_timeout(TIMEOUT).unwrap());
             let victim = random.usize(..NODES.len());
             nodes[victim] = None;
             nodes[victim] = Some(lab.up_node(NODES[victim]));

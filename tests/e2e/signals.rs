@@ -98,7 +98,7 @@ fn a_bad_file_or_a_taken_port_keeps_the_old_network() {
         ("nodes.A.terminals = [4, 5]", "A port 5 cannot listen"),
     ]) {
         lab.set_network(&chain(2, more));
-        assert!(nodes.reload(nth).contains(why));
+        assert!(nodes.try_reload(nth).unwrap_err().contains(why));
         client.ask("DATA\nstill.\n", &["100"]);
         lab.session(0, "B");
     }

@@ -23,7 +23,7 @@ use tempfile::TempDir;
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_outernet");
 
 /// Bounds every wait. Only a failing test waits this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(120);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(120);
 
 const BLOCK: u16 = 100;
 
@@ -36,7 +36,7 @@ pub(crate) fn in_repository(path: &str) -> PathBuf {
 pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
-        assert!(start.elapsed() < PATIENCE, "it never came true that {what}");
+        assert!(start.elapsed() < TIMEOUT, "it never came true that {what}");
         thread::sleep(Duration::from_millis(5));
     }
 }

@@ -7,7 +7,7 @@ use std::{
 
 use socket2::SockRef;
 
-use super::PATIENCE;
+use super::TIMEOUT;
 
 pub(crate) struct Peer(pub(crate) BufReader<TcpStream>);
 
@@ -17,8 +17,8 @@ impl Peer {
     }
 
     pub(crate) fn new(stream: TcpStream) -> Self {
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
-        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
+        stream.set_write_timeout(Some(TIMEOUT)).unwrap();
         stream.set_nodelay(true).unwrap();
         Self(BufReader::new(stream))
     }
@@ -70,7 +70,7 @@ pub(crate) struct Mock(TcpListener);
 impl Mock {
     pub(super) fn listen(address: SocketAddr) -> Self {
         let listener = TcpListener::bind(address).unwrap();
-        SockRef::from(&listener).set_read_timeout(Some(PATIENCE)).unwrap();
+        SockRef::from(&listener).set_read_timeout(Some(TIMEOUT)).unwrap();
         Self(listener)
     }
 

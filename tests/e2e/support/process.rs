@@ -6,11 +6,12 @@ use std::{
     process::{Child, Command, Stdio},
     sync::{Arc, Condvar, Mutex},
     thread,
+    time::Duration,
 };
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{PATIENCE, eventually};
+use super::{TIMEOUT, eventually};
 
 /// What one stream has brought so far, and whether it has ended.
 #[derive(Clone, Default)]
@@ -34,9 +35,18 @@ impl Tap {
 
     /// The text, once it is `enough` or has ended.
     fn until(&self, enough: impl Fn(&str) -> bool) -> String {
+        self.within(TIMEOUT, enough)
+    }
+
+    /// All the text of a process that has ended. Its children may keep the stream open.
+    fn rest(&self) -> String {
+        self.within(Duration::from_secs(1), |_| false)
+    }
+
+    fn within(&self, wait: Duration, enough: impl Fn(&str) -> bool) -> String {
         let (state, changed) = &*self.0;
         let waiting = |(text, ended): &mut (String, bool)| !*ended && !enough(text);
-        changed.wait_timeout_while(state.lock().unwrap(), PATIENCE, waiting).unwrap().0.0.clone()
+        changed.wait_timeout_while(state.lock().unwrap(), wait, waiting).unwrap().0.0.clone()
     }
 
     #[track_caller]
@@ -53,7 +63,7 @@ impl Tap {
     }
 }
 
-/// Killed when dropped.
+/// Killed when dropped, which fails the test if it has logged a panic.
 pub(crate) struct Process {
     child: Child,
     pub(crate) out: Tap,
@@ -98,7 +108,6 @@ impl Process {
     pub(crate) fn wait(mut self) -> Finished {
         let [out, log] = [&self.out, &self.log].map(|tap| tap.until(|_| false));
         eventually("the process ends", || self.child.try_wait().unwrap().is_some());
-        assert!(!log.contains("panicked"), "{log}");
         Finished { status: self.child.wait().unwrap().code(), out, log }
     }
 
@@ -115,10 +124,19 @@ impl Process {
         fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
 
-    /// Sends SIGHUP for the `nth` time, and gives the log once the outcome is in it.
+    /// Sends SIGHUP for the `nth` time, and gives the log once the reload has succeeded.
+    #[track_caller]
     pub(crate) fn reload(&self, nth: usize) -> String {
+        self.try_reload(nth).unwrap_or_else(|log| panic!("the reload failed:\n{log}"))
+    }
+
+    /// Sends SIGHUP for the `nth` time. Either outcome has the log.
+    #[track_caller]
+    pub(crate) fn try_reload(&self, nth: usize) -> Result<String, String> {
         self.signal(Signal::HUP);
-        self.log.wait_for_nth(nth, "reloaded")
+        let log = self.log.wait_for_nth(nth, "reloaded");
+        let (outcome, _) = log.match_indices("reloaded").nth(nth - 1).unwrap();
+        if log[..outcome].ends_with("not ") { Err(log) } else { Ok(log) }
     }
 
     /// A figure from the kernel's status of the process, such as `VmHWM`, in MiB.
@@ -133,6 +151,10 @@ impl Drop for Process {
     fn drop(&mut self) {
         _ = self.child.kill();
         _ = self.child.wait();
+        if !thread::panicking() {
+            let log = self.log.rest();
+            assert!(!log.contains("panicked"), "{log}");
+        }
     }
 }
 
