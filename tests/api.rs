@@ -1,0 +1,110 @@
+//! The released Rust API. This stops compiling if an item, a signature or a trait is taken away.
+
+use std::{
+    error::Error,
+    fmt::{Debug, Display},
+    hash::Hash,
+    io,
+    panic::{RefUnwindSafe, UnwindSafe},
+    path::Path,
+    time::Duration,
+};
+
+use outernet::{
+    Batch, Client, ClientError, Code, Daemon, DaemonBuilder, Delivery, FileError, Hop, Mailbox,
+    Network, ReplayError, Reply, StartError,
+};
+
+fn gives<T>(_: impl Future<Output = T> + Send) {}
+fn gives_locally<T>(_: impl Future<Output = T>) {}
+fn shared<T: Debug + Send + Sync + Unpin + 'static>() {}
+fn value<T: Clone + Debug + Display + Eq + Send + Sync + UnwindSafe + RefUnwindSafe>() {}
+fn key<T: Copy + Hash>() {}
+fn error<T: Error + Send + Sync + 'static>() {}
+fn sendable<T: Debug + Send + Unpin + 'static>() {}
+
+#[expect(dead_code, reason = "compiling it is the check")]
+fn signatures(
+    (network, other): (Network, Network),
+    (mut builder, daemon): (DaemonBuilder, Daemon),
+    (mut client, batch): (Client, Batch),
+    (delivery, unwanted): (Delivery, Delivery),
+    (failure, start, replay): (ClientError, StartError, ReplayError),
+) {
+    _ = [shared::<Network>, shared::<Batch>, shared::<Mailbox>, shared::<Delivery>]
+        .map(|check| check());
+    _ = [shared::<Daemon>, shared::<DaemonBuilder>, sendable::<Client>].map(|check| check());
+    _ = [value::<Code>, value::<Hop>, value::<Reply>, key::<Code>].map(|check| check());
+    _ = [error::<ClientError>, error::<StartError>, error::<ReplayError>, error::<FileError>]
+        .map(|check| check());
+
+    let _: fn() -> std::process::ExitCode = outernet::run_command_line;
+    let _: [Result<Network, FileError>; 3] =
+        [Network::load("a"), Network::load(Path::new("a")), Network::parse("")];
+    let _: fn(&FileError) -> Option<usize> = FileError::line;
+
+    gives::<Result<Daemon, StartError>>(Daemon::start(network));
+    gives::<()>(daemon.shutdown());
+    let _: DaemonBuilder = Daemon::builder(other).node("A");
+    let mut mailbox: Mailbox = builder.mailbox("A");
+    gives::<Result<Daemon, StartError>>(builder.start());
+    gives::<Option<Delivery>>(mailbox.recv());
+    let _: (&[u8], &str, Vec<&str>) =
+        (delivery.body(), delivery.destination(), delivery.path().collect());
+    let _: (Vec<u8>, ()) = (delivery.accept(), unwanted.reject(1));
+
+    gives_locally::<Result<Client, ClientError>>(Client::connect("a:1"));
+    gives_locally::<Result<Reply, ClientError>>(client.trace("A"));
+    gives_locally::<Result<Reply, ClientError>>(client.send("A", &b""[..]));
+    let _: fn(&mut Client, Duration) = Client::set_timeout;
+    let _: fn(&ClientError) -> bool = ClientError::may_have_arrived;
+
+    let _: [Result<Batch, FileError>; 2] = [Batch::load("a"), Batch::from_bytes(b"")];
+    gives::<Result<Vec<u8>, ReplayError>>(batch.replay());
+    let _: Result<Vec<u8>, ReplayError> = batch.replay_offline();
+
+    let reply = Reply::from(Code::Forwarded);
+    let _: (Code, &[Hop], Option<&str>) = (reply.code(), reply.path(), reply.reason());
+    let _: (&str, Option<u16>) = (reply.path()[0].node(), reply.path()[0].port());
+
+    let _: [fn(io::Error) -> ClientError; 3] =
+        [ClientError::Connection, ClientError::Message, ClientError::NoReply];
+    let _: [ClientError; 3] =
+        [ClientError::Usage(String::new()), ClientError::Refused(reply), failure];
+    let _: [fn(FileError) -> StartError; 2] = [StartError::File, StartError::from];
+    let _: [fn(FileError) -> ReplayError; 2] = [ReplayError::File, ReplayError::from];
+    let _: [ReplayError; 2] = [ReplayError::Sockets(io::ErrorKind::Other.into()), replay];
+    match start {
+        StartError::Listen { node, port, address, cause, .. } => {
+            let _: (String, u16, String, io::Error) = (node, port, address, cause);
+        }
+        StartError::Application { node, cause, .. } => {
+            let _: (String, io::Error) = (node, cause);
+        }
+        _ => {}
+    }
+}
+
+#[test]
+fn the_codes_keep_their_numbers() {
+    use Code::*;
+    for (code, number) in [
+        (Forwarded, 100),
+        (Delivered, 101),
+        (SessionEnded, 200),
+        (UnknownCommand, 300),
+        (NoRoute, 301),
+        (NoSession, 302),
+        (SamePort, 303),
+        (Loop, 304),
+        (Unreachable, 400),
+        (Unconfirmed, 401),
+        (ApplicationFailed, 402),
+        (OverLimit, 403),
+    ] {
+        assert_eq!(
+            (code.number(), code as u16, code.is_accepted()),
+            (number, number, number < 200)
+        );
+    }
+}

@@ -1,0 +1,119 @@
+//! Today's build beside the released one, which `.ci/released` builds from git history.
+
+use std::{collections::BTreeSet, process::Command, sync::LazyLock};
+
+use crate::support::{Lab, Process, in_repository};
+
+/// The path of the released binary.
+pub(crate) static RELEASED: LazyLock<String> = LazyLock::new(|| {
+    let built = Command::new(in_repository(".ci/released")).output().unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    String::from_utf8(built.stdout).unwrap().trim().into()
+});
+
+pub(crate) fn up_released(lab: &Lab, arguments: &str) -> Process {
+    lab.start(&format!("exec {} up net.toml {arguments}", *RELEASED))
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn old_and_new_nodes_share_a_chain_and_old_certificates() {
+    for tls in ["", "tls.dir = 'certs'"] {
+        for [old, new] in [["A C", "B D"], ["B D", "A C"], ["C D", "A B"]] {
+            let lab = Lab::chain(4, &format!("nodes.D.app.inbox = 'in'\n{tls}"));
+            if !tls.is_empty() {
+                lab.run(&format!("{} certs net.toml", *RELEASED)).exits(0);
+            }
+            let flags = |names: &str| format!("--node {}", names.replace(' ', " --node "));
+            let _nodes = [
+                up_released(&lab, &flags(old)),
+                lab.start(&format!("exec outernet up net.toml {}", flags(new))),
+            ];
+            lab.connect(0).ask(
+                "VIA:\nTO:D\nDATA\none.\nDATA\ntwo.\nTO:Z\nTO:C\nQUIT\n",
+                &["100", "100 A:2 B:2 C:2 D:0", "100", "100", "301 A", "100 A:2 B:2 C:0", "200"],
+            );
+            assert_eq!(lab.inbox("in"), ["one", "two"]);
+            lab.run("head -c 3000000 /dev/urandom > big").exits(0);
+            for sender in ["outernet", &RELEASED] {
+                assert!(lab.run(&format!("{sender} send D big")).exits(0).contains("to D"));
+                lab.run("cmp big in/$(ls in | tail -1)").exits(0);
+            }
+            assert_eq!(lab.list("in").len(), 4);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn the_old_send_understands_a_new_nodes_refusals() {
+    let lab = Lab::chain(3, "nodes.B.app.exec = ['false']\nlimits.message = 100");
+    let _nodes = lab.start("exec outernet up net.toml --node A --node B");
+    for (rest, words) in [
+        ("Z < /dev/null", "(301)"),
+        ("C < /dev/null", "(400)"),
+        ("B < /dev/null", "(402)"),
+        ("B < /dev/zero", "(403)"),
+    ] {
+        lab.run(&format!("{} send {rest}", *RELEASED)).fails(1, &[words]);
+    }
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn an_old_inbox_is_kept_and_continued() {
+    let lab = Lab::chain(2, "nodes.B.app.inbox = 'in'");
+    let old = up_released(&lab, "");
+    lab.session(0, "B").ask("DATA\nold.\n", &["100"]);
+    let _unfinished = crate::signals::in_mid_body(&lab);
+    drop(old);
+    let _new = lab.up();
+    lab.session(0, "B").ask("DATA\nnew.\n", &["100"]);
+    assert_eq!(lab.inbox("in"), ["old", "new"]);
+    let shape = |name: &String| name.replace(|c: char| c.is_ascii_digit(), "0");
+    let shapes: Vec<_> = lab.list("in").iter().map(shape).collect();
+    assert_eq!(shapes, ["00000000T000000.000000Z-A-B"; 2]);
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn old_network_files_give_the_same_routes_and_exit_status() {
+    let (lab, old) = (Lab::new(), &*RELEASED);
+    let files = std::fs::read_dir(in_repository("target/released/tree/config")).unwrap();
+    let files: Vec<_> = (files.map(|entry| entry.unwrap().path()))
+        .filter(|path| path.extension().is_some_and(|extension| extension == "toml"))
+        .collect();
+    assert_eq!(files.len(), 7);
+    for file in files {
+        let run = |program: &str, command| lab.run(&format!("{program} {command} {file:?}"));
+        assert_eq!(run("outernet", "routes").exits(0), run(old, "routes").exits(0));
+        assert_eq!(run("outernet", "check").status, run(old, "check").status, "{file:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn every_released_metric_series_and_flag_is_still_there() {
+    let lab = Lab::chain(2, "");
+    let series = |program: &str| -> BTreeSet<String> {
+        let _nodes = lab.start(&format!("exec {program} up net.toml --admin @80"));
+        let name = |line: &str| match line.starts_with("# TYPE") {
+            true => Some(line.into()),
+            false => (!line.starts_with('#')).then(|| line.rsplit_once(' ').unwrap().0.into()),
+        };
+        lab.get("/metrics").lines().filter_map(name).collect()
+    };
+    let flags = |program: &str| -> BTreeSet<String> {
+        let script = lab.run(&format!("{program} completions fish")).exits(0);
+        let flag = |line: &str| {
+            let command = line.split("using_subcommand ").nth(1)?.split(['"', ';']).next()?;
+            Some(format!("{command} --{}", line.split(" -l ").nth(1)?.split(' ').next()?))
+        };
+        script.lines().filter_map(flag).collect()
+    };
+    for names in [&series as &dyn Fn(&str) -> _, &flags] {
+        let (old, new) = (names(&RELEASED), names("outernet"));
+        assert!(old.len() > 20, "{old:?}");
+        assert_eq!(old.difference(&new).collect::<Vec<_>>(), [&""; 0]);
+    }
+}
