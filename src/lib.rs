@@ -8,6 +8,7 @@
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
 
+mod app;
 mod cli;
 mod client;
 mod engine;
@@ -20,16 +21,18 @@ mod node;
 mod protocol;
 mod replay;
 mod routing;
+mod telemetry;
 #[cfg(test)]
 mod testing;
 mod text;
 mod transport;
 mod view;
 
+pub use app::{Delivery, Mailbox};
 pub use cli::run_command_line;
 pub use client::{Client, ClientError};
 pub use network::Network;
-pub use node::{Daemon, DaemonBuilder, Delivery, Mailbox, StartError};
+pub use node::{Daemon, DaemonBuilder, StartError};
 pub use protocol::{Code, Hop, Reply};
 pub use replay::{Batch, ReplayError};
 pub use text::FileError;

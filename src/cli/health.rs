@@ -12,7 +12,7 @@ use crate::{
     view::DEFAULT_ADMIN,
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub(super) struct Health {
@@ -24,7 +24,7 @@ pub(super) struct Health {
 impl Health {
     pub(super) async fn run(self) -> Result<(), Failure> {
         let address = self.admin.seen_locally();
-        match within(PATIENCE, "no answer", ask(&address)).await {
+        match within(TIMEOUT, "no answer", ask(&address)).await {
             Ok(()) => output::result("ok\n"),
             Err(error) => Err(Failure::negative(format_args!(
                 "{address} is not healthy: {}",

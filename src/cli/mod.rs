@@ -127,7 +127,7 @@ fn block_on<T>(
 
 /// The node that a command talks to.
 #[derive(Args)]
-struct Entrance {
+struct NodeOptions {
     /// Any port of a node
     #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA", default_value = "127.0.0.1:7100")]
     via: Endpoint,
@@ -136,7 +136,7 @@ struct Entrance {
     timeout: Option<humantime::Duration>,
 }
 
-impl Entrance {
+impl NodeOptions {
     fn client(&self) -> Client {
         let mut client = Client::new(self.via.clone());
         self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));

@@ -41,7 +41,7 @@ pub(super) struct Replay {
 
 impl Replay {
     pub(super) fn run(self) -> Result<(), Failure> {
-        self.spare_inputs()?;
+        self.protect_inputs()?;
         let expected = self
             .expect
             .as_deref()
@@ -84,7 +84,7 @@ impl Replay {
         }
     }
 
-    fn spare_inputs(&self) -> Result<(), Failure> {
+    fn protect_inputs(&self) -> Result<(), Failure> {
         let Some(output) = self.diagram.as_ref().and_then(|path| path.canonicalize().ok()) else {
             return Ok(());
         };

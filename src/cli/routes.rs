@@ -30,8 +30,8 @@ impl Routes {
 }
 
 fn table(network: &Network, node: &NodeSpec) -> String {
-    let row = |Entry { pattern, port, origin }: &Entry| {
-        [pattern.to_string(), port.to_string(), node.leads_to(*port), network.describe(*origin)]
+    let row = |Entry { pattern, port, source }: &Entry| {
+        [pattern.to_string(), port.to_string(), node.leads_to(*port), network.describe(*source)]
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
     rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));
@@ -41,6 +41,6 @@ fn table(network: &Network, node: &NodeSpec) -> String {
     };
     let [a, b, c] = [0, 1, 2].map(width);
     rows.iter()
-        .map(|[to, port, next, origin]| format!("  {to:a$}  {port:>b$}  {next:c$}  {origin}\n"))
+        .map(|[to, port, next, source]| format!("  {to:a$}  {port:>b$}  {next:c$}  {source}\n"))
         .collect()
 }

@@ -11,7 +11,7 @@ use tokio::{fs::File, io::AsyncRead};
 use tokio_util::io::InspectReader;
 
 use super::{
-    Entrance, Failure,
+    Failure, NodeOptions,
     output::{self, Progress},
 };
 use crate::{
@@ -23,7 +23,7 @@ use crate::{
 #[derive(clap::Args)]
 pub(super) struct Send {
     #[command(flatten)]
-    entrance: Entrance,
+    node: NodeOptions,
     /// A name, an X.400 address or an IPv4 address
     #[arg(value_name = "DEST")]
     destination: String,
@@ -36,10 +36,10 @@ impl Send {
     pub(super) async fn run(self) -> Result<(), Failure> {
         // A mistyped name is found before anything is sent.
         let sizes = self.files.iter().map(|path| size_of(path)).collect::<Result<Vec<_>, _>>()?;
-        let mut client = self.entrance.client();
+        let mut client = self.node.client();
         for (index, (path, size)) in self.files.iter().zip(sizes).enumerate() {
             let Err(error) = self.send_one(&mut client, path, size).await? else { continue };
-            let (name, what) = (label(path), self.entrance.explain(&error));
+            let (name, what) = (label(path), self.node.explain(&error));
             let mut message = format!("{name}: {what}\n{}", advice(&error));
             if let left @ 1.. = self.files.len() - index - 1 {
                 message +=

@@ -1,12 +1,12 @@
 //! `outernet trace`: each hop to a destination, and the verdict last.
 
-use super::{Entrance, Failure, output};
+use super::{Failure, NodeOptions, output};
 use crate::{ClientError, Hop, engine::Verdict, routing::Destination, text::quoted};
 
 #[derive(clap::Args)]
 pub(super) struct Trace {
     #[command(flatten)]
-    entrance: Entrance,
+    node: NodeOptions,
     /// A name, an X.400 address or an IPv4 address
     #[arg(value_name = "DEST")]
     destination: String,
@@ -15,9 +15,9 @@ pub(super) struct Trace {
 impl Trace {
     pub(super) async fn run(self) -> Result<(), Failure> {
         let reply =
-            self.entrance.client().trace(&self.destination).await.map_err(|error| match error {
+            self.node.client().trace(&self.destination).await.map_err(|error| match error {
                 ClientError::Usage(message) => Failure::BadInput(message),
-                error => Failure::Negative(self.entrance.explain(&error)),
+                error => Failure::Negative(self.node.explain(&error)),
             })?;
         if Destination::parse(&self.destination).is_none() {
             output::note(format_args!(

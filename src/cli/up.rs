@@ -15,9 +15,9 @@ use super::{
 };
 use crate::{
     Daemon, FileError, Network, StartError,
+    app::write_to_stdout,
     engine::{Dialect, walk},
-    network::{AppSpec, Endpoint, NodeSpec, Peer, Role},
-    node::write_to_stdout,
+    network::{AppSpec, Endpoint, NodeSpec, PeerSpec, Role},
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
@@ -53,9 +53,9 @@ impl Up {
         let admin = self.bind_admin().await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
-        let observatory = admin.as_ref().map(Admin::observatory);
+        let telemetry = admin.as_ref().map(Admin::telemetry);
         let mut daemon =
-            builder.observed_by(observatory).start().await.map_err(|error| match error {
+            builder.with_telemetry(telemetry).start().await.map_err(|error| match error {
                 StartError::File(error) => error.into(),
                 error => Failure::negative(error),
             })?;
@@ -70,7 +70,7 @@ impl Up {
         ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
 
-        while signals.next().await == Wish::Reload {
+        while signals.next().await == Request::Reload {
             self.reload(&mut daemon).await;
         }
         // Healthy means listening, and that ends now.
@@ -131,7 +131,7 @@ struct Signals {
 }
 
 #[derive(PartialEq, Eq)]
-enum Wish {
+enum Request {
     Reload,
     Stop,
 }
@@ -147,16 +147,16 @@ impl Signals {
         })
     }
 
-    async fn next(&mut self) -> Wish {
+    async fn next(&mut self) -> Request {
         tokio::select! {
-            _ = self.interrupt.recv() => Wish::Stop,
-            _ = self.terminate.recv() => Wish::Stop,
-            _ = self.hangup.recv() => Wish::Reload,
+            _ = self.interrupt.recv() => Request::Stop,
+            _ = self.terminate.recv() => Request::Stop,
+            _ = self.hangup.recv() => Request::Reload,
         }
     }
 
     async fn next_stop(&mut self) {
-        while self.next().await != Wish::Stop {}
+        while self.next().await != Request::Stop {}
     }
 }
 
@@ -174,8 +174,8 @@ fn banner(network: &Network, running: &[Arc<NodeSpec>]) -> String {
         }
     }
     if let Some(first) = running.first() {
-        let (entrance, destination) = first_trip(network, first);
-        let netcat = first.ports[&entrance].listen.netcat().replacen("nc", "nc -N", 1);
+        let (node, destination) = example_session(network, first);
+        let netcat = first.ports[&node].listen.netcat().replacen("nc", "nc -N", 1);
         text +=
             &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");
     }
@@ -193,7 +193,7 @@ fn role(node: &NodeSpec, role: &Role) -> String {
             format!("application: exec {}", program.name)
         }
         (Role::Terminal, _) => "terminal".into(),
-        (Role::Link(Peer { address, dialect, neighbour }), _) => {
+        (Role::Link(PeerSpec { address, dialect, neighbour }), _) => {
             let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };
             match neighbour {
                 Some(far) => format!("{kind} to {}:{} at {address}", far.node, far.port),
@@ -204,14 +204,15 @@ fn role(node: &NodeSpec, role: &Role) -> String {
 }
 
 /// A port of `node` to type into, and the farthest node that it reaches.
-fn first_trip<'a>(network: &'a Network, node: &'a NodeSpec) -> (Port, &'a str) {
+fn example_session<'a>(network: &'a Network, node: &'a NodeSpec) -> (Port, &'a str) {
     const MOST_TRIED: usize = 64;
     let terminal = node.ports.iter().rev().find(|(_, details)| details.role == Role::Terminal);
     let start = network.position(node.name.as_str()).unwrap_or(0);
-    let trips = network.nodes.iter().take(MOST_TRIED).filter_map(|far| {
+    let sessions = network.nodes.iter().take(MOST_TRIED).filter_map(|far| {
         let reply = walk(network, start, Some(Destination::Name(far.name.as_str())));
         (reply.path.last()?.port? == Port::LOCAL).then_some((reply.path.len(), far.name.as_str()))
     });
-    let farthest = trips.max_by_key(|(hops, _)| *hops).map_or(node.name.as_str(), |(_, name)| name);
+    let farthest =
+        sessions.max_by_key(|(hops, _)| *hops).map_or(node.name.as_str(), |(_, name)| name);
     (terminal.map_or(Port::LOCAL, |(port, _)| *port), farthest)
 }

@@ -19,7 +19,7 @@ use crate::{
     network::Endpoint,
     protocol::{BODY_END, Code, DATA_LINE, QUIT_LINE, Reply, escape},
     text::{describe, quoted},
-    transport::{Wire, connect, within},
+    transport::{BufferedStream, connect, within},
 };
 
 const LONGEST_REPLY: usize = 1 << 20;
@@ -66,14 +66,14 @@ impl ClientError {
 /// never delivered.
 pub struct Client {
     address: Endpoint,
-    patience: Duration,
+    timeout: Duration,
     /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
-    wire: Option<Wire>,
+    wire: Option<BufferedStream>,
 }
 
 impl Client {
     /// Longer than a node's default `delivery_timeout`, so that the node is the one to report.
-    const PATIENCE: Duration = Duration::from_secs(11 * 60);
+    const TIMEOUT: Duration = Duration::from_secs(11 * 60);
 
     /// Connects to `address`, which is `HOST:PORT` for any port of a node.
     pub async fn connect(address: &str) -> Result<Self, ClientError> {
@@ -84,12 +84,12 @@ impl Client {
 
     /// A client that connects at its first call.
     pub(crate) fn new(address: Endpoint) -> Self {
-        Self { address, patience: Self::PATIENCE, wire: None }
+        Self { address, timeout: Self::TIMEOUT, wire: None }
     }
 
     /// Sets the longest wait for a reply, or for the node to read. The default is 11 minutes.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.patience = timeout;
+        self.timeout = timeout;
     }
 
     /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
@@ -113,7 +113,7 @@ impl Client {
             return Err(ClientError::Refused(route));
         }
         self.write_body(&mut wire, pin!(message)).await?;
-        let answer = within(self.patience, "no answer", wire.reply(LONGEST_REPLY)).await;
+        let answer = within(self.timeout, "no answer", wire.reply(LONGEST_REPLY)).await;
         match answer.map_err(ClientError::NoReply)? {
             answer if answer.code.is_accepted() => {
                 self.wire = Some(wire);
@@ -123,18 +123,18 @@ impl Client {
         }
     }
 
-    async fn take_wire(&mut self) -> Result<Wire, ClientError> {
+    async fn take_wire(&mut self) -> Result<BufferedStream, ClientError> {
         if let Some(mut wire) = self.wire.take()
             && wire.is_quiet()
         {
             return Ok(wire);
         }
         let greeting = async {
-            let mut wire = Wire::new(Box::new(connect(&self.address).await?));
+            let mut wire = BufferedStream::new(Box::new(connect(&self.address).await?));
             let reply = self.ask(&mut wire, b"VIA:\n").await?;
             Ok((wire, reply))
         };
-        let greeting = within(self.patience.min(GREETING), "no answer", greeting).await;
+        let greeting = within(self.timeout.min(GREETING), "no answer", greeting).await;
         match greeting.map_err(ClientError::Connection)? {
             // A plain port does not know VIA, and works without it.
             (wire, Reply { code: Code::Forwarded | Code::UnknownCommand, .. }) => Ok(wire),
@@ -145,7 +145,7 @@ impl Client {
         }
     }
 
-    async fn open(&mut self, destination: &str) -> Result<(Wire, Reply), ClientError> {
+    async fn open(&mut self, destination: &str) -> Result<(BufferedStream, Reply), ClientError> {
         if destination.contains(['\r', '\n']) {
             return Err(ClientError::Usage(format!(
                 "the destination {} holds a line end",
@@ -159,11 +159,11 @@ impl Client {
 
     fn ask<'a>(
         &self,
-        wire: &'a mut Wire,
+        wire: &'a mut BufferedStream,
         line: &[u8],
     ) -> impl Future<Output = io::Result<Reply>> + use<'a> {
         wire.queue().extend_from_slice(line);
-        within(self.patience, "no answer", async {
+        within(self.timeout, "no answer", async {
             wire.flush().await?;
             wire.reply(LONGEST_REPLY).await
         })
@@ -172,7 +172,7 @@ impl Client {
     /// Stops at an early reply, so that a refused message is not sent to its end.
     async fn write_body(
         &mut self,
-        wire: &mut Wire,
+        wire: &mut BufferedStream,
         mut message: Pin<&mut impl AsyncRead>,
     ) -> Result<(), ClientError> {
         let mut plain = Vec::with_capacity(READ_SIZE);
@@ -196,7 +196,7 @@ impl Client {
                 },
             });
             let stalled = |_| ClientError::Connection(io::Error::other("it has stopped reading"));
-            timeout(self.patience, written).await.map_err(stalled)??;
+            timeout(self.timeout, written).await.map_err(stalled)??;
             if length == 0 {
                 return Ok(());
             }

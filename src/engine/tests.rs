@@ -87,7 +87,7 @@ fn a_plain_port_does_not_know_via() {
 
 #[test]
 fn each_hop_waits_less_than_the_one_before() {
-    let waits: Vec<_> = (0..100).map(|hops| patience(Duration::from_secs(10), hops)).collect();
+    let waits: Vec<_> = (0..100).map(|hops| hop_timeout(Duration::from_secs(10), hops)).collect();
     assert_eq!(waits[0], Duration::from_secs(10));
     assert!(waits.windows(2).all(|pair| pair[1] < pair[0] && pair[1] > Duration::from_secs(5)));
 }

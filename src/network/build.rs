@@ -11,7 +11,8 @@ use std::{
 use toml::Spanned;
 
 use super::{
-    AppSpec, Endpoint, Neighbour, Network, NodeSpec, Peer, PortSpec, Program, Role, auto_routes,
+    AppSpec, Endpoint, Neighbour, Network, NodeSpec, PeerSpec, PortSpec, Program, Role,
+    auto_routes,
     endpoint::Host,
     file::{AppFile, LinkEnd, NetworkFile, NodeFile, port_number},
     some_of,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     engine::Dialect,
     protocol::{Name, Port},
-    routing::{Destination, Origin, Pattern, Table, short_name},
+    routing::{Destination, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, printable},
 };
 
@@ -154,7 +155,7 @@ impl<'a> Drafts<'a> {
                 (None, None) => None,
             };
             let role = match address {
-                Some(address) => Role::Link(Peer {
+                Some(address) => Role::Link(PeerSpec {
                     address,
                     dialect: if details.plain { Dialect::Plain } else { Dialect::WithVia },
                     neighbour: details.neighbour.clone(),
@@ -303,7 +304,7 @@ impl Draft<'_> {
             table.push(
                 Pattern::Ipv4(*subnet.get_ref()),
                 Port::LOCAL,
-                Origin::OwnSubnet(at(subnet)),
+                RouteSource::OwnSubnet(at(subnet)),
             );
         }
         for route in &self.file.routes {
@@ -316,10 +317,10 @@ impl Draft<'_> {
                 );
                 return Err(fault(at(&route.port), cause));
             }
-            table.push(pattern.clone(), port, Origin::Written(at(&route.to)));
+            table.push(pattern.clone(), port, RouteSource::Written(at(&route.to)));
         }
         if table.lookup(Destination::Name(self.name.as_str())).is_none() {
-            table.push(Pattern::Name(self.name.clone()), Port::LOCAL, Origin::OwnName);
+            table.push(Pattern::Name(self.name.clone()), Port::LOCAL, RouteSource::OwnName);
         }
         Ok(table)
     }

@@ -27,7 +27,7 @@ pub(crate) use limits::Limits;
 use crate::{
     engine::{Dialect, Router, Topology},
     protocol::{Name, Port},
-    routing::{Origin, Table},
+    routing::{RouteSource, Table},
     text::{FileError, Source, quoted},
 };
 
@@ -69,19 +69,19 @@ impl Network {
     }
 
     /// Where a route comes from, in a word or two.
-    pub(crate) fn describe(&self, origin: Origin) -> String {
-        match origin {
-            Origin::Written(offset) => format!("line {}", self.source.indexed_line_of(offset)),
-            Origin::OwnSubnet(offset) => {
+    pub(crate) fn describe(&self, source: RouteSource) -> String {
+        match source {
+            RouteSource::Written(offset) => format!("line {}", self.source.indexed_line_of(offset)),
+            RouteSource::OwnSubnet(offset) => {
                 format!("own subnet, line {}", self.source.indexed_line_of(offset))
             }
-            Origin::OwnName => "own name".into(),
-            Origin::Automatic => "automatic".into(),
+            RouteSource::OwnName => "own name".into(),
+            RouteSource::Automatic => "automatic".into(),
         }
     }
 
     /// A warning for each port of `node` that strangers on other machines could use.
-    pub(crate) fn open_doors(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
+    pub(crate) fn exposed_ports(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
         node.ports.iter().filter_map(move |(&port, PortSpec { listen, .. })| {
             let has_tls = self.certificates.is_some() && node.neighbour(port).is_some();
             (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
@@ -135,7 +135,7 @@ impl NodeSpec {
         is_private || self.allow.as_ref().is_none_or(lists)
     }
 
-    pub(crate) fn peer(&self, port: Port) -> Option<&Peer> {
+    pub(crate) fn peer(&self, port: Port) -> Option<&PeerSpec> {
         match &self.ports.get(&port)?.role {
             Role::Link(peer) => Some(peer),
             Role::Application | Role::Terminal => None,
@@ -145,8 +145,8 @@ impl NodeSpec {
     /// What is behind `port`, in a word or two.
     pub(crate) fn leads_to(&self, port: Port) -> String {
         match self.peer(port) {
-            Some(Peer { neighbour: Some(far), .. }) => far.node.to_string(),
-            Some(Peer { address, .. }) => address.to_string(),
+            Some(PeerSpec { neighbour: Some(far), .. }) => far.node.to_string(),
+            Some(PeerSpec { address, .. }) => address.to_string(),
             None if port.is_local() => "application".into(),
             None => "terminal".into(),
         }
@@ -168,7 +168,7 @@ pub(crate) struct PortSpec {
 pub(crate) enum Role {
     Application,
     Terminal,
-    Link(Peer),
+    Link(PeerSpec),
 }
 
 impl Role {
@@ -182,7 +182,7 @@ impl Role {
 
 /// What is at the other end of a link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Peer {
+pub(crate) struct PeerSpec {
     pub(crate) address: Endpoint,
     pub(crate) dialect: Dialect,
     /// `None` for a peer outside the file.

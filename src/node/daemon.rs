@@ -12,7 +12,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Mailbox, Node, Observatory, Running, Setup, app::Postman, listen::supervise};
+use super::{App, Mailbox, Node, Running, Setup, Telemetry, app::MailboxSender, listen::supervise};
 use crate::{
     network::{Endpoint, Network, NodeSpec},
     protocol::Name,
@@ -57,8 +57,8 @@ pub enum StartError {
 pub struct DaemonBuilder {
     network: Network,
     only: Vec<String>,
-    mailboxes: HashMap<String, Postman>,
-    observatory: Option<Arc<Observatory>>,
+    mailboxes: HashMap<String, MailboxSender>,
+    telemetry: Option<Arc<Telemetry>>,
 }
 
 impl DaemonBuilder {
@@ -72,18 +72,18 @@ impl DaemonBuilder {
     ///
     /// They are held in memory, under the limits `held_message` and `held_total`.
     pub fn mailbox(&mut self, node: &str) -> Mailbox {
-        let (postman, mailbox) = Postman::with_mailbox();
-        self.mailboxes.insert(node.into(), postman);
+        let (sender, mailbox) = MailboxSender::with_mailbox();
+        self.mailboxes.insert(node.into(), sender);
         mailbox
     }
 
-    pub(crate) fn observed_by(self, observatory: Option<Arc<Observatory>>) -> Self {
-        Self { observatory, ..self }
+    pub(crate) fn with_telemetry(self, telemetry: Option<Arc<Telemetry>>) -> Self {
+        Self { telemetry, ..self }
     }
 
     /// Starts the nodes on the current tokio runtime. When this returns, every port is listening.
     pub async fn start(self) -> Result<Daemon, StartError> {
-        let Self { network, only, mailboxes, observatory } = self;
+        let Self { network, only, mailboxes, telemetry } = self;
         for name in mailboxes.keys() {
             network.node(name)?;
         }
@@ -92,7 +92,7 @@ impl DaemonBuilder {
             network: network.clone(),
             only,
             mailboxes,
-            observatory,
+            telemetry,
             nodes: Vec::new(),
             sockets: HashMap::new(),
             listening: JoinSet::new(),
@@ -111,8 +111,8 @@ pub struct Daemon {
     network: Arc<Network>,
     /// Empty for every node.
     only: Vec<String>,
-    mailboxes: HashMap<String, Postman>,
-    observatory: Option<Arc<Observatory>>,
+    mailboxes: HashMap<String, MailboxSender>,
+    telemetry: Option<Arc<Telemetry>>,
     nodes: Vec<Running>,
     sockets: Sockets,
     listening: JoinSet<()>,
@@ -128,7 +128,7 @@ impl Daemon {
 
     /// For running some of the nodes, or receiving their messages in this program.
     pub fn builder(network: Network) -> DaemonBuilder {
-        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new(), observatory: None }
+        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new(), telemetry: None }
     }
 
     /// Stops accepting, lets bodies in flight finish and be answered, and returns within
@@ -150,7 +150,7 @@ impl Daemon {
     }
 
     pub(crate) fn specs(&self) -> Vec<Arc<NodeSpec>> {
-        self.nodes.iter().map(|node| node.0.plan().spec.clone()).collect()
+        self.nodes.iter().map(|node| node.0.config().spec.clone()).collect()
     }
 
     async fn run(&mut self, network: Arc<Network>) -> Result<(), StartError> {
@@ -160,8 +160,8 @@ impl Daemon {
         let setups = self.prepare(&network, specs).await?;
 
         self.pause_listening().await;
-        if let Some(observatory) = &self.observatory {
-            observatory.show(network.clone(), setups.iter().map(|setup| &*setup.spec));
+        if let Some(telemetry) = &self.telemetry {
+            telemetry.show(network.clone(), setups.iter().map(|setup| &*setup.spec));
         }
         let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
             .into_iter()
@@ -171,10 +171,10 @@ impl Daemon {
             let spec = setup.spec.clone();
             let node = match before.remove(&spec.name) {
                 Some(node) => {
-                    node.0.replan(setup);
+                    node.0.reconfigure(setup);
                     node
                 }
-                None => Running(Node::new(setup, TcpDialler, self.observatory.clone())),
+                None => Running(Node::new(setup, TcpDialler, self.telemetry.clone())),
             };
             let listeners = spec.ports.iter().flat_map(|(&port, details)| {
                 sockets[&details.listen].iter().map(move |socket| (port, socket.clone()))
@@ -225,20 +225,20 @@ impl Daemon {
         network: &Network,
         specs: Vec<Arc<NodeSpec>>,
     ) -> Result<Vec<Setup>, StartError> {
-        let plans: HashMap<_, _> =
-            self.nodes.iter().map(|node| (&node.0.name, node.0.plan())).collect();
+        let configs: HashMap<_, _> =
+            self.nodes.iter().map(|node| (&node.0.name, node.0.config())).collect();
         let mut setups = Vec::new();
         for spec in specs {
             let NodeSpec { name, app, .. } = &*spec;
             let credentials = credentials(network, &spec).await?;
-            let before = plans.get(name).map(|plan| &plan.app);
+            let before = configs.get(name).map(|config| &config.app);
             let app = match self.mailboxes.get(name.as_str()) {
-                Some(postman) => Ok(App::Mailbox(postman.clone())),
+                Some(sender) => Ok(App::Mailbox(sender.clone())),
                 None => App::prepare(app, name, &network.limits, before).await,
             };
             let app =
                 app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
-            network.open_doors(&spec).for_each(|warning| tracing::warn!("{warning}"));
+            network.exposed_ports(&spec).for_each(|warning| tracing::warn!("{warning}"));
             setups.push(Setup { spec, limits: network.limits.clone(), app, credentials });
         }
         Ok(setups)

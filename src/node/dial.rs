@@ -2,12 +2,12 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use super::{Node, journal::Topic, link::Link, plan::Plan, pool::PoolKey};
+use super::{Node, config::RuntimeConfig, log::Topic, pool::PoolKey, upstream::Link};
 use crate::{
-    engine::{Dialect, Route, patience},
-    network::Peer,
+    engine::{Dialect, Route, hop_timeout},
+    network::PeerSpec,
     protocol::{Code, Port, Reply},
-    transport::{Stream, Wire, describe_failure, within},
+    transport::{BufferedStream, Stream, describe_failure, within},
 };
 
 /// Offers `route` to `peer`, and gives the answer, with the link if it was accepted.
@@ -15,20 +15,20 @@ use crate::{
 /// `reuse` is a plain link's connection, on which a new `TO` follows the last session.
 pub(super) async fn open(
     node: &Arc<Node>,
-    plan: &Plan,
-    peer: &Peer,
+    config: &RuntimeConfig,
+    peer: &PeerSpec,
     route: &Route,
-    reuse: Option<Wire>,
+    reuse: Option<BufferedStream>,
 ) -> (Reply, Option<Box<Link>>) {
-    let key = PoolKey { port: route.port, plan_version: plan.version };
-    let wait = patience(plan.limits.answer_timeout, route.via.hops());
-    let offer = Offer { node, plan, peer, route, key, wait };
+    let key = PoolKey { port: route.port, config_version: config.version };
+    let wait = hop_timeout(config.limits.answer_timeout, route.via.hops());
+    let offer = Offer { node, config, peer, route, key, wait };
     let outcome = within(wait, "no answer", offer.make(reuse))
         .await
         .map_err(|error| describe_failure(&error));
-    if let Some(meters) = node.meters(route.port) {
-        meters.note_use(outcome.as_ref().err().map(String::as_str));
-        meters.dial_failures.inc_by(outcome.is_err().into());
+    if let Some(metrics) = node.metrics(route.port) {
+        metrics.note_use(outcome.as_ref().err().map(String::as_str));
+        metrics.dial_failures.inc_by(outcome.is_err().into());
     }
     match outcome {
         Ok((answer, wire)) if answer.code.is_accepted() => {
@@ -39,7 +39,7 @@ pub(super) async fn open(
             (refusal, None)
         }
         Err(reason) => {
-            node.journal.warn(
+            node.log.warn(
                 Topic::Dial,
                 route.port,
                 format_args!("cannot reach {}: {reason}", peer.address),
@@ -50,37 +50,46 @@ pub(super) async fn open(
 }
 
 /// A new connection to `peer`, secured if the link is.
-async fn connect(node: &Node, plan: &Plan, port: Port, peer: &Peer) -> io::Result<Stream> {
+async fn connect(
+    node: &Node,
+    config: &RuntimeConfig,
+    port: Port,
+    peer: &PeerSpec,
+) -> io::Result<Stream> {
     let dialling = async {
         let stream = node.dialler.dial(port, &peer.address).await?;
-        match plan.tls(port) {
+        match config.tls(port) {
             Some((credentials, neighbour)) => {
                 Box::pin(credentials.connect(neighbour, stream)).await
             }
             None => Ok(stream),
         }
     };
-    within(plan.limits.connect_timeout, "no connection", dialling).await
+    within(config.limits.connect_timeout, "no connection", dialling).await
 }
 
 /// Asks the neighbour on `port` for a sign of life, so that the map can show an idle link down.
-pub(super) async fn probe(node: Arc<Node>, plan: Arc<Plan>, port: Port) {
-    let (Some(peer), Some(meters)) = (plan.spec.peer(port), node.meters(port)) else { return };
+pub(super) async fn probe(node: Arc<Node>, config: Arc<RuntimeConfig>, port: Port) {
+    let (Some(peer), Some(metrics)) = (config.spec.peer(port), node.metrics(port)) else { return };
     let greeting = async {
-        let mut wire = Wire::new(connect(&node, &plan, port, peer).await?);
+        let mut wire = BufferedStream::new(connect(&node, &config, port, peer).await?);
         if peer.dialect == Dialect::WithVia {
             wire.queue().extend_from_slice(b"VIA:\n");
-            greet(&mut wire, &plan, plan.limits.connect_timeout).await?;
+            greet(&mut wire, &config, config.limits.connect_timeout).await?;
         }
         Ok(())
     };
-    meters.note_use(greeting.await.err().map(|error| describe_failure(&error)).as_deref());
+    metrics.note_use(greeting.await.err().map(|error| describe_failure(&error)).as_deref());
 }
 
 /// Sends what is queued, which starts with `VIA`, and reads the answer to that line.
-async fn greet(wire: &mut Wire, plan: &Plan, wait: Duration) -> io::Result<()> {
+async fn greet(
+    wire: &mut BufferedStream,
+    config: &RuntimeConfig,
+    wait: Duration,
+) -> io::Result<()> {
     wire.flush().await?;
-    match within(wait, "no answer", wire.reply(plan.limits.reply_line())).await?.code {
+    match within(wait, "no answer", wire.reply(config.limits.reply_line())).await?.code {
         Code::Forwarded | Code::UnknownCommand => Ok(()),
         Code::OverLimit => Err(io::Error::other("the peer is over a limit")),
         code => Err(out_of_place(code, "VIA")),
@@ -89,30 +98,34 @@ async fn greet(wire: &mut Wire, plan: &Plan, wait: Duration) -> io::Result<()> {
 
 struct Offer<'a> {
     node: &'a Arc<Node>,
-    plan: &'a Plan,
-    peer: &'a Peer,
+    config: &'a RuntimeConfig,
+    peer: &'a PeerSpec,
     route: &'a Route,
     key: PoolKey,
     wait: Duration,
 }
 
 impl Offer<'_> {
-    async fn make(&self, reuse: Option<Wire>) -> io::Result<(Reply, Wire)> {
-        let Self { node, plan, peer, route, .. } = self;
+    async fn make(&self, reuse: Option<BufferedStream>) -> io::Result<(Reply, BufferedStream)> {
+        let Self { node, config, peer, route, .. } = self;
         if let Some(mut wire) = reuse.or_else(|| node.pool.take(self.key)) {
             // A peer answers VIA at once, so silence means that it has gone or moved.
-            let sign_of_life = plan.limits.connect_timeout.min(self.wait / 2);
+            let sign_of_life = config.limits.connect_timeout.min(self.wait / 2);
             match self.exchange(&mut wire, sign_of_life).await {
                 Ok(answer) => return Ok((answer, wire)),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(error),
                 Err(_) => node.pool.forget(route.port),
             }
         }
-        let mut wire = node.wire(route.port, connect(node, plan, route.port, peer).await?);
+        let mut wire = node.wire(route.port, connect(node, config, route.port, peer).await?);
         Ok((self.exchange(&mut wire, self.wait).await?, wire))
     }
 
-    async fn exchange(&self, wire: &mut Wire, sign_of_life: Duration) -> io::Result<Reply> {
+    async fn exchange(
+        &self,
+        wire: &mut BufferedStream,
+        sign_of_life: Duration,
+    ) -> io::Result<Reply> {
         let Route { destination, via, .. } = self.route;
         if self.peer.dialect == Dialect::Plain {
             wire.queue().extend_from_slice(format!("TO:{destination}\n").as_bytes());
@@ -121,8 +134,8 @@ impl Offer<'_> {
         let via = via.through(&self.node.name);
         wire.queue()
             .extend_from_slice(format!("VIA:{}\nTO:{destination}\n", via.as_str()).as_bytes());
-        greet(wire, self.plan, sign_of_life).await?;
-        let answer = wire.reply(self.plan.limits.reply_line()).await?;
+        greet(wire, self.config, sign_of_life).await?;
+        let answer = wire.reply(self.config.limits.reply_line()).await?;
         match answer.code {
             Code::SessionEnded => Err(out_of_place(answer.code, "TO")),
             _ => Ok(answer),

@@ -8,7 +8,7 @@ use tokio::{
     time::{interval, sleep},
 };
 
-use super::{Node, dial::probe, journal::Topic};
+use super::{Node, dial::probe, log::Topic};
 use crate::{
     protocol::Port,
     text::describe,
@@ -47,14 +47,15 @@ pub(super) async fn supervise(
 
 /// Only while someone has the map open, and never an outside peer, which may take one connection.
 async fn probe_links(node: &Arc<Node>) {
-    let Some(observatory) = &node.observatory else { return pending().await };
+    let Some(telemetry) = &node.telemetry else { return pending().await };
     loop {
         sleep(PROBE_PAUSE).await;
-        if observatory.has_visitor() {
-            let plan = node.plan();
-            let links = plan.spec.ports.keys().filter(|&&port| plan.spec.neighbour(port).is_some());
+        if telemetry.has_visitor() {
+            let config = node.config();
+            let links =
+                config.spec.ports.keys().filter(|&&port| config.spec.neighbour(port).is_some());
             links
-                .map(|&port| probe(node.clone(), plan.clone(), port))
+                .map(|&port| probe(node.clone(), config.clone(), port))
                 .collect::<JoinSet<_>>()
                 .join_all()
                 .await;
@@ -79,7 +80,7 @@ async fn accept(node: Arc<Node>, port: Port, listener: Arc<TcpListener>) {
                     "cannot accept a connection, backing off: {}{advice}",
                     describe(&error)
                 );
-                node.journal.warn(Topic::Accept, port, event);
+                node.log.warn(Topic::Accept, port, event);
                 node.pool.clear();
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);

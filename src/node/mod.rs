@@ -3,22 +3,17 @@
 //! A [`Node`] is what its connections share. It takes streams through [`Node::attach`] and opens
 //! them through its [`Dialler`]; listening is left to [`Daemon`].
 
-mod app;
-mod budget;
+mod admission;
+mod config;
 mod connection;
 mod daemon;
 mod dial;
-mod door;
-mod journal;
-mod link;
 mod listen;
-mod observatory;
-mod plan;
 mod pool;
-mod roster;
+mod registry;
 #[cfg(test)]
 mod simulation;
-mod terminal;
+mod upstream;
 
 use std::{
     sync::{
@@ -28,25 +23,24 @@ use std::{
     time::Duration,
 };
 
-pub(crate) use app::{App, write_to_stdout};
-pub use app::{Delivery, Mailbox};
+use crate::app::{self, App, Mailbox, budget, terminal};
+use crate::telemetry::{self, self as log, PortMetrics, Telemetry};
+pub(crate) use config::Setup;
 pub use daemon::{Daemon, DaemonBuilder, StartError};
-pub(crate) use observatory::{Observatory, PortMeters, Scene};
 use parking_lot::Mutex;
-pub(crate) use plan::Setup;
 use tokio::{sync::Semaphore, time::timeout};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::{
     budget::Budget,
-    journal::{Journal, Topic},
-    plan::Plan,
+    config::RuntimeConfig,
+    log::{RateLimitedLog, Topic},
     pool::Pool,
-    roster::Roster,
+    registry::ConnectionRegistry,
 };
 use crate::{
     protocol::{Name, Port},
-    transport::{Dialler, Meter, Stream, Wire},
+    transport::{BufferedStream, Dialler, Meter, Stream},
 };
 
 /// How many connections may be winding down in the background. Any more are closed outright.
@@ -60,18 +54,18 @@ const QUIET: Duration = Duration::from_millis(100);
 
 pub(crate) struct Node {
     name: Name,
-    plan: Mutex<Arc<Plan>>,
-    /// The version of `plan`, so that a connection can look for a new one without a lock.
-    plan_version: AtomicU64,
+    config: Mutex<Arc<RuntimeConfig>>,
+    /// The version of `config`, so that a connection can look for a new one without a lock.
+    config_version: AtomicU64,
     draining: AtomicBool,
     stopping: AtomicBool,
     stopped: CancellationToken,
     dialler: Box<dyn Dialler>,
-    roster: Roster,
+    registry: ConnectionRegistry,
     pool: Pool,
     held: Arc<Budget>,
-    journal: Journal,
-    observatory: Option<Arc<Observatory>>,
+    log: RateLimitedLog,
+    telemetry: Option<Arc<Telemetry>>,
     farewells: Arc<Semaphore>,
     seen_off: Arc<Semaphore>,
     tasks: TaskTracker,
@@ -81,19 +75,19 @@ impl Node {
     pub(crate) fn new(
         setup: Setup,
         dialler: impl Dialler + 'static,
-        observatory: Option<Arc<Observatory>>,
+        telemetry: Option<Arc<Telemetry>>,
     ) -> Arc<Self> {
         Arc::new(Self {
             name: setup.spec.name.clone(),
-            journal: Journal::new(setup.spec.name.clone(), observatory.clone()),
-            observatory,
-            plan: Mutex::new(Arc::new(Plan::new(setup, None))),
-            plan_version: AtomicU64::new(0),
+            log: RateLimitedLog::new(setup.spec.name.clone(), telemetry.clone()),
+            telemetry,
+            config: Mutex::new(Arc::new(RuntimeConfig::new(setup, None))),
+            config_version: AtomicU64::new(0),
             draining: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
             stopped: CancellationToken::new(),
             dialler: Box::new(dialler),
-            roster: Roster::default(),
+            registry: ConnectionRegistry::default(),
             pool: Pool::default(),
             held: Arc::default(),
             farewells: Arc::new(Semaphore::new(MOST_FAREWELLS)),
@@ -102,27 +96,27 @@ impl Node {
         })
     }
 
-    fn plan(&self) -> Arc<Plan> {
-        self.plan.lock().clone()
+    fn config(&self) -> Arc<RuntimeConfig> {
+        self.config.lock().clone()
     }
 
-    fn meters(&self, port: Port) -> Option<Arc<PortMeters>> {
-        self.observatory.as_ref()?.meters(&self.name, port)
+    fn metrics(&self, port: Port) -> Option<Arc<PortMetrics>> {
+        self.telemetry.as_ref()?.metrics(&self.name, port)
     }
 
     /// A wire whose bytes are counted for `port`, if the node is observed.
-    fn wire(&self, port: Port, stream: Stream) -> Wire {
-        Wire::metered(stream, self.meters(port).map(|meters| meters as Arc<dyn Meter>))
+    fn wire(&self, port: Port, stream: Stream) -> BufferedStream {
+        BufferedStream::metered(stream, self.metrics(port).map(|metrics| metrics as Arc<dyn Meter>))
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.
-    pub(crate) fn replan(&self, setup: Setup) {
-        let mut plan = self.plan.lock();
-        *plan = Arc::new(Plan::new(setup, Some(&plan)));
-        self.plan_version.store(plan.version, Ordering::Release);
-        drop(plan);
+    pub(crate) fn reconfigure(&self, setup: Setup) {
+        let mut config = self.config.lock();
+        *config = Arc::new(RuntimeConfig::new(setup, Some(&config)));
+        self.config_version.store(config.version, Ordering::Release);
+        drop(config);
         self.pool.clear();
-        self.roster.wake_all();
+        self.registry.wake_all();
     }
 
     /// Lets bodies in flight finish and be answered, for at most `drain_timeout`, then stops.
@@ -130,9 +124,9 @@ impl Node {
         /// Time for the connections that are cut off to say so.
         const LAST_WORDS: Duration = Duration::from_millis(50);
         self.draining.store(true, Ordering::Release);
-        self.roster.wake_all();
+        self.registry.wake_all();
         self.tasks.close();
-        let patience = self.plan().limits.drain_timeout.saturating_sub(LAST_WORDS);
+        let patience = self.config().limits.drain_timeout.saturating_sub(LAST_WORDS);
         if timeout(patience, self.tasks.wait()).await.is_err() {
             tracing::warn!(node = %self.name, "drain_timeout is over: closing the connections that remain");
         }
@@ -144,17 +138,17 @@ impl Node {
     pub(crate) fn stop(&self) {
         self.stopping.store(true, Ordering::Release);
         self.stopped.cancel();
-        self.roster.wake_all();
+        self.registry.wake_all();
         self.pool.clear();
     }
 
     /// Lets a plain peer read all that it was sent. Its next reply to a closed socket would bring a
     /// reset, and that would destroy messages which were answered 100.
-    fn see_off(self: &Arc<Self>, mut wire: Wire, port: Port, longest: Duration) {
+    fn see_off(self: &Arc<Self>, mut wire: BufferedStream, port: Port, longest: Duration) {
         const PAUSE: Duration = Duration::from_secs(1);
         wire.flush_now();
         let Ok(permit) = self.seen_off.clone().try_acquire_owned() else {
-            return self.journal.warn(
+            return self.log.warn(
                 Topic::Link,
                 port,
                 "closed a plain link at once, because so many others are still open",
@@ -168,7 +162,7 @@ impl Node {
     }
 
     /// Finishes with `wire` in the background, so that no client waits for it.
-    fn say_farewell<F>(&self, mut wire: Wire, farewell: impl FnOnce(Wire) -> F)
+    fn say_farewell<F>(&self, mut wire: BufferedStream, farewell: impl FnOnce(BufferedStream) -> F)
     where
         F: Future<Output = ()> + Send + 'static,
     {

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{protocol::Port, transport::Wire};
+use crate::{protocol::Port, transport::BufferedStream};
 
 /// For the whole node.
 const MOST_IDLE: usize = 64;
@@ -15,12 +15,12 @@ const LONGEST_IDLE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct PoolKey {
     pub(super) port: Port,
-    pub(super) plan_version: u64,
+    pub(super) config_version: u64,
 }
 
 struct Idle {
     key: PoolKey,
-    wire: Wire,
+    wire: BufferedStream,
     since: Instant,
 }
 
@@ -29,7 +29,7 @@ struct Idle {
 pub(super) struct Pool(Mutex<VecDeque<Idle>>);
 
 impl Pool {
-    pub(super) fn put(&self, key: PoolKey, wire: Wire) {
+    pub(super) fn put(&self, key: PoolKey, wire: BufferedStream) {
         let mut idle = self.0.lock();
         let evicted = if idle.len() == MOST_IDLE { idle.pop_front() } else { None };
         idle.push_back(Idle { key, wire, since: Instant::now() });
@@ -38,7 +38,7 @@ impl Pool {
     }
 
     /// The newest connection for `key` that is not known to be dead.
-    pub(super) fn take(&self, key: PoolKey) -> Option<Wire> {
+    pub(super) fn take(&self, key: PoolKey) -> Option<BufferedStream> {
         loop {
             let mut idle = self.0.lock();
             let newest = idle.iter().rposition(|idle| idle.key == key)?;
@@ -50,7 +50,7 @@ impl Pool {
         }
     }
 
-    /// Closes the connections of a peer that has failed, since they probably share its fate.
+    /// Closes the connections of a peer that has failed, since they probably share its outcome.
     pub(super) fn forget(&self, port: Port) {
         self.0.lock().retain(|idle| idle.key.port != port);
     }

@@ -1,6 +1,6 @@
 //! What each format puts in a sequence diagram.
 
-use super::stage::{Audience, Request};
+use super::driver::{Observer, Request};
 use crate::{
     engine::Verdict,
     protocol::{Command, DATA_LINE, Port, Reply},
@@ -14,9 +14,9 @@ const SENDER: &str = "the sender";
 /// More than a label can show.
 const ENOUGH: usize = 256;
 
-/// Passes on what a stage tells it, and draws that too if there is a diagram.
+/// Passes on what a driver tells it, and draws that too if there is a diagram.
 pub(super) struct Drawn<'a, A> {
-    pub(super) audience: A,
+    pub(super) observer: A,
     pub(super) diagram: Option<&'a mut Sequence>,
 }
 
@@ -37,12 +37,12 @@ impl<A> Drawn<'_, A> {
     }
 }
 
-impl<A: Audience> Audience for Drawn<'_, A> {
+impl<A: Observer> Observer for Drawn<'_, A> {
     fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
         if let Some(diagram) = &mut self.diagram {
             diagram.arrow(NODE, &format!("port {port}"), &label(pieces), None);
         }
-        self.audience.sent_on(port, pieces);
+        self.observer.sent_on(port, pieces);
     }
 
     fn replied(&mut self, port: Port, reply: &Reply) {
@@ -50,7 +50,7 @@ impl<A: Audience> Audience for Drawn<'_, A> {
             let label = format!("{} {}", reply.code, reply.code.meaning());
             diagram.arrow(NODE, &format!("port {port}"), label.as_bytes(), Some(reply.code));
         }
-        self.audience.replied(port, reply);
+        self.observer.replied(port, reply);
     }
 }
 

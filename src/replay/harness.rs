@@ -1,6 +1,6 @@
 //! A real node behind real sockets, and an observer on each of them.
 //!
-//! All that the audience is told was read from a socket. A reply says what went out, and the
+//! All that the observer is told was read from a socket. A reply says what went out, and the
 //! sockets say where. The harness never sleeps and never looks at the routing table.
 
 use std::{
@@ -22,8 +22,8 @@ use tokio::{
 };
 
 use super::{
-    loopback::{LONGEST_LINE, Loopback, MOST_IDLE, PATIENCE},
-    stage::{Audience, Request, Stage, proxy_name},
+    driver::{Driver, Observer, Request, proxy_name},
+    loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT},
 };
 use crate::{
     engine::Dialect,
@@ -32,12 +32,12 @@ use crate::{
     protocol::{Code, Codec, Command, Frame, Port, QUIT_LINE, Reply},
     routing::Table,
     text::quoted,
-    transport::{BoxFuture, Dialler, Stream, Wire, within},
+    transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
 
 pub(super) struct Harness {
     node: Running,
-    exchange: Exchange,
+    dialler: HarnessDialler,
     callers: HashMap<Port, Caller>,
     /// With this many callers, those with no session are closed to save descriptors.
     sweep_at: usize,
@@ -45,12 +45,12 @@ pub(super) struct Harness {
 
 /// Takes the node's dials.
 #[derive(Clone)]
-struct Exchange {
+struct HarnessDialler {
     loopback: Arc<Loopback>,
     dialled: Arc<Mutex<Option<Onward>>>,
 }
 
-impl Dialler for Exchange {
+impl Dialler for HarnessDialler {
     fn dial(&self, port: Port, _: &Endpoint) -> BoxFuture<io::Result<Stream>> {
         let Self { loopback, dialled } = self.clone();
         Box::pin(async move {
@@ -65,7 +65,7 @@ impl Dialler for Exchange {
 
 /// The harness as the neighbour that sends commands to one port.
 struct Caller {
-    wire: Wire,
+    wire: BufferedStream,
     in_session: bool,
     onward: Option<Onward>,
 }
@@ -77,29 +77,29 @@ struct Onward {
     heard: Vec<u8>,
 }
 
-impl Stage for Harness {
+impl Driver for Harness {
     async fn start(table: Table) -> io::Result<Self> {
         let loopback = Loopback::new().await?;
-        let exchange = Exchange { loopback: loopback.clone(), dialled: Arc::default() };
+        let dialler = HarnessDialler { loopback: loopback.clone(), dialled: Arc::default() };
         let links: Vec<_> = table.entries().iter().map(|entry| entry.port).collect();
         let node =
-            loopback.node(proxy_name(), table, links.into_iter(), Dialect::Plain, exchange.clone());
-        Ok(Self { node: Running(node), exchange, callers: HashMap::new(), sweep_at: MOST_IDLE })
+            loopback.node(proxy_name(), table, links.into_iter(), Dialect::Plain, dialler.clone());
+        Ok(Self { node: Running(node), dialler, callers: HashMap::new(), sweep_at: MOST_IDLE })
     }
 
     async fn ask(
         &mut self,
         request: Request<'_>,
-        audience: &mut (impl Audience + Send),
+        observer: &mut (impl Observer + Send),
     ) -> io::Result<()> {
-        within(PATIENCE, "no answer", self.observe(request, audience)).await
+        within(TIMEOUT, "no answer", self.observe(request, observer)).await
     }
 
     async fn finish(mut self) -> io::Result<()> {
         for (_, caller) in self.callers.drain() {
-            within(PATIENCE, "no end of a connection", caller.hang_up()).await?;
+            within(TIMEOUT, "no end of a connection", caller.hang_up()).await?;
         }
-        self.exchange.expect_no_dial()
+        self.dialler.expect_no_dial()
     }
 }
 
@@ -107,22 +107,23 @@ impl Harness {
     async fn observe(
         &mut self,
         request: Request<'_>,
-        audience: &mut impl Audience,
+        observer: &mut impl Observer,
     ) -> io::Result<()> {
         let mut caller = match self.callers.remove(&request.port) {
             Some(caller) => caller,
             None => self.connect(request.port).await?,
         };
         caller.wire.queue().extend_from_slice(request.wire);
-        let reply = self.exchange.loopback.sound(poll_fn(|cx| caller.poll_reply(cx)).await?)?;
+        let reply =
+            self.dialler.loopback.expect_no_fault(poll_fn(|cx| caller.poll_reply(cx)).await?)?;
 
         let is_to = matches!(request.command, Command::To(_));
         if reply.code == Code::SessionEnded || (is_to && reply.code.is_accepted()) {
             caller.in_session = is_to;
             if let Some(old) = &mut caller.onward {
-                old.report_command(audience).await?;
+                old.report_command(observer).await?;
             }
-            let new = self.exchange.dialled.lock().take();
+            let new = self.dialler.dialled.lock().take();
             let stays = new.is_none() && reply.code == Code::Forwarded;
             if !stays && let Some(old) = mem::replace(&mut caller.onward, new) {
                 old.expect_end(b"").await?;
@@ -130,11 +131,11 @@ impl Harness {
         }
         if reply.code == Code::Forwarded {
             let nowhere = || io::Error::other("the node answered 100 and sent nothing on");
-            caller.onward.as_mut().ok_or_else(nowhere)?.report_command(audience).await?;
+            caller.onward.as_mut().ok_or_else(nowhere)?.report_command(observer).await?;
         }
-        audience.replied(request.port, &reply);
+        observer.replied(request.port, &reply);
         self.callers.insert(request.port, caller);
-        self.exchange.expect_no_dial()
+        self.dialler.expect_no_dial()
     }
 
     async fn connect(&mut self, port: Port) -> io::Result<Caller> {
@@ -145,13 +146,13 @@ impl Harness {
             }
             self.sweep_at = self.callers.len() + MOST_IDLE;
         }
-        let (theirs, ours) = self.exchange.loopback.pair().await?;
+        let (theirs, ours) = self.dialler.loopback.pair().await?;
         self.node.0.attach(port, Box::new(theirs), None);
-        Ok(Caller { wire: Wire::new(Box::new(ours)), in_session: false, onward: None })
+        Ok(Caller { wire: BufferedStream::new(Box::new(ours)), in_session: false, onward: None })
     }
 }
 
-impl Exchange {
+impl HarnessDialler {
     fn expect_no_dial(&self) -> io::Result<()> {
         match &*self.dialled.lock() {
             None => Ok(()),
@@ -197,8 +198,8 @@ impl Onward {
         Poll::Ready(Ok(!space.filled().is_empty()))
     }
 
-    /// Reads one whole command, and tells the audience its bytes.
-    async fn report_command(&mut self, audience: &mut impl Audience) -> io::Result<()> {
+    /// Reads one whole command, and tells the observer its bytes.
+    async fn report_command(&mut self, observer: &mut impl Observer) -> io::Result<()> {
         let (mut codec, mut length) = (Codec::new(LONGEST_LINE), 0);
         loop {
             let mut rest = &self.heard[length..];
@@ -219,7 +220,7 @@ impl Onward {
                 }
             }
         }
-        audience.sent_on(self.port, &[&self.heard[..length]]);
+        observer.sent_on(self.port, &[&self.heard[..length]]);
         self.heard = self.heard.split_off(length);
         Ok(())
     }

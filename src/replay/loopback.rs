@@ -6,9 +6,10 @@ use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::{
+    app::App,
     engine::Dialect,
-    network::{AppSpec, Endpoint, Limits, NodeSpec, Peer, PortSpec, Role},
-    node::{App, Node, Setup},
+    network::{AppSpec, Endpoint, Limits, NodeSpec, PeerSpec, PortSpec, Role},
+    node::{Node, Setup},
     protocol::{Name, Port, Reply},
     routing::Table,
     transport::Dialler,
@@ -18,7 +19,7 @@ use crate::{
 pub(super) const LONGEST_LINE: usize = 1 << 20;
 
 /// For one command. Only a fault makes it run out.
-pub(super) const PATIENCE: Duration = Duration::from_secs(300);
+pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Connections with no session that are kept for the next use of their port.
 pub(super) const MOST_IDLE: usize = 64;
@@ -64,7 +65,7 @@ impl Loopback {
     }
 
     /// Lets through the replies that a batch file can cause.
-    pub(super) fn sound(&self, reply: Reply) -> io::Result<Reply> {
+    pub(super) fn expect_no_fault(&self, reply: Reply) -> io::Result<Reply> {
         match reply.code.is_fault() {
             true => Err(self
                 .failure
@@ -86,7 +87,7 @@ impl Loopback {
     ) -> Arc<Node> {
         let port = |role| PortSpec { listen: self.address.clone(), role };
         let link =
-            port(Role::Link(Peer { address: self.address.clone(), dialect, neighbour: None }));
+            port(Role::Link(PeerSpec { address: self.address.clone(), dialect, neighbour: None }));
         let local = (Port::LOCAL, port(Role::Application));
         let ports = links.map(|number| (number, link.clone())).chain([local]).collect();
         let limits = Limits {
@@ -95,8 +96,8 @@ impl Loopback {
             message: u64::MAX,
             connections: usize::MAX,
             hops: Port::MAX.into(),
-            connect_timeout: PATIENCE,
-            answer_timeout: 2 * PATIENCE,
+            connect_timeout: TIMEOUT,
+            answer_timeout: 2 * TIMEOUT,
             ..Limits::default()
         };
         let spec = Arc::new(NodeSpec { name, ports, table, app: AppSpec::Discard, allow: None });

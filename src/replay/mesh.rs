@@ -6,14 +6,14 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
-use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, PATIENCE};
+use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
 use crate::{
     engine::{Dialect, Router, Topology},
     network::Endpoint,
     node::{Node, Running},
     protocol::{Name, Port, Reply},
     routing::{Table, X400Address},
-    transport::{BoxFuture, Dialler, Stream, Wire, within},
+    transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
 
 pub(super) struct Mesh(pub(super) Vec<(Name, Table)>);
@@ -44,7 +44,7 @@ pub(super) struct LiveMesh {
     nodes: Vec<Running>,
     loopback: Arc<Loopback>,
     /// Connections to port 0, by node.
-    clients: HashMap<usize, Wire>,
+    clients: HashMap<usize, BufferedStream>,
 }
 
 #[derive(Clone)]
@@ -98,7 +98,7 @@ impl LiveMesh {
             None => {
                 let (theirs, ours) = self.loopback.pair().await?;
                 self.nodes[start].0.attach(Port::LOCAL, Box::new(theirs), None);
-                Wire::new(Box::new(ours))
+                BufferedStream::new(Box::new(ours))
             }
         };
         write!(wire.queue(), "VIA:\nTO:{address}\nQUIT\n")?;
@@ -107,10 +107,10 @@ impl LiveMesh {
             let limit = 16 * LONGEST_LINE;
             Ok([wire.reply(limit).await?, wire.reply(limit).await?, wire.reply(limit).await?])
         };
-        let [_via, to, _quit] = within(PATIENCE, "no answer", exchange).await?;
+        let [_via, to, _quit] = within(TIMEOUT, "no answer", exchange).await?;
         if self.clients.len() < MOST_IDLE {
             self.clients.insert(start, wire);
         }
-        self.loopback.sound(to)
+        self.loopback.expect_no_fault(to)
     }
 }

@@ -1,10 +1,11 @@
 //! The three batch formats: parse, play, render.
 //!
-//! Each format's file reads it and says what to ask of a [`stage`]. A stage is the protocol's
+//! Each format's file reads it and says what to ask of a [`driver`]. A driver is the protocol's
 //! engine, either behind real sockets or called directly. The transcript is given out only once the whole
 //! file has been played.
 
 mod diagram;
+mod driver;
 mod expect;
 mod format;
 mod harness;
@@ -14,7 +15,6 @@ mod mta;
 mod outernet;
 mod portal;
 mod reader;
-mod stage;
 #[cfg(test)]
 mod tests;
 
@@ -143,7 +143,7 @@ impl Batch {
         let mut playback = Playback::new(&|_| {});
         let played = pin!(self.play(Mode::Offline, &mut playback))
             .poll(&mut Context::from_waker(Waker::noop()));
-        let Poll::Ready(played) = played else { unreachable!("an offline stage never waits") };
+        let Poll::Ready(played) = played else { unreachable!("an offline driver never waits") };
         played.map(|()| playback.transcript)
     }
 
@@ -168,13 +168,13 @@ impl Batch {
     }
 
     async fn play_once(&self, mode: Mode, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
-        use {harness::Harness, stage::Bare};
+        use {driver::Offline, harness::Harness};
         let source = &self.source;
         match (self.format, mode) {
             (Format::Outernet, Mode::Sockets) => outernet::play::<Harness>(source, playback).await,
-            (Format::Outernet, Mode::Offline) => outernet::play::<Bare>(source, playback).await,
+            (Format::Outernet, Mode::Offline) => outernet::play::<Offline>(source, playback).await,
             (Format::Portal, Mode::Sockets) => portal::play::<Harness>(source, playback).await,
-            (Format::Portal, Mode::Offline) => portal::play::<Bare>(source, playback).await,
+            (Format::Portal, Mode::Offline) => portal::play::<Offline>(source, playback).await,
             (Format::Mta, _) => mta::play(source, mode, playback).await,
         }
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     engine::{Verdict, walk},
     protocol::{Name, Port},
-    routing::{Destination, Origin, Pattern, Table, X400Address, X400Pattern},
+    routing::{Destination, Pattern, RouteSource, Table, X400Address, X400Pattern},
     text::{FileError, Source, quoted},
 };
 
@@ -122,7 +122,7 @@ fn read_tables<'a>(
         for (next, pattern, offset) in rows {
             let next = *positions.get(next).ok_or_else(|| source.error(offset, unknown(next)))?;
             let port = if next == own { Port::LOCAL } else { Mesh::port_to(next) };
-            table.push(Pattern::X400(pattern), port, Origin::Written(offset));
+            table.push(Pattern::X400(pattern), port, RouteSource::Written(offset));
         }
         mesh.0.push((name, table));
     }

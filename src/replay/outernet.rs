@@ -5,18 +5,18 @@ use bytesize::ByteSize;
 use super::{
     Playback, ReplayError,
     diagram::Drawn,
+    driver::{Driver, Observer, Request},
     loopback::LONGEST_LINE,
     reader::Reader,
-    stage::{Audience, Request, Stage},
     write_numbers,
 };
 use crate::{
     protocol::{Codec, Command, Frame, Name, Port, Reply},
-    routing::{Destination, Origin, Pattern, Table},
+    routing::{Destination, Pattern, RouteSource, Table},
     text::{FileError, Source, quoted},
 };
 
-pub(super) async fn play<S: Stage>(
+pub(super) async fn play<S: Driver>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
@@ -26,21 +26,21 @@ pub(super) async fn play<S: Stage>(
         if routes == 0 {
             break;
         }
-        let mut stage = S::start(read_table(source, &mut reader, routes)?).await?;
-        let audience = Transcriber { text: &mut playback.transcript, shown: None };
-        let mut audience = Drawn { audience, diagram: playback.diagram.as_mut() };
-        audience.case(number);
+        let mut driver = S::start(read_table(source, &mut reader, routes)?).await?;
+        let observer = Transcriber { text: &mut playback.transcript, shown: None };
+        let mut observer = Drawn { observer, diagram: playback.diagram.as_mut() };
+        observer.case(number);
         reader.is_at_end();
         let mut script = Script { reader: &mut reader, port: None };
         while let Some(request) = script.next()? {
             if playback.note.is_none() {
                 playback.note = note_on_blanks(source, script.reader.mark, &request);
             }
-            audience.asked(&request);
-            stage.ask(request, &mut audience).await?;
+            observer.asked(&request);
+            driver.ask(request, &mut observer).await?;
             playback.progress.reached(script.reader.mark);
         }
-        stage.finish().await?;
+        driver.finish().await?;
         playback.transcript.extend_from_slice(b"#-1\n");
     }
     match reader.is_at_end() {
@@ -86,13 +86,15 @@ fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result
                 Port::MAX
             ))
         })?;
-        if let Some((_, Origin::Written(first))) = table.lookup(Destination::Name(name.as_str())) {
+        if let Some((_, RouteSource::Written(first))) =
+            table.lookup(Destination::Name(name.as_str()))
+        {
             let (name, first) = (quoted(name.as_str()), source.line_of(first));
             return Err(reader.error(format_args!(
                 "{name} is in the table twice; the first is on line {first}"
             )));
         }
-        table.push(Pattern::Name(name), port, Origin::Written(reader.mark));
+        table.push(Pattern::Name(name), port, RouteSource::Written(reader.mark));
     }
     Ok(table)
 }
@@ -168,7 +170,7 @@ impl Transcriber<'_> {
     }
 }
 
-impl Audience for Transcriber<'_> {
+impl Observer for Transcriber<'_> {
     fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
         let text = self.under(port);
         pieces.iter().for_each(|piece| text.extend_from_slice(piece));

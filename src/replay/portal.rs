@@ -7,13 +7,13 @@ use std::{fmt, io, mem, net::Ipv4Addr};
 use super::{
     Playback, ReplayError,
     diagram::Drawn,
+    driver::{Driver, Observer, Request},
     reader::Reader,
-    stage::{Audience, Request, Stage},
     write_numbers,
 };
 use crate::{
     protocol::{Code, Command, Port, Reply},
-    routing::{Origin, Pattern, Subnet, Table},
+    routing::{Pattern, RouteSource, Subnet, Table},
     text::{FileError, Source, counted},
 };
 
@@ -25,23 +25,23 @@ struct Case {
     queries: Vec<(Ipv4Addr, usize)>,
 }
 
-pub(super) async fn play<S: Stage>(
+pub(super) async fn play<S: Driver>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
     let mut wire = b"TO:".to_vec();
     for (Case { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
-        let mut stage = S::start(table).await?;
-        let mut audience = Drawn { audience: Seen::default(), diagram: playback.diagram.as_mut() };
-        audience.case(number);
+        let mut driver = S::start(table).await?;
+        let mut observer = Drawn { observer: Seen::default(), diagram: playback.diagram.as_mut() };
+        observer.case(number);
         for (address, offset) in queries {
             wire.truncate(3);
             write_numbers(&mut wire, &address.octets(), b'.');
             let command = Command::To(&wire[3..wire.len() - 1]);
             let request = Request { port: Port::LOCAL, command, body: &[], wire: &wire };
-            audience.asked(&request);
-            stage.ask(request, &mut audience).await?;
-            let seen = mem::take(&mut audience.audience);
+            observer.asked(&request);
+            driver.ask(request, &mut observer).await?;
+            let seen = mem::take(&mut observer.observer);
             let hop = seen.last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
             let text = &mut playback.transcript;
             match (seen.code, hop.map(Ipv4Addr::octets)) {
@@ -57,7 +57,7 @@ pub(super) async fn play<S: Stage>(
             }
             playback.progress.reached(offset);
         }
-        stage.finish().await?;
+        driver.finish().await?;
     }
     Ok(())
 }
@@ -69,7 +69,7 @@ struct Seen {
     code: Option<Code>,
 }
 
-impl Audience for Seen {
+impl Observer for Seen {
     fn sent_on(&mut self, port: Port, _: &[&[u8]]) {
         self.last_port = Some(port);
     }
@@ -98,7 +98,7 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
         numbers.address("the portal's own mask")?,
     );
     own.into_iter().for_each(|own| {
-        table.push(Pattern::Ipv4(own), Port::LOCAL, Origin::OwnSubnet(numbers.0.mark))
+        table.push(Pattern::Ipv4(own), Port::LOCAL, RouteSource::OwnSubnet(numbers.0.mark))
     });
 
     let (mut hops, mut default) = (Vec::new(), None);
@@ -108,7 +108,7 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
         let port = Port::new(row).ok_or_else(|| {
             numbers.0.error(format_args!("a table may have at most {} rows", Port::MAX))
         })?;
-        let origin = Origin::Written(numbers.0.mark);
+        let origin = RouteSource::Written(numbers.0.mark);
         if (target, mask) == (Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST) {
             default.get_or_insert((port, origin));
         } else if let Some(subnet) = Subnet::new(target, mask) {

@@ -9,7 +9,7 @@ mod x400;
 use std::{fmt, net::Ipv4Addr};
 
 pub(crate) use ipv4::Subnet;
-pub(crate) use table::{Entry, NameIndex, Origin, Table};
+pub(crate) use table::{Entry, NameIndex, RouteSource, Table};
 pub(crate) use x400::{X400Address, X400Pattern};
 
 use crate::{protocol::Name, text::quoted};

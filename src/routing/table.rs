@@ -12,7 +12,7 @@ pub(crate) type NameIndex = HashMap<Name, usize>;
 
 /// Why a route is in a table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Origin {
+pub(crate) enum RouteSource {
     /// Someone wrote it, at this byte offset of its file.
     Written(usize),
     /// The node's `subnet`, at this byte offset of its file.
@@ -21,7 +21,7 @@ pub(crate) enum Origin {
     Automatic,
 }
 
-impl Origin {
+impl RouteSource {
     /// Where in its file the route was written.
     pub(crate) fn offset(self) -> Option<usize> {
         match self {
@@ -35,7 +35,7 @@ impl Origin {
 pub(crate) struct Entry {
     pub(crate) pattern: Pattern,
     pub(crate) port: Port,
-    pub(crate) origin: Origin,
+    pub(crate) source: RouteSource,
 }
 
 /// The indexes hold positions in `entries`; the earliest wins a tie.
@@ -51,12 +51,12 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(crate) fn push(&mut self, pattern: Pattern, port: Port, origin: Origin) {
+    pub(crate) fn push(&mut self, pattern: Pattern, port: Port, source: RouteSource) {
         let position = self.entries.len();
-        match (&pattern, origin) {
+        match (&pattern, source) {
             (Pattern::Name(name), _) => _ = self.names.entry(name.clone()).or_insert(position),
             (Pattern::X400(pattern), _) => self.x400.insert(pattern.example(), position),
-            (Pattern::Ipv4(subnet), Origin::OwnSubnet(_)) => {
+            (Pattern::Ipv4(subnet), RouteSource::OwnSubnet(_)) => {
                 self.own_subnet = Some((*subnet, position));
             }
             (Pattern::Ipv4(subnet), _) => {
@@ -64,7 +64,7 @@ impl Table {
                 targets.entry(subnet.first().into()).or_insert(position);
             }
         }
-        self.entries.push(Entry { pattern, port, origin });
+        self.entries.push(Entry { pattern, port, source });
     }
 
     /// Gives the table a port for each name of `index` that it has no route of its own for.
@@ -72,12 +72,12 @@ impl Table {
         self.automatic = Some((index, ports));
     }
 
-    pub(crate) fn lookup(&self, destination: Destination<'_>) -> Option<(Port, Origin)> {
+    pub(crate) fn lookup(&self, destination: Destination<'_>) -> Option<(Port, RouteSource)> {
         match (self.entry_for(destination), destination) {
-            (Some(entry), _) => Some((entry.port, entry.origin)),
+            (Some(entry), _) => Some((entry.port, entry.source)),
             (None, Destination::Name(name)) => {
                 let (index, ports) = self.automatic.as_ref()?;
-                Some((ports[*index.get(name)?]?, Origin::Automatic))
+                Some((ports[*index.get(name)?]?, RouteSource::Automatic))
             }
             (None, _) => None,
         }
@@ -104,14 +104,14 @@ impl Table {
         let mut routes: Vec<_> =
             index.iter().filter_map(|(name, &number)| Some((name, ports[number]?))).collect();
         routes.sort_unstable();
-        let origin = Origin::Automatic;
+        let source = RouteSource::Automatic;
         let entry =
-            |(name, port): (&Name, _)| Entry { pattern: Pattern::Name(name.clone()), port, origin };
+            |(name, port): (&Name, _)| Entry { pattern: Pattern::Name(name.clone()), port, source };
         routes.into_iter().map(entry).collect()
     }
 
     /// The route that takes every destination of `entry`, so that `entry` is never used.
-    pub(crate) fn hider_of(&self, entry: &Entry) -> Option<&Entry> {
+    pub(crate) fn shadowed_by(&self, entry: &Entry) -> Option<&Entry> {
         let position = match (&entry.pattern, self.own_subnet) {
             (Pattern::Name(name), _) => *self.names.get(name)?,
             (Pattern::X400(pattern), _) => self.first_x400(pattern.example())?,

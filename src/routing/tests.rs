@@ -8,7 +8,7 @@ fn table(patterns: &[impl AsRef<str>]) -> Table {
     let mut table = Table::default();
     for (pattern, number) in patterns.iter().zip(1..) {
         let pattern = Pattern::parse(pattern.as_ref()).unwrap();
-        table.push(pattern, Port::new(number).unwrap(), Origin::Written(number));
+        table.push(pattern, Port::new(number).unwrap(), RouteSource::Written(number));
     }
     table
 }
@@ -37,7 +37,7 @@ fn a_star_in_a_destination_is_an_ordinary_value() {
 fn ipv4_takes_the_own_subnet_then_most_mask_bits_then_the_first() {
     let mut table =
         table(&["0.0.0.0/0", "10.0.0.0/8", "10.0.7.0/255.0.255.0", "10.1.0.0/16", "10.200.0.1"]);
-    table.push(Pattern::parse("10.128.0.0/9").unwrap(), Port::LOCAL, Origin::OwnSubnet(0));
+    table.push(Pattern::parse("10.128.0.0/9").unwrap(), Port::LOCAL, RouteSource::OwnSubnet(0));
     let addresses = ["9.0.0.1", "10.2.0.1", "10.1.7.1", "10.1.8.1", "10.200.0.1"];
     assert_eq!(addresses.map(|to| port(&table, to).unwrap()), [1, 2, 3, 4, 0]);
 }

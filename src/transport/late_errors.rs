@@ -21,7 +21,7 @@ impl<S: Unpin> LateErrors<S> {
         Self { stream, untold: None }
     }
 
-    fn sound(&mut self) -> io::Result<Pin<&mut S>> {
+    fn healthy(&mut self) -> io::Result<Pin<&mut S>> {
         self.untold.take().map_or(Ok(Pin::new(&mut self.stream)), Err)
     }
 }
@@ -42,18 +42,18 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for LateErrors<S> {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        Poll::Ready(Ok(ready!(self.sound()?.poll_write(cx, bytes)).unwrap_or_else(|error| {
+        Poll::Ready(Ok(ready!(self.healthy()?.poll_write(cx, bytes)).unwrap_or_else(|error| {
             self.untold = Some(error);
             bytes.len()
         })))
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.sound()?.poll_flush(cx)
+        self.healthy()?.poll_flush(cx)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.sound()?.poll_shutdown(cx)
+        self.healthy()?.poll_shutdown(cx)
     }
 }
 
@@ -63,7 +63,7 @@ mod tests {
 
     use crate::{
         protocol::Name,
-        transport::{Credentials, Folder, Wire},
+        transport::{BufferedStream, Credentials, Folder},
     };
 
     #[tokio::test]
@@ -78,7 +78,7 @@ mod tests {
         );
         drop(far.unwrap());
 
-        let mut wire = Wire::new(near.unwrap());
+        let mut wire = BufferedStream::new(near.unwrap());
         wire.queue().extend_from_slice(b"DATA\n.\n");
         assert!(wire.flush().await.is_err());
         assert_eq!(wire.written(), 7);

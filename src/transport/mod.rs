@@ -3,16 +3,17 @@
 //! A node sees only a [`Stream`] and a [`Dialler`], so TCP, the replay harness and tests in memory
 //! all plug in at the same seam.
 
+mod buffered;
 mod buffers;
 mod certificates;
 mod late_errors;
 mod splice;
 mod tcp;
 mod tls;
-mod wire;
 
 use std::{any::Any, io, pin::Pin, time::Duration};
 
+pub(crate) use buffered::{BufferedStream, Meter};
 pub(crate) use certificates::Folder;
 use rustix::{
     io::Errno,
@@ -24,7 +25,6 @@ use tokio::{
     io::{AsyncRead, AsyncWrite},
     time::timeout,
 };
-pub(crate) use wire::{Meter, Wire};
 
 use crate::{network::Endpoint, protocol::Port};
 

@@ -8,26 +8,26 @@ use crate::{
     Network,
     engine::{Verdict, walk},
     network::{NodeSpec, Role},
-    node::{Observatory, PortMeters, Scene},
     protocol::Port,
-    routing::{Destination, Entry, Origin, Pattern},
+    routing::{Destination, Entry, Pattern, RouteSource},
+    telemetry::{PortMetrics, Snapshot, Telemetry},
 };
 
 const MOST_SESSIONS: usize = 100;
 const MOST_ROUTES: usize = 2000;
 
 /// Every node with its ports and counters, open sessions, and recent events.
-pub(super) fn state(observatory: &Observatory, scene: &Scene) -> Value {
+pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
     let node = |node: &NodeSpec| {
-        let meters = |port| scene.meters.get(&(node.name.clone(), port));
+        let metrics = |port| snapshot.metrics.get(&(node.name.clone(), port));
         let ports: Vec<_> = node
             .ports
             .keys()
-            .map(|&number| port(node, number, meters(number).map(|meters| &**meters)))
+            .map(|&number| port(node, number, metrics(number).map(|metrics| &**metrics)))
             .collect();
-        json!({ "name": node.name.as_str(), "here": meters(Port::LOCAL).is_some(), "ports": ports })
+        json!({ "name": node.name.as_str(), "here": metrics(Port::LOCAL).is_some(), "ports": ports })
     };
-    let (open, sessions) = observatory.sessions(MOST_SESSIONS);
+    let (open, sessions) = telemetry.sessions(MOST_SESSIONS);
     let sessions = sessions.iter().map(|session| {
         json!({
             "node": session.node.as_str(),
@@ -37,7 +37,7 @@ pub(super) fn state(observatory: &Observatory, scene: &Scene) -> Value {
             "since": time(session.since),
         })
     });
-    let events = observatory.events().into_iter().rev().map(|event| {
+    let events = telemetry.events().into_iter().rev().map(|event| {
         json!({
             "time": time(event.time),
             "node": event.node.as_str(),
@@ -47,8 +47,8 @@ pub(super) fn state(observatory: &Observatory, scene: &Scene) -> Value {
         })
     });
     json!({
-        "version": time(scene.since),
-        "nodes": scene.network.nodes.iter().map(|spec| node(spec)).collect::<Vec<_>>(),
+        "version": time(snapshot.since),
+        "nodes": snapshot.network.nodes.iter().map(|spec| node(spec)).collect::<Vec<_>>(),
         "open_sessions": open,
         "sessions": sessions.collect::<Vec<_>>(),
         "events": events.collect::<Vec<_>>(),
@@ -59,21 +59,21 @@ fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-fn port(node: &NodeSpec, port: Port, meters: Option<&PortMeters>) -> Value {
+fn port(node: &NodeSpec, port: Port, metrics: Option<&PortMetrics>) -> Value {
     let details = &node.ports[&port];
     let kind = match details.role {
         Role::Application => "application",
         Role::Terminal => "terminal",
         Role::Link(_) => "link",
     };
-    let counters = meters.map(|meters| {
+    let counters = metrics.map(|metrics| {
         json!({
-            "messages_in": meters.bodies_received(),
-            "messages_out": meters.confirmed.get(),
-            "refusals": meters.refusals(),
-            "bytes_in": meters.bytes_received.get(),
-            "bytes_out": meters.bytes_sent.get(),
-            "sessions": meters.sessions.get(),
+            "messages_in": metrics.bodies_received(),
+            "messages_out": metrics.confirmed.get(),
+            "refusals": metrics.refusals(),
+            "bytes_in": metrics.bytes_received.get(),
+            "bytes_out": metrics.bytes_sent.get(),
+            "sessions": metrics.sessions.get(),
         })
     });
     json!({
@@ -81,39 +81,43 @@ fn port(node: &NodeSpec, port: Port, meters: Option<&PortMeters>) -> Value {
         "kind": kind,
         "listen": details.listen.to_string(),
         "leads_to": node.leads_to(port),
-        "failure": meters.and_then(PortMeters::failure),
+        "failure": metrics.and_then(PortMetrics::failure),
         "counters": counters,
     })
 }
 
-pub(super) fn routes(scene: &Scene, node: &NodeSpec) -> Value {
+pub(super) fn routes(snapshot: &Snapshot, node: &NodeSpec) -> Value {
     let automatic = node.table.automatic_entries();
     let entries = node.table.entries().iter().chain(&automatic);
     let routes: Vec<_> =
-        entries.clone().take(MOST_ROUTES).map(|entry| route(scene, node, entry)).collect();
+        entries.clone().take(MOST_ROUTES).map(|entry| route(snapshot, node, entry)).collect();
     json!({ "node": node.name.as_str(), "total": entries.count(), "routes": routes })
 }
 
-fn route(scene: &Scene, node: &NodeSpec, Entry { pattern, port, origin }: &Entry) -> Value {
+fn route(snapshot: &Snapshot, node: &NodeSpec, Entry { pattern, port, source }: &Entry) -> Value {
     json!({
         "to": pattern.to_string(),
         "port": port.number(),
         "leads_to": node.leads_to(*port),
-        "origin": scene.network.describe(*origin),
+        "origin": snapshot.network.describe(*source),
     })
 }
 
 /// Where the file's routes take `to` from node `start`, and the route that wins at each hop.
-pub(super) fn path(scene: &Scene, start: usize, to: &str) -> Value {
-    let (network, destination): (&Network, _) = (&scene.network, Destination::parse(to));
+pub(super) fn path(snapshot: &Snapshot, start: usize, to: &str) -> Value {
+    let (network, destination): (&Network, _) = (&snapshot.network, Destination::parse(to));
     let reply = walk(network, start, destination);
     let hops = reply.path().iter().map(|hop| {
         let winner = network.node(hop.node()).ok().zip(hop.port).and_then(|(node, port)| {
             let automatic = || {
-                Some(Entry { pattern: Pattern::parse(to).ok()?, port, origin: Origin::Automatic })
+                Some(Entry {
+                    pattern: Pattern::parse(to).ok()?,
+                    port,
+                    source: RouteSource::Automatic,
+                })
             };
             Some(route(
-                scene,
+                snapshot,
                 node,
                 &node.table.entry_for(destination?).cloned().or_else(automatic)?,
             ))

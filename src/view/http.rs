@@ -23,7 +23,7 @@ use tokio::{
 use super::pages::{DRAWING, Page, Pages, TEXT};
 use crate::{
     network::{Endpoint, Host},
-    node::Observatory,
+    telemetry::Telemetry,
     transport::listen,
 };
 
@@ -33,7 +33,7 @@ const MOST_CONNECTIONS: usize = 64;
 const LONGEST_REQUEST: usize = 32 * 1024;
 
 /// For a whole connection, which carries one request.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Less than a health check waits, so that idle connections cannot keep it out.
 const SILENCE: Duration = Duration::from_secs(2);
@@ -46,17 +46,17 @@ const CONTENT_POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-an
 pub(crate) struct Admin {
     address: Endpoint,
     listeners: Vec<TcpListener>,
-    observatory: Arc<Observatory>,
+    telemetry: Arc<Telemetry>,
 }
 
 struct Server {
     pages: Pages,
     is_on_loopback: bool,
-    seats: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     /// One page is rendered at a time, so that readers cannot take every thread from routing.
-    desk: Arc<Semaphore>,
+    render_permit: Arc<Semaphore>,
     /// The same for the drawing, which can take seconds and must not hold up the metrics.
-    easel: Arc<Semaphore>,
+    drawing_permit: Arc<Semaphore>,
 }
 
 impl Admin {
@@ -64,13 +64,13 @@ impl Admin {
         Ok(Self {
             listeners: listen(address).await?,
             address: address.clone(),
-            observatory: Arc::new(Observatory::new()),
+            telemetry: Arc::new(Telemetry::new()),
         })
     }
 
     /// Where nodes must report to be seen here.
-    pub(crate) fn observatory(&self) -> Arc<Observatory> {
-        self.observatory.clone()
+    pub(crate) fn telemetry(&self) -> Arc<Telemetry> {
+        self.telemetry.clone()
     }
 
     pub(crate) fn url(&self) -> String {
@@ -80,11 +80,11 @@ impl Admin {
     /// Answers requests until the result is dropped.
     pub(crate) fn serve(self) -> JoinSet<()> {
         let server = Arc::new(Server {
-            pages: Pages::new(self.observatory),
+            pages: Pages::new(self.telemetry),
             is_on_loopback: self.address.host.is_loopback(),
-            seats: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
-            desk: Arc::new(Semaphore::new(1)),
-            easel: Arc::new(Semaphore::new(1)),
+            permits: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
+            render_permit: Arc::new(Semaphore::new(1)),
+            drawing_permit: Arc::new(Semaphore::new(1)),
         });
         self.listeners.into_iter().map(|listener| server.clone().accept(listener)).collect()
     }
@@ -92,18 +92,18 @@ impl Admin {
 
 impl Server {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        while let Ok(seat) = self.seats.clone().acquire_owned().await {
+        while let Ok(permit) = self.permits.clone().acquire_owned().await {
             let server = self.clone();
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    _ = tokio::spawn(async move { (server.converse(stream).await, seat) })
+                    _ = tokio::spawn(async move { (server.serve_one(stream).await, permit) })
                 }
                 Err(_) => sleep(ACCEPT_PAUSE).await,
             }
         }
     }
 
-    async fn converse(self: Arc<Self>, stream: TcpStream) {
+    async fn serve_one(self: Arc<Self>, stream: TcpStream) {
         let service = service_fn(|request| {
             let page = self.clone().page(request);
             async { Ok::<_, Infallible>(response(page.await)) }
@@ -112,7 +112,7 @@ impl Server {
         server.keep_alive(false).half_close(true).max_buf_size(LONGEST_REQUEST);
         server.timer(TokioTimer::new()).header_read_timeout(SILENCE);
         if let Ok(Err(error)) =
-            timeout(PATIENCE, server.serve_connection(TokioIo::new(stream), service)).await
+            timeout(TIMEOUT, server.serve_connection(TokioIo::new(stream), service)).await
         {
             tracing::debug!("an admin request failed: {error}");
         }
@@ -132,7 +132,11 @@ impl Server {
                 "ask for this page by IP address, or as localhost".into(),
             ));
         }
-        let place = if request.uri().path() == DRAWING { &self.easel } else { &self.desk };
+        let place = if request.uri().path() == DRAWING {
+            &self.drawing_permit
+        } else {
+            &self.render_permit
+        };
         let (turn, uri) = (place.clone().acquire_owned().await, request.uri().clone());
         let rendered = spawn_blocking(move || (self.pages.render(&uri), turn).0).await;
         rendered.unwrap_or_else(|error| Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())))

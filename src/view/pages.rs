@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::{Graph, data};
-use crate::node::{Observatory, Scene};
+use crate::telemetry::{Snapshot, Telemetry};
 
 pub(super) const DRAWING: &str = "/map.svg";
 pub(super) const TEXT: &str = "text/plain; charset=utf-8";
@@ -17,14 +17,14 @@ pub(super) const TEXT: &str = "text/plain; charset=utf-8";
 pub(super) type Page = Result<(&'static str, Bytes), (StatusCode, String)>;
 
 pub(super) struct Pages {
-    observatory: Arc<Observatory>,
+    telemetry: Arc<Telemetry>,
     /// The last drawing, and the version of the network that it shows.
-    drawing: Mutex<(Weak<Scene>, Bytes)>,
+    drawing: Mutex<(Weak<Snapshot>, Bytes)>,
 }
 
 impl Pages {
-    pub(super) fn new(observatory: Arc<Observatory>) -> Self {
-        Self { observatory, drawing: Mutex::default() }
+    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
+        Self { telemetry, drawing: Mutex::default() }
     }
 
     /// The pages that take no work.
@@ -42,8 +42,10 @@ impl Pages {
 
     /// The others. This can take a while on a large network.
     pub(super) fn render(&self, uri: &Uri) -> Page {
-        let scene =
-            self.observatory.scene().ok_or((StatusCode::SERVICE_UNAVAILABLE, "starting".into()))?;
+        let snapshot = self
+            .telemetry
+            .snapshot()
+            .ok_or((StatusCode::SERVICE_UNAVAILABLE, "starting".into()))?;
         let parameter = |name: &str| {
             let mut pairs = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
             let found = pairs.find(|(key, _)| key == name).map(|(_, value)| value);
@@ -52,29 +54,30 @@ impl Pages {
             })
         };
         let node = || {
-            let position = scene.network.position(&parameter("node")?);
+            let position = snapshot.network.position(&parameter("node")?);
             position.map_err(|_| (StatusCode::NOT_FOUND, "there is no such node".into()))
         };
         let json = |value: Value| Ok(("application/json", value.to_string().into()));
         match uri.path() {
-            "/metrics" => {
-                Ok(("text/plain; version=0.0.4; charset=utf-8", self.observatory.metrics().into()))
-            }
-            DRAWING => Ok(("image/svg+xml", self.drawing(&scene))),
+            "/metrics" => Ok((
+                "text/plain; version=0.0.4; charset=utf-8",
+                self.telemetry.encode_metrics().into(),
+            )),
+            DRAWING => Ok(("image/svg+xml", self.drawing(&snapshot))),
             "/api/state" => {
-                self.observatory.note_visit();
-                json(data::state(&self.observatory, &scene))
+                self.telemetry.note_visit();
+                json(data::state(&self.telemetry, &snapshot))
             }
-            "/api/routes" => json(data::routes(&scene, &scene.network.nodes[node()?])),
-            "/api/path" => json(data::path(&scene, node()?, &parameter("to")?)),
+            "/api/routes" => json(data::routes(&snapshot, &snapshot.network.nodes[node()?])),
+            "/api/path" => json(data::path(&snapshot, node()?, &parameter("to")?)),
             _ => Err((StatusCode::NOT_FOUND, "not found".into())),
         }
     }
 
-    fn drawing(&self, scene: &Arc<Scene>) -> Bytes {
-        let (mut drawing, version) = (self.drawing.lock(), Arc::downgrade(scene));
+    fn drawing(&self, snapshot: &Arc<Snapshot>) -> Bytes {
+        let (mut drawing, version) = (self.drawing.lock(), Arc::downgrade(snapshot));
         if !drawing.0.ptr_eq(&version) {
-            *drawing = (version, Graph::of(&scene.network).svg().into());
+            *drawing = (version, Graph::of(&snapshot.network).svg().into());
         }
         drawing.1.clone()
     }

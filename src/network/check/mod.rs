@@ -8,10 +8,10 @@ use std::{
     fmt::{self, Write},
 };
 
-use self::survey::{Fate, Step, Survey};
+use self::survey::{Outcome, Step, Survey};
 use super::Network;
 use crate::{
-    routing::{Destination, Origin},
+    routing::{Destination, RouteSource},
     text::counted,
 };
 
@@ -54,7 +54,7 @@ pub(crate) fn check(network: &Network) -> Report {
     checker.report_dead_ends();
     checker.report_distance();
     checker.report_hidden_routes();
-    for warning in network.nodes.iter().flat_map(|node| network.open_doors(node)) {
+    for warning in network.nodes.iter().flat_map(|node| network.exposed_ports(node)) {
         checker.report(Severity::Warning, None, warning);
     }
     if !probes.complete {
@@ -67,7 +67,7 @@ pub(crate) fn check(network: &Network) -> Report {
 }
 
 /// One route of one node.
-type RouteId = (usize, Origin);
+type RouteId = (usize, RouteSource);
 
 struct Checker<'a> {
     network: &'a Network,
@@ -89,36 +89,36 @@ struct TooFar<'a> {
 
 impl<'a> Checker<'a> {
     fn follow(&mut self, text: &'a str, destination: Destination<'_>) {
-        let Survey { steps, fates, loops } = Survey::new(self.network, destination);
+        let Survey { steps, outcomes, loops } = Survey::new(self.network, destination);
         for ring in loops {
             let ring: Vec<_> = ring.iter().filter_map(|&node| Some((node, steps[node]?))).collect();
             self.report_loop(text, &ring);
         }
-        for (node, (step, fate)) in steps.iter().zip(fates).enumerate() {
-            let Some(Step { port, origin, next: Some(next) }) = *step else { continue };
-            match fate {
-                Fate::Arrives(links) => {
-                    if origin.offset().is_some() {
-                        self.useful.insert((node, origin));
+        for (node, (step, outcome)) in steps.iter().zip(outcomes).enumerate() {
+            let Some(Step { port, source, next: Some(next) }) = *step else { continue };
+            match outcome {
+                Outcome::Arrives(links) => {
+                    if source.offset().is_some() {
+                        self.useful.insert((node, source));
                     }
                     self.note_distance(node, text, links);
                 }
-                Fate::Lost
-                    if steps[next].is_none() && self.reported.insert(vec![(node, origin)]) =>
+                Outcome::Lost
+                    if steps[next].is_none() && self.reported.insert(vec![(node, source)]) =>
                 {
                     let [from, at] = [node, next].map(|node| &self.network.nodes[node].name);
                     let message = format!(
                         "dead end: {from} sends {text} out of port {port}, and it is unable to route at {at}"
                     );
-                    self.dead_ends.push(((node, origin), message));
+                    self.dead_ends.push(((node, source), message));
                 }
-                Fate::Lost => {}
+                Outcome::Lost => {}
             }
         }
     }
 
     fn report_loop(&mut self, text: &str, ring: &[(usize, Step)]) {
-        if !self.reported.insert(ring.iter().map(|(node, step)| (*node, step.origin)).collect()) {
+        if !self.reported.insert(ring.iter().map(|(node, step)| (*node, step.source)).collect()) {
             return;
         }
         let name = |node: usize| &self.network.nodes[node].name;
@@ -126,23 +126,23 @@ impl<'a> Checker<'a> {
             ring.iter().chain(ring.first()).map(|(node, _)| name(*node).as_str()).collect();
         let mut message =
             format!("loop: {text} is caught in circular routing, {}", path.join(" -> "));
-        for (node, Step { port, origin, .. }) in ring {
-            let (name, route) = (name(*node), self.route(*origin));
+        for (node, Step { port, source, .. }) in ring {
+            let (name, route) = (name(*node), self.route(*source));
             write!(message, "\n    {name} sends it out of port {port} by {route}")
                 .expect("a String has room");
         }
-        let first_written = ring.iter().find_map(|(_, step)| step.origin.offset());
+        let first_written = ring.iter().find_map(|(_, step)| step.source.offset());
         self.report(Severity::Error, first_written, message);
     }
 
     /// A default route always carries some destinations that nobody has, and that is no mistake.
     fn report_dead_ends(&mut self) {
-        for (route @ (_, origin), message) in std::mem::take(&mut self.dead_ends) {
+        for (route @ (_, source), message) in std::mem::take(&mut self.dead_ends) {
             let (severity, rest) = match self.useful.contains(&route) {
                 true => (Severity::Warning, "; other destinations of this route do arrive"),
                 false => (Severity::Error, ""),
             };
-            self.report(severity, origin.offset(), message + rest);
+            self.report(severity, source.offset(), message + rest);
         }
     }
 
@@ -170,22 +170,22 @@ impl<'a> Checker<'a> {
     fn report_hidden_routes(&mut self) {
         for node in &self.network.nodes {
             for entry in node.table.entries() {
-                let Some(winner) = node.table.hider_of(entry) else { continue };
-                let (name, hider) = (&node.name, self.route(winner.origin));
+                let Some(winner) = node.table.shadowed_by(entry) else { continue };
+                let (name, winner_route) = (&node.name, self.route(winner.source));
                 let message = format!(
-                    "hidden route: {name} never uses its route to {}, because {hider}, to {}, wins first",
+                    "hidden route: {name} never uses its route to {}, because {winner_route}, to {}, wins first",
                     entry.pattern, winner.pattern
                 );
-                self.report(Severity::Warning, entry.origin.offset(), message);
+                self.report(Severity::Warning, entry.source.offset(), message);
             }
         }
     }
 
-    fn route(&self, origin: Origin) -> String {
-        match origin {
-            Origin::Written(offset) => format!("the route on line {}", self.line(offset)),
-            Origin::OwnSubnet(offset) => format!("the subnet on line {}", self.line(offset)),
-            Origin::OwnName | Origin::Automatic => "an automatic route".into(),
+    fn route(&self, source: RouteSource) -> String {
+        match source {
+            RouteSource::Written(offset) => format!("the route on line {}", self.line(offset)),
+            RouteSource::OwnSubnet(offset) => format!("the subnet on line {}", self.line(offset)),
+            RouteSource::OwnName | RouteSource::Automatic => "an automatic route".into(),
         }
     }
 

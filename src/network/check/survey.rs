@@ -6,20 +6,20 @@ use crate::{
     engine::Topology,
     network::Network,
     protocol::Port,
-    routing::{Destination, Origin},
+    routing::{Destination, RouteSource},
 };
 
 /// What one node does with the destination.
 #[derive(Clone, Copy)]
 pub(super) struct Step {
     pub(super) port: Port,
-    pub(super) origin: Origin,
+    pub(super) source: RouteSource,
     /// `None` where it leaves the file's links: port 0, a terminal or an outside peer.
     pub(super) next: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fate {
+pub(super) enum Outcome {
     /// After crossing so many links.
     Arrives(usize),
     Lost,
@@ -28,7 +28,7 @@ pub(super) enum Fate {
 pub(super) struct Survey {
     /// For each node; `None` if it has no route.
     pub(super) steps: Vec<Option<Step>>,
-    pub(super) fates: Vec<Fate>,
+    pub(super) outcomes: Vec<Outcome>,
     /// The nodes of each loop, in order from the first in the file.
     pub(super) loops: Vec<Vec<usize>>,
 }
@@ -38,28 +38,30 @@ impl Survey {
         let step = |node| {
             let router = network.router(node);
             let port = router.decide(Port::LOCAL, iter::empty(), Some(destination)).ok()?;
-            let (_, origin) = router.table.lookup(destination)?;
+            let (_, source) = router.table.lookup(destination)?;
             let next = network.nodes[node].neighbour(port).map(|far| network.positions[&far.node]);
-            Some(Step { port, origin, next })
+            Some(Step { port, source, next })
         };
         let steps: Vec<_> = (0..network.nodes.len()).map(step).collect();
 
-        let (mut fates, mut loops) = (vec![None; steps.len()], Vec::new());
+        let (mut outcomes, mut loops) = (vec![None; steps.len()], Vec::new());
         let mut trail = Vec::new();
         for start in 0..steps.len() {
             let mut node = start;
             // Nodes on the trail count as lost until its end is known, which also closes a loop.
-            let mut fate = loop {
-                if let Some(fate) = fates[node] {
+            let mut outcome = loop {
+                if let Some(outcome) = outcomes[node] {
                     if let Some(entry) = trail.iter().position(|&passed| passed == node) {
                         loops.push(from_lowest(&trail[entry..]));
                     }
-                    break fate;
+                    break outcome;
                 }
-                fates[node] = Some(Fate::Lost);
+                outcomes[node] = Some(Outcome::Lost);
                 match steps[node] {
-                    None => break Fate::Lost,
-                    Some(Step { next: None, .. }) => break *fates[node].insert(Fate::Arrives(0)),
+                    None => break Outcome::Lost,
+                    Some(Step { next: None, .. }) => {
+                        break *outcomes[node].insert(Outcome::Arrives(0));
+                    }
                     Some(Step { next: Some(next), .. }) => {
                         trail.push(node);
                         node = next;
@@ -67,13 +69,13 @@ impl Survey {
                 }
             };
             while let Some(passed) = trail.pop() {
-                if let Fate::Arrives(links) = &mut fate {
+                if let Outcome::Arrives(links) = &mut outcome {
                     *links += 1;
                 }
-                fates[passed] = Some(fate);
+                outcomes[passed] = Some(outcome);
             }
         }
-        Self { steps, fates: fates.into_iter().flatten().collect(), loops }
+        Self { steps, outcomes: outcomes.into_iter().flatten().collect(), loops }
     }
 }
 

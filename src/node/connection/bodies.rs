@@ -10,7 +10,7 @@ use super::{
     intake::{Intake, terminal_failure},
 };
 use crate::{
-    node::{journal::Topic, terminal::Undelivered},
+    node::{log::Topic, terminal::Undelivered},
     protocol::{BODY_END, Code, Command, DATA_LINE, Frame, Port, Reply},
 };
 
@@ -53,7 +53,7 @@ impl Connection {
             return self.direct_body();
         }
         self.close_outlet();
-        match self.session.reroute(&self.plan.router()) {
+        match self.session.reroute(&self.config.router()) {
             Ok(route) => self.open(route, Asker::Data),
             Err(reply) => self.drop_body_after(reply),
         }
@@ -61,7 +61,7 @@ impl Connection {
 
     /// Points the body at an outlet that is ready.
     pub(super) fn direct_body(&mut self) {
-        let node = &self.seat.node;
+        let node = &self.permit.node;
         self.body = match &mut self.outlet {
             Outlet::Link(link) => {
                 link.begin_body();
@@ -73,10 +73,10 @@ impl Connection {
             Outlet::Terminal(_) | Outlet::None => {
                 let (port, why) = (self.session_port(), Undelivered::NoReceiver);
                 let answer =
-                    terminal_failure(self.node(), &self.plan, port, Code::Unreachable, why);
+                    terminal_failure(self.node(), &self.config, port, Code::Unreachable, why);
                 return self.refuse_body(answer);
             }
-            Outlet::Application => Intake::for_app(&self.plan.app, node)
+            Outlet::Application => Intake::for_app(&self.config.app, node)
                 .map_or(Body::Counted, |intake| Body::Collected(Box::new(intake))),
         };
     }
@@ -89,7 +89,7 @@ impl Connection {
         if !link.is_open() || !matches!(self.body, Body::None | Body::Relayed) {
             return;
         }
-        let limit = self.plan.limits.message;
+        let limit = self.config.limits.message;
         let (run, begun) = (*input, link.begun());
         let mut in_body = matches!(self.body, Body::Relayed);
         loop {
@@ -127,7 +127,7 @@ impl Connection {
     /// `size` is that of the body so far, unescaped.
     pub(super) fn chunk(&mut self, chunk: &[u8], last: bool, size: u64) {
         if let Err(reason) = self.take_chunk(chunk, last, size) {
-            self.node().journal.warn(
+            self.node().log.warn(
                 Topic::Oversize,
                 self.port,
                 format_args!("refused a body: {reason}"),
@@ -149,7 +149,7 @@ impl Connection {
     /// The error is a reason for 403.
     #[inline]
     fn take_chunk(&mut self, chunk: &[u8], last: bool, size: u64) -> Result<(), String> {
-        let limits = &self.plan.limits;
+        let limits = &self.config.limits;
         let (key, limit) = match &self.body {
             Body::None | Body::Dropped(_) => return Ok(()),
             Body::Collected(intake) if intake.is_held() && limits.held_message < limits.message => {
@@ -169,16 +169,16 @@ impl Connection {
     }
 
     fn send_off(&mut self, intake: Intake, whole: bool) {
-        let (node, plan) = (self.node().clone(), self.plan.clone());
+        let (node, config) = (self.node().clone(), self.config.clone());
         self.errand = Some(match self.session.route().filter(|_| whole).cloned() {
             Some(route) => Box::pin(async move {
                 Outcome::HandedOver {
                     port: route.port,
-                    result: intake.hand_over(&node, &plan, route).await,
+                    result: intake.hand_over(&node, &config, route).await,
                 }
             }),
             None => Box::pin(async move {
-                Outcome::Spilled { intake: intake.spill(&node, &plan.limits).await }
+                Outcome::Spilled { intake: intake.spill(&node, &config.limits).await }
             }),
         });
     }

@@ -8,8 +8,8 @@ use super::{
     Connection, Intent, Outcome, Outlet, SHUTTING_DOWN, bodies::Body, intake::terminal_failure,
 };
 use crate::{
-    engine::{Action, Route, Session, Verdict, patience},
-    node::{dial, journal::Topic, observatory::Witness, terminal::Parcel},
+    engine::{Action, Route, Session, Verdict, hop_timeout},
+    node::{dial, log::Topic, telemetry::ConnectionMetrics, terminal::TerminalFrame},
     protocol::{Code, Command, Reply},
 };
 
@@ -49,11 +49,11 @@ impl Connection {
         }
         self.explain(command);
         self.report(|witness| witness.commands(command, 1));
-        match self.session.command(&self.plan.router(), command) {
+        match self.session.command(&self.config.router(), command) {
             Action::Reply(reply) => {
                 if reply.code == Code::Loop {
                     let event = format!("refused a session: {}", Verdict(&reply));
-                    self.node().journal.warn(Topic::Loop, self.port, event);
+                    self.node().log.warn(Topic::Loop, self.port, event);
                 }
                 if let Command::To(destination) = command {
                     self.report(|witness| witness.routed(destination, reply.code));
@@ -64,7 +64,7 @@ impl Connection {
             Action::Carry(_) => self.start_body(),
             Action::DropBody(reply) => self.body = Body::Dropped(Some(Box::new(reply))),
             Action::End(_, reply) => {
-                self.report(Witness::session_closed);
+                self.report(ConnectionMetrics::session_closed);
                 self.close_outlet();
                 self.reply(reply);
             }
@@ -73,18 +73,18 @@ impl Connection {
 
     /// Logs what three digits cannot tell a person at a keyboard.
     fn explain(&self, command: Command<&[u8]>) {
-        let journal = &self.node().journal;
+        let log = &self.node().log;
         match command {
-            Command::Unknown { after_full_stop: true } => journal.warn(
-                Topic::FullStop,
+            Command::Unknown { after_full_stop: true } => log.warn(
+                Topic::MidLineEnd,
                 self.port,
                 "hint: a line that ends in a full stop ends the body, so the next line was read as \
                  a command and got 300; type \\. for a full stop",
             ),
             Command::TooLong(_) => {
-                let limit = ByteSize(self.plan.limits.line as u64);
+                let limit = ByteSize(self.config.limits.line as u64);
                 let event = format_args!("refused a line over the line limit of {limit}");
-                journal.warn(Topic::LongLine, self.port, event);
+                log.warn(Topic::LongLine, self.port, event);
             }
             _ => {}
         }
@@ -92,7 +92,7 @@ impl Connection {
 
     /// Offers `route` to its port. The answer comes to [`Self::opened`], now or by an errand.
     pub(super) fn open(&mut self, route: Route, asker: Asker) {
-        let (node, plan) = (self.node().clone(), self.plan.clone());
+        let (node, config) = (self.node().clone(), self.config.clone());
         let same_port =
             !self.outdated && self.session.route().is_some_and(|old| old.port == route.port);
         let opened = move |route, answer, outlet| Opened { route, answer, outlet, asker };
@@ -100,7 +100,7 @@ impl Connection {
         if self.intent != Intent::Serving {
             let answer = Reply::from(Code::Unreachable).because(SHUTTING_DOWN);
             self.opened(opened(route, answer, Outlet::None));
-        } else if let Some(peer) = plan.spec.peer(route.port).cloned() {
+        } else if let Some(peer) = config.spec.peer(route.port).cloned() {
             // A plain neighbour has one wire, and hears QUIT and the new TO on it.
             let follows_on = same_port && self.link().is_some_and(|link| link.is_plain());
             let reuse = match follows_on.then(|| mem::take(&mut self.outlet)) {
@@ -108,18 +108,20 @@ impl Connection {
                 _ => None,
             };
             self.errand = Some(Box::pin(async move {
-                let (answer, link) = dial::open(&node, &plan, &peer, &route, reuse).await;
+                let (answer, link) = dial::open(&node, &config, &peer, &route, reuse).await;
                 Outcome::Opened(opened(route, answer, link.map_or(Outlet::None, Outlet::Link)))
             }));
-        } else if let Some(terminal) = plan.terminals.get(&route.port).cloned() {
+        } else if let Some(terminal) = config.terminals.get(&route.port).cloned() {
             let after_quit =
                 same_port && matches!(mem::take(&mut self.outlet), Outlet::Terminal(_));
-            let parcel = Parcel::To { destination: route.destination.clone(), after_quit };
-            let wait = patience(plan.limits.answer_timeout, route.via.hops());
+            let frame = TerminalFrame::To { destination: route.destination.clone(), after_quit };
+            let wait = hop_timeout(config.limits.answer_timeout, route.via.hops());
             self.errand = Some(Box::pin(async move {
-                let answer = match terminal.write(parcel, wait).await {
+                let answer = match terminal.write(frame, wait).await {
                     Ok(()) => Code::Forwarded.into(),
-                    Err(why) => terminal_failure(&node, &plan, route.port, Code::Unreachable, why),
+                    Err(why) => {
+                        terminal_failure(&node, &config, route.port, Code::Unreachable, why)
+                    }
                 };
                 Outcome::Opened(opened(route, answer, Outlet::Terminal(terminal)))
             }));
@@ -129,7 +131,7 @@ impl Connection {
     }
 
     pub(super) fn opened(&mut self, Opened { route, answer, outlet, asker }: Opened) {
-        let name = &self.seat.node.name;
+        let name = &self.permit.node.name;
         let accepted = answer.code.is_accepted();
         tracing::debug!(node = %name, port = route.port.number(), "TO:{} is answered {answer}", route.destination);
         if let Some(witness) = &mut self.witness {
@@ -148,7 +150,7 @@ impl Connection {
                 if accepted {
                     (self.outlet, self.outdated) = (outlet, false);
                 } else if ended.is_some() {
-                    self.report(Witness::session_closed);
+                    self.report(ConnectionMetrics::session_closed);
                 }
                 self.reply(reply);
             }

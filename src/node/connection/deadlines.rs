@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{Connection, bodies::Body};
 use crate::{
-    node::{journal::Topic, link::Link, terminal::Receiver},
+    node::{log::Topic, terminal::Receiver, upstream::Link},
     protocol::{Code, Reply},
 };
 
@@ -89,7 +89,7 @@ impl Connection {
     }
 
     fn patience(&self, wait: Wait) -> Duration {
-        let limits = &self.plan.limits;
+        let limits = &self.config.limits;
         let on_link = |timeout| self.link().map_or(timeout, |link| link.patience(timeout));
         match wait {
             Wait::FirstWord => Receiver::SILENCE,
@@ -135,7 +135,7 @@ impl Connection {
     fn give_up(&mut self, cx: &Context<'_>, wait: Wait, waited: Duration) {
         let report = |what| {
             let event = format_args!("{what} for the stall_timeout of {waited:.1?}");
-            self.seat.node.journal.warn(Topic::Stall, self.port, event);
+            self.permit.node.log.warn(Topic::Stall, self.port, event);
         };
         match wait {
             Wait::FirstWord => self.receiver.iter_mut().for_each(|receiver| receiver.start(cx)),

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 
 use crate::{
-    engine::{Route, patience},
+    engine::{Route, hop_timeout},
     network::Limits,
     node::{
         App, Node,
-        app::{self, Envelope, Exec, Inbox, Postman, Spool},
+        app::{self, Envelope, Exec, Inbox, MailboxSender, Spool},
         budget::Share,
-        journal::Topic,
-        plan::Plan,
-        terminal::{Expected, Parcel, Terminal, Undelivered},
+        config::RuntimeConfig,
+        log::Topic,
+        terminal::{Expected, Terminal, TerminalFrame, Undelivered},
     },
     protocol::{Code, Port, Reply, unescape},
 };
@@ -27,7 +27,7 @@ pub(super) enum Intake {
 pub(super) enum Reader {
     Terminal(Expected),
     Print,
-    Mailbox(Postman),
+    Mailbox(MailboxSender),
 }
 
 /// Takes a body from a file.
@@ -43,7 +43,7 @@ impl Intake {
         Some(match app {
             App::Discard => return None,
             App::Print => Self::held(node, Reader::Print),
-            App::Mailbox(postman) => Self::held(node, Reader::Mailbox(postman.clone())),
+            App::Mailbox(sender) => Self::held(node, Reader::Mailbox(sender.clone())),
             App::Inbox(inbox) => spooled(Some(inbox.clone()), Keeper::Inbox(inbox.clone())),
             App::Exec(exec) => spooled(None, Keeper::Exec(exec.clone())),
         })
@@ -96,32 +96,32 @@ impl Intake {
     pub(super) async fn hand_over(
         self,
         node: &Node,
-        plan: &Plan,
+        config: &RuntimeConfig,
         route: Route,
     ) -> Result<(), Reply> {
         let Route { destination, via, port } = route;
-        let limits = &plan.limits;
-        let wait = patience(limits.delivery_timeout, via.hops());
+        let limits = &config.limits;
+        let wait = hop_timeout(limits.delivery_timeout, via.hops());
         let stall = wait.min(limits.stall_timeout);
         let envelope =
             Envelope { node: node.name.clone(), destination, path: via.through(&node.name) };
         let outcome = match self {
             Self::Held { body, share, reader: Reader::Terminal(Expected(ref terminal)) } => {
-                let parcel = Parcel::Data { destination: envelope.destination, body, share };
-                return terminal.write(parcel, wait).await.map_err(|why| {
+                let frame = TerminalFrame::Data { destination: envelope.destination, body, share };
+                return terminal.write(frame, wait).await.map_err(|why| {
                     let code = if why == Undelivered::StillWriting {
                         Code::Unconfirmed
                     } else {
                         Code::Unreachable
                     };
-                    terminal_failure(node, plan, port, code, why)
+                    terminal_failure(node, config, port, code, why)
                 });
             }
             Self::Held { body, share, reader: Reader::Print } => {
                 app::print(&envelope, body, share, stall).await
             }
-            Self::Held { body, share, reader: Reader::Mailbox(postman) } => {
-                postman.deliver(envelope, body, share, wait).await
+            Self::Held { body, share, reader: Reader::Mailbox(sender) } => {
+                sender.deliver(envelope, body, share, wait).await
             }
             Self::Spooled { spool, keeper: Keeper::Inbox(inbox) } => {
                 inbox.store(envelope, spool, wait).await
@@ -136,26 +136,26 @@ impl Intake {
 
 fn report(node: &Node, failure: &Reply) {
     let event = format_args!("answered {}: {}", failure.code, failure.reason().unwrap_or_default());
-    node.journal.warn(Topic::Application, Port::LOCAL, event);
+    node.log.warn(Topic::Application, Port::LOCAL, event);
 }
 
 /// Logs why a terminal did not take something, with the way to mend it, and gives the answer.
 pub(super) fn terminal_failure(
     node: &Node,
-    plan: &Plan,
+    config: &RuntimeConfig,
     port: Port,
     code: Code,
     why: Undelivered,
 ) -> Reply {
-    match plan.spec.ports.get(&port).filter(|_| why == Undelivered::NoReceiver) {
+    match config.spec.ports.get(&port).filter(|_| why == Undelivered::NoReceiver) {
         Some(terminal) => {
             let event = format!(
                 "this terminal has no receiver; to be one, run: {}",
                 terminal.listen.netcat()
             );
-            node.journal.warn(Topic::Terminal, port, event);
+            node.log.warn(Topic::Terminal, port, event);
         }
-        None => node.journal.warn(Topic::Terminal, port, why),
+        None => node.log.warn(Topic::Terminal, port, why),
     }
     Reply::from(code).because(why)
 }

@@ -24,17 +24,17 @@ use std::{
 use self::{bodies::Body, commands::Opened, deadlines::Deadlines, intake::Intake};
 use super::{
     Node, QUIET,
-    link::Link,
-    observatory::Witness,
-    plan::Plan,
-    roster::Seat,
+    config::RuntimeConfig,
+    registry::ConnectionPermit,
+    telemetry::ConnectionMetrics,
     terminal::{Receiver, Terminal},
+    upstream::Link,
 };
 use crate::{
     engine::{Dialect, Session},
     network::Role,
     protocol::{Code, Codec, Frame, Port, Reply},
-    transport::{BoxFuture, Stream, Wire},
+    transport::{BoxFuture, BufferedStream, Stream},
 };
 
 /// After so many rounds with no wait, other tasks get the thread.
@@ -43,28 +43,28 @@ const ROUNDS_IN_A_TURN: usize = 16;
 const SHUTTING_DOWN: &str = "shutting down";
 
 pub(super) fn serve(
-    seat: Seat,
-    plan: Arc<Plan>,
+    permit: ConnectionPermit,
+    config: Arc<RuntimeConfig>,
     port: Port,
     stream: Stream,
 ) -> impl Future<Output = ()> {
-    // Boxed, so that the task holds the state once and not again in each stage of the future.
-    let mut connection = Box::new(Connection::new(seat, plan, port, stream));
+    // Boxed, so that the task holds the state once and not again in each driver of the future.
+    let mut connection = Box::new(Connection::new(permit, config, port, stream));
     async move {
         let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        connection.seat.set_waker(waker);
+        connection.permit.set_waker(waker);
         if poll_fn(|cx| connection.poll(cx)).await == Ending::Graceful {
-            let (client, _seat) = connection.into_parts();
+            let (client, _permit) = connection.into_parts();
             Box::pin(client.close(QUIET)).await;
         }
     }
 }
 
 struct Connection {
-    seat: Seat,
-    plan: Arc<Plan>,
+    permit: ConnectionPermit,
+    config: Arc<RuntimeConfig>,
     port: Port,
-    client: Wire,
+    client: BufferedStream,
     codec: Codec,
     session: Session,
     outlet: Outlet,
@@ -73,7 +73,7 @@ struct Connection {
     held_replies: VecDeque<(u64, Reply)>,
     errand: Option<BoxFuture<Outcome>>,
     receiver: Option<Box<Receiver>>,
-    witness: Option<Box<Witness>>,
+    witness: Option<Box<ConnectionMetrics>>,
     deadlines: Deadlines,
     intent: Intent,
     /// A reload has changed where the session should go.
@@ -117,19 +117,26 @@ enum Ending {
 }
 
 impl Connection {
-    fn new(seat: Seat, plan: Arc<Plan>, port: Port, stream: Stream) -> Self {
-        let node = &seat.node;
-        let receiver =
-            plan.terminals.get(&port).map(|terminal| Receiver::new(terminal.clone(), seat.serial));
+    fn new(
+        permit: ConnectionPermit,
+        config: Arc<RuntimeConfig>,
+        port: Port,
+        stream: Stream,
+    ) -> Self {
+        let node = &permit.node;
+        let receiver = config
+            .terminals
+            .get(&port)
+            .map(|terminal| Receiver::new(terminal.clone(), permit.serial));
         Self {
             client: node.wire(port, stream),
             witness: node
-                .observatory
+                .telemetry
                 .as_ref()
-                .and_then(|to| Witness::new(to, &node.name, port))
+                .and_then(|to| ConnectionMetrics::new(to, &node.name, port))
                 .map(Box::new),
-            codec: Codec::new(plan.limits.line),
-            session: Session::new(port, plan.role(port).map_or(Dialect::Plain, Role::dialect)),
+            codec: Codec::new(config.limits.line),
+            session: Session::new(port, config.role(port).map_or(Dialect::Plain, Role::dialect)),
             outlet: Outlet::None,
             body: Body::None,
             held_replies: VecDeque::new(),
@@ -139,22 +146,22 @@ impl Connection {
             intent: Intent::Serving,
             outdated: false,
             deaf: false,
-            seat,
-            plan,
+            permit,
+            config,
             port,
         }
     }
 
-    fn into_parts(self: Box<Self>) -> (Wire, Seat) {
-        (self.client, self.seat)
+    fn into_parts(self: Box<Self>) -> (BufferedStream, ConnectionPermit) {
+        (self.client, self.permit)
     }
 
     fn node(&self) -> &Arc<Node> {
-        &self.seat.node
+        &self.permit.node
     }
 
-    /// Tells the observatory something, if there is one.
-    fn report(&mut self, tell: impl FnOnce(&mut Witness)) {
+    /// Tells the telemetry something, if there is one.
+    fn report(&mut self, tell: impl FnOnce(&mut ConnectionMetrics)) {
         if let Some(witness) = &mut self.witness {
             tell(witness);
         }
@@ -228,19 +235,21 @@ impl Connection {
 
     /// Notices a drain or a reload.
     fn follow_node(&mut self) {
-        let node = &self.seat.node;
+        let node = &self.permit.node;
         if self.intent == Intent::Serving && node.draining.load(Ordering::Acquire) {
             self.intent = Intent::Draining;
         }
-        if self.errand.is_none() && node.plan_version.load(Ordering::Acquire) != self.plan.version {
-            let before = mem::replace(&mut self.plan, node.plan());
-            let plan = &self.plan;
-            self.codec.set_line_limit(plan.limits.line);
+        if self.errand.is_none()
+            && node.config_version.load(Ordering::Acquire) != self.config.version
+        {
+            let before = mem::replace(&mut self.config, node.config());
+            let config = &self.config;
+            self.codec.set_line_limit(config.limits.line);
             self.outdated |= self.session.route().is_some_and(|route| {
-                self.session.reroute(&plan.router()).as_ref() != Ok(route)
-                    || !plan.keeps_outlet(&before, route.port)
+                self.session.reroute(&config.router()).as_ref() != Ok(route)
+                    || !config.keeps_outlet(&before, route.port)
             });
-            if !plan.keeps_caller(&before, self.port, self.seat.from) {
+            if !config.keeps_caller(&before, self.port, self.permit.from) {
                 self.refuse_body_in_flight("a reload has closed this port to the sender");
                 self.finish();
             }
@@ -324,7 +333,7 @@ impl Connection {
         if self.errand.is_none() {
             self.abandon_body();
             self.session.close();
-            self.report(Witness::session_closed);
+            self.report(ConnectionMetrics::session_closed);
             self.close_outlet();
         }
     }
@@ -334,7 +343,9 @@ impl Connection {
         match mem::take(&mut self.outlet) {
             Outlet::None | Outlet::Application => {}
             Outlet::Terminal(terminal) => terminal.quit(),
-            Outlet::Link(link) if link.is_settled() => link.release(self.node(), &self.plan.limits),
+            Outlet::Link(link) if link.is_settled() => {
+                link.release(self.node(), &self.config.limits)
+            }
             Outlet::Link(mut link) => {
                 link.quit();
                 self.outlet = Outlet::Link(link);

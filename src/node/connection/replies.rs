@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 use super::{Connection, Outlet, bodies::Body};
 use crate::{
     engine::Session,
-    node::link::Answer,
+    node::upstream::Answer,
     protocol::{Port, Reply},
 };
 
@@ -21,8 +21,8 @@ impl Connection {
     }
 
     pub(super) fn client_keeps_up(&self) -> bool {
-        let parcel = self.receiver.as_ref().map_or(0, |receiver| receiver.unwritten(&self.client));
-        self.client.unsent() < MOST_UNSENT + parcel
+        let frame = self.receiver.as_ref().map_or(0, |receiver| receiver.unwritten(&self.client));
+        self.client.unsent() < MOST_UNSENT + frame
     }
 
     /// Sends a reply of this node's own, after those that the link still owes.
@@ -63,12 +63,14 @@ impl Connection {
                 .front()
                 .map_or(u64::MAX, |(after, _)| after.saturating_sub(link.answered()));
             let most = until_held.min(MOST_UNSENT as u64 / 4);
-            let Poll::Ready(answer) = link.poll_answer(cx, most, &self.plan.limits) else { break };
+            let Poll::Ready(answer) = link.poll_answer(cx, most, &self.config.limits) else {
+                break;
+            };
             let (port, answered, settled) = (link.port(), link.answered(), link.is_settled());
             match answer {
                 Some(Answer::Confirmed(count)) => self.confirm(port, count),
                 Some(Answer::Refused(refusal)) => {
-                    link.report(&self.seat.node, &refusal);
+                    link.report(&self.permit.node, &refusal);
                     self.write_reply(&self.session.carried(&self.node().name, port, refusal));
                     if settled && matches!(self.body, Body::Relayed) {
                         // That was an early answer to the body in progress.
@@ -95,7 +97,7 @@ impl Connection {
         }
     }
 
-    /// Writes replies, and a terminal's parcels. Says whether that has made room for other work.
+    /// Writes replies, and a terminal's frames. Says whether that has made room for other work.
     pub(super) fn poll_client_write(&mut self, cx: &mut Context<'_>) -> bool {
         let was_full = !self.client_keeps_up();
         if self.deaf {
@@ -103,7 +105,7 @@ impl Connection {
         }
         let failed = matches!(self.client.poll_flush(cx), Poll::Ready(Err(_)));
         if let Some(receiver) = self.receiver.as_mut().filter(|_| failed) {
-            // It may still confirm the parcel that went out whole, and takes no other.
+            // It may still confirm the frame that went out whole, and takes no other.
             receiver.retire();
         }
         let served =

@@ -78,9 +78,9 @@ async fn simulate(mut random: Rng) -> Tally {
             conversations
         });
     }
-    let mischief = tokio::spawn(world.clone().make_mischief());
+    let faults = tokio::spawn(world.clone().inject_faults());
     let conversations: Vec<_> = senders.join_all().await.into_iter().flatten().collect();
-    mischief.abort();
+    faults.abort();
 
     // Whatever was held back may still arrive, and must then break no promise.
     world.heal().await;

@@ -24,7 +24,7 @@ use super::Tally;
 use crate::{
     Mailbox, Network,
     network::{Endpoint, Limits},
-    node::{App, Node, Setup, app::Postman},
+    node::{App, Node, Setup, app::MailboxSender},
     protocol::Port,
     transport::{BoxFuture, Dialler, Stream},
 };
@@ -111,14 +111,14 @@ impl World {
 
     /// Nodes differ in their limits, so that a body can be refused at any hop.
     fn setup(self: &Arc<Self>, node: usize) -> Setup {
-        let (postman, mailbox) = Postman::with_mailbox();
+        let (sender, mailbox) = MailboxSender::with_mailbox();
         tokio::spawn(self.clone().take_messages(node, mailbox));
         let limits =
             Limits { message: self.random().u64(300..3000), ..self.network.limits.clone() };
         Setup {
             spec: self.network.nodes[node].clone(),
             limits,
-            app: App::Mailbox(postman),
+            app: App::Mailbox(sender),
             credentials: None,
         }
     }
@@ -167,7 +167,7 @@ impl World {
         });
     }
 
-    pub(super) async fn make_mischief(self: Arc<Self>) {
+    pub(super) async fn inject_faults(self: Arc<Self>) {
         let mut random = self.random();
         loop {
             sleep(Duration::from_millis(random.u64(..2500))).await;
@@ -192,7 +192,7 @@ impl World {
     fn reload(self: &Arc<Self>, node: usize) {
         let Some(life) = self.life(node) else { return };
         self.count("reloads");
-        life.node.replan(self.setup(node));
+        life.node.reconfigure(self.setup(node));
     }
 
     async fn hold(self: Arc<Self>, (from, to): (usize, usize), length: Duration) {

@@ -13,16 +13,16 @@ use std::{
 
 use tokio::time::timeout;
 
-use super::{Node, journal::Topic, pool::PoolKey};
+use super::{Node, log::Topic, pool::PoolKey};
 use crate::{
-    engine::{Dialect, patience},
+    engine::{Dialect, hop_timeout},
     network::Limits,
     protocol::{BODY_END, Code, DATA_LINE, Port, QUIT_LINE, Reply},
-    transport::{Wire, describe_failure},
+    transport::{BufferedStream, describe_failure},
 };
 
 pub(super) struct Link {
-    wire: Wire,
+    wire: BufferedStream,
     key: PoolKey,
     dialect: Dialect,
     /// How far this node is from the sender.
@@ -54,7 +54,7 @@ pub(super) enum Answer {
 }
 
 impl Link {
-    pub(super) fn new(wire: Wire, key: PoolKey, dialect: Dialect, hops: usize) -> Self {
+    pub(super) fn new(wire: BufferedStream, key: PoolKey, dialect: Dialect, hops: usize) -> Self {
         let ends = VecDeque::new();
         Self { wire, key, dialect, hops, state: State::Open, begun: 0, sent: 0, answered: 0, ends }
     }
@@ -63,7 +63,7 @@ impl Link {
         self.key.port
     }
 
-    pub(super) fn wire(&self) -> &Wire {
+    pub(super) fn wire(&self) -> &BufferedStream {
         &self.wire
     }
 
@@ -98,7 +98,7 @@ impl Link {
     }
 
     pub(super) fn patience(&self, timeout: Duration) -> Duration {
-        patience(timeout, self.hops)
+        hop_timeout(timeout, self.hops)
     }
 
     pub(super) fn begin_body(&mut self) {
@@ -145,7 +145,12 @@ impl Link {
     }
 
     /// Sends on a stretch of the client's input as it stands.
-    pub(super) fn send_run(&mut self, cx: &mut Context<'_>, run: &[u8], client: &mut Wire) {
+    pub(super) fn send_run(
+        &mut self,
+        cx: &mut Context<'_>,
+        run: &[u8],
+        client: &mut BufferedStream,
+    ) {
         match self.wire.send(cx, run, client) {
             Ok(()) => self.count_sent(),
             Err(error) => self.fail(describe_failure(&error)),
@@ -300,7 +305,7 @@ impl Link {
     }
 
     /// The connection of a plain link, with `QUIT` queued, for the next `TO` to follow on.
-    pub(super) fn into_wire(mut self) -> Option<Wire> {
+    pub(super) fn into_wire(mut self) -> Option<BufferedStream> {
         self.quit();
         matches!(self.state, State::Quitting).then_some(self.wire)
     }
@@ -346,8 +351,8 @@ impl Link {
                 "answered {} to a body, because its link failed: {reason}",
                 refusal.code
             );
-            node.journal.warn(Topic::Link, self.port(), event);
-            node.meters(self.port()).inspect(|meters| meters.note_use(Some(reason)));
+            node.log.warn(Topic::Link, self.port(), event);
+            node.metrics(self.port()).inspect(|metrics| metrics.note_use(Some(reason)));
         }
     }
 }

@@ -96,7 +96,7 @@ impl Inbox {
         Ok(file.into_parts())
     }
 
-    pub(in crate::node) async fn store(
+    pub(crate) async fn store(
         self: Arc<Self>,
         envelope: Envelope,
         spool: Spool,

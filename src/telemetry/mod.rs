@@ -1,9 +1,10 @@
 //! What the nodes of one process tell about themselves: counters, open sessions and recent events.
 //!
-//! Nodes write here and never wait for a reader. Without an observatory they count nothing.
+//! Nodes write here and never wait for a reader. Without an telemetry they count nothing.
 
-mod meters;
-mod witness;
+mod connection;
+mod log;
+mod metrics;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -12,12 +13,13 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-pub(crate) use meters::PortMeters;
+pub(crate) use connection::ConnectionMetrics;
+pub(crate) use log::{RateLimitedLog, Topic};
+pub(crate) use metrics::PortMetrics;
 use parking_lot::Mutex;
 use slab::Slab;
-pub(super) use witness::Witness;
 
-use self::meters::Families;
+use self::metrics::Families;
 use crate::{
     network::{Network, NodeSpec},
     protocol::{Name, Port},
@@ -33,9 +35,9 @@ const EVENTS_IN_A_SECOND: u32 = 20;
 /// For how long after a request someone is taken to be looking at the map.
 const ATTENTION: Duration = Duration::from_secs(5);
 
-pub(crate) struct Observatory {
+pub(crate) struct Telemetry {
     families: Families,
-    scene: Mutex<Option<Arc<Scene>>>,
+    snapshot: Mutex<Option<Arc<Snapshot>>>,
     sessions: Mutex<Slab<OpenSession>>,
     events: Mutex<VecDeque<Event>>,
     /// When the current second began, and the routine events in it.
@@ -44,11 +46,11 @@ pub(crate) struct Observatory {
 }
 
 /// One version of the network.
-pub(crate) struct Scene {
+pub(crate) struct Snapshot {
     pub(crate) since: SystemTime,
     pub(crate) network: Arc<Network>,
     /// For the nodes that this process runs.
-    pub(crate) meters: HashMap<(Name, Port), Arc<PortMeters>>,
+    pub(crate) metrics: HashMap<(Name, Port), Arc<PortMetrics>>,
 }
 
 #[derive(Clone)]
@@ -69,11 +71,11 @@ pub(crate) struct Event {
     pub(crate) text: String,
 }
 
-impl Observatory {
+impl Telemetry {
     pub(crate) fn new() -> Self {
         Self {
             families: Families::new(),
-            scene: Mutex::default(),
+            snapshot: Mutex::default(),
             sessions: Mutex::default(),
             events: Mutex::default(),
             sampled: Mutex::new((Instant::now(), 0)),
@@ -81,34 +83,34 @@ impl Observatory {
         }
     }
 
-    /// Moves to a version of the network. A port that stays keeps its meters.
-    pub(super) fn show<'a>(
+    /// Moves to a version of the network. A port that stays keeps its metrics.
+    pub(crate) fn show<'a>(
         &self,
         network: Arc<Network>,
         running: impl Iterator<Item = &'a NodeSpec>,
     ) {
-        let before = self.scene();
+        let before = self.snapshot();
         let ports =
             running.flat_map(|node| node.ports.keys().map(|&port| (node.name.clone(), port)));
-        let meters = ports.map(|key| {
-            let kept = before.as_ref().and_then(|before| before.meters.get(&key)).cloned();
-            let meters = kept.unwrap_or_else(|| Arc::new(self.families.for_port(&key.0, key.1)));
-            (key, meters)
+        let metrics = ports.map(|key| {
+            let kept = before.as_ref().and_then(|before| before.metrics.get(&key)).cloned();
+            let metrics = kept.unwrap_or_else(|| Arc::new(self.families.for_port(&key.0, key.1)));
+            (key, metrics)
         });
-        let scene = Scene { since: SystemTime::now(), meters: meters.collect(), network };
-        *self.scene.lock() = Some(Arc::new(scene));
+        let snapshot = Snapshot { since: SystemTime::now(), metrics: metrics.collect(), network };
+        *self.snapshot.lock() = Some(Arc::new(snapshot));
     }
 
-    pub(crate) fn scene(&self) -> Option<Arc<Scene>> {
-        self.scene.lock().clone()
+    pub(crate) fn snapshot(&self) -> Option<Arc<Snapshot>> {
+        self.snapshot.lock().clone()
     }
 
-    pub(super) fn meters(&self, node: &Name, port: Port) -> Option<Arc<PortMeters>> {
-        self.scene.lock().as_ref()?.meters.get(&(node.clone(), port)).cloned()
+    pub(crate) fn metrics(&self, node: &Name, port: Port) -> Option<Arc<PortMetrics>> {
+        self.snapshot.lock().as_ref()?.metrics.get(&(node.clone(), port)).cloned()
     }
 
     /// In Prometheus's text format.
-    pub(crate) fn metrics(&self) -> String {
+    pub(crate) fn encode_metrics(&self) -> String {
         self.families.encode()
     }
 
@@ -130,7 +132,7 @@ impl Observatory {
         self.events.lock().iter().cloned().collect()
     }
 
-    pub(super) fn record(
+    pub(crate) fn record(
         &self,
         node: &Name,
         port: Port,
@@ -164,13 +166,13 @@ impl Observatory {
         *self.last_visit.lock() = Some(Instant::now());
     }
 
-    pub(super) fn has_visitor(&self) -> bool {
+    pub(crate) fn has_visitor(&self) -> bool {
         self.last_visit.lock().is_some_and(|visit| visit.elapsed() < ATTENTION)
     }
 }
 
-impl fmt::Debug for Observatory {
+impl fmt::Debug for Telemetry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Observatory").finish_non_exhaustive()
+        f.debug_struct("Telemetry").finish_non_exhaustive()
     }
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc};
 use super::{App, terminal::Terminal};
 use crate::{
     engine::Router,
-    network::{Limits, NodeSpec, Peer, Role},
+    network::{Limits, NodeSpec, PeerSpec, Role},
     protocol::{Name, Port},
     transport::Credentials,
 };
@@ -19,7 +19,7 @@ pub(crate) struct Setup {
     pub(crate) credentials: Option<Credentials>,
 }
 
-pub(super) struct Plan {
+pub(super) struct RuntimeConfig {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
     pub(super) limits: Limits,
@@ -28,7 +28,7 @@ pub(super) struct Plan {
     pub(super) terminals: HashMap<Port, Arc<Terminal>>,
 }
 
-impl Plan {
+impl RuntimeConfig {
     /// A port that was a terminal `before`, and still is, keeps its receivers.
     pub(super) fn new(
         Setup { spec, limits, app, credentials }: Setup,
@@ -56,15 +56,15 @@ impl Plan {
         Some((self.credentials.as_ref()?, &self.spec.neighbour(port)?.node))
     }
 
-    /// Whether what went out of `port` under the plan `before` may go on as it is.
+    /// Whether what went out of `port` under the config `before` may go on as it is.
     pub(super) fn keeps_outlet(&self, before: &Self, port: Port) -> bool {
         self.role(port) == before.role(port) && self.keeps_proof(before, port)
     }
 
-    /// Whether a connection that came in on `port` under the plan `before` would get in now.
+    /// Whether a connection that came in on `port` under the config `before` would get in now.
     pub(super) fn keeps_caller(&self, before: &Self, port: Port, from: Option<IpAddr>) -> bool {
         let same_kind = match (self.role(port), before.role(port)) {
-            (Some(Role::Link(Peer { dialect, .. })), Some(Role::Link(old))) => {
+            (Some(Role::Link(PeerSpec { dialect, .. })), Some(Role::Link(old))) => {
                 *dialect == old.dialect
             }
             (role, old) => role == old,
@@ -74,7 +74,7 @@ impl Plan {
             && from.is_none_or(|from| self.spec.admits(port, from))
     }
 
-    /// Whether a handshake on `port` under the plan `before` proved what is asked now.
+    /// Whether a handshake on `port` under the config `before` proved what is asked now.
     fn keeps_proof(&self, before: &Self, port: Port) -> bool {
         match (self.tls(port), before.tls(port)) {
             (Some((new, name)), Some((old, proven))) => name == proven && new.trusts_all_of(old),

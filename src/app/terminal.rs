@@ -16,21 +16,21 @@ use tokio::{sync::oneshot, time::timeout};
 use super::budget::Share;
 use crate::{
     protocol::{BODY_END, DATA_LINE, QUIT_LINE},
-    transport::Wire,
+    transport::BufferedStream,
 };
 
 /// Only `QUIT` is posted with no sender waiting, so only it needs this bound.
 const MOST_QUEUED: usize = 65_536;
 
-pub(super) enum Parcel {
+pub(crate) enum TerminalFrame {
     To { destination: Box<str>, after_quit: bool },
     Data { destination: Box<str>, body: Vec<u8>, share: Share },
     Quit,
 }
 
-/// Why a parcel was not, or may not have been, written.
+/// Why a frame was not, or may not have been, written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Undelivered {
+pub(crate) enum Undelivered {
     #[error("nobody is connected to this terminal")]
     NoReceiver,
     #[error("the terminal's receiver left")]
@@ -43,12 +43,12 @@ pub(super) enum Undelivered {
 
 struct Posted {
     ticket: u64,
-    parcel: Parcel,
+    frame: TerminalFrame,
     written: oneshot::Sender<()>,
 }
 
 #[derive(Default)]
-pub(super) struct Terminal(Mutex<State>);
+pub(crate) struct Terminal(Mutex<State>);
 
 #[derive(Default)]
 struct State {
@@ -64,26 +64,30 @@ impl State {
         self.receivers.values().take(1).for_each(Waker::wake_by_ref);
     }
 
-    fn post(&mut self, parcel: Parcel) -> Result<(u64, oneshot::Receiver<()>), Undelivered> {
+    fn post(&mut self, frame: TerminalFrame) -> Result<(u64, oneshot::Receiver<()>), Undelivered> {
         if self.receivers.is_empty() {
             return Err(Undelivered::NoReceiver);
         }
         let (written, outcome) = oneshot::channel();
         self.tickets += 1;
-        self.queue.push_back(Posted { ticket: self.tickets, parcel, written });
+        self.queue.push_back(Posted { ticket: self.tickets, frame, written });
         self.wake_oldest();
         Ok((self.tickets, outcome))
     }
 }
 
 impl Terminal {
-    pub(super) fn has_receiver(&self) -> bool {
+    pub(crate) fn has_receiver(&self) -> bool {
         !self.0.lock().receivers.is_empty()
     }
 
-    /// Waits until all of `parcel` has been handed to a receiver's socket.
-    pub(super) async fn write(&self, parcel: Parcel, wait: Duration) -> Result<(), Undelivered> {
-        let (ticket, outcome) = self.0.lock().post(parcel)?;
+    /// Waits until all of `frame` has been handed to a receiver's socket.
+    pub(crate) async fn write(
+        &self,
+        frame: TerminalFrame,
+        wait: Duration,
+    ) -> Result<(), Undelivered> {
+        let (ticket, outcome) = self.0.lock().post(frame)?;
         match timeout(wait, outcome).await {
             Ok(outcome) => outcome.map_err(|_| Undelivered::ReceiverLeft),
             Err(_) => {
@@ -95,20 +99,20 @@ impl Terminal {
         }
     }
 
-    pub(super) fn quit(&self) {
+    pub(crate) fn quit(&self) {
         let mut state = self.0.lock();
         if state.queue.len() < MOST_QUEUED {
             // With no receiver there is nobody to tell.
-            _ = state.post(Parcel::Quit);
+            _ = state.post(TerminalFrame::Quit);
         }
     }
 }
 
 /// A body on its way to a terminal. A draining node keeps the receivers until there is none.
-pub(super) struct Expected(pub(super) Arc<Terminal>);
+pub(crate) struct Expected(pub(crate) Arc<Terminal>);
 
 impl Expected {
-    pub(super) fn new(terminal: &Arc<Terminal>) -> Self {
+    pub(crate) fn new(terminal: &Arc<Terminal>) -> Self {
         terminal.0.lock().bodies_coming += 1;
         Self(terminal.clone())
     }
@@ -123,7 +127,7 @@ impl Drop for Expected {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
+enum Status {
     /// Has yet to show whether it is a person or a program that sends `VIA`.
     Candidate,
     Receiving,
@@ -131,10 +135,10 @@ enum Standing {
 }
 
 /// A connection to a terminal port, in its part as a receiver.
-pub(super) struct Receiver {
+pub(crate) struct Receiver {
     terminal: Arc<Terminal>,
     serial: u64,
-    standing: Standing,
+    status: Status,
     /// The name in the last `TO` written, unless a `QUIT` has followed.
     pointing_at: Option<Box<str>>,
     unanswered: u64,
@@ -149,27 +153,27 @@ struct Writing {
 
 impl Receiver {
     /// A connection that says nothing for this long is taken for someone waiting to receive.
-    pub(super) const SILENCE: Duration = Duration::from_millis(250);
+    pub(crate) const SILENCE: Duration = Duration::from_millis(250);
 
-    pub(super) fn new(terminal: Arc<Terminal>, serial: u64) -> Self {
-        let standing = Standing::Candidate;
-        Self { terminal, serial, standing, pointing_at: None, unanswered: 0, writing: None }
+    pub(crate) fn new(terminal: Arc<Terminal>, serial: u64) -> Self {
+        let status = Status::Candidate;
+        Self { terminal, serial, status, pointing_at: None, unanswered: 0, writing: None }
     }
 
-    pub(super) fn is_candidate(&self) -> bool {
-        self.standing == Standing::Candidate
+    pub(crate) fn is_candidate(&self) -> bool {
+        self.status == Status::Candidate
     }
 
-    pub(super) fn start(&mut self, cx: &Context<'_>) {
+    pub(crate) fn start(&mut self, cx: &Context<'_>) {
         if self.is_candidate() {
-            self.standing = Standing::Receiving;
+            self.status = Status::Receiving;
             self.terminal.0.lock().receivers.insert(self.serial, cx.waker().clone());
         }
     }
 
-    /// Takes no more parcels. One that is being written is finished.
-    pub(super) fn retire(&mut self) {
-        if std::mem::replace(&mut self.standing, Standing::Retired) == Standing::Receiving {
+    /// Takes no more frames. One that is being written is finished.
+    pub(crate) fn retire(&mut self) {
+        if std::mem::replace(&mut self.status, Status::Retired) == Status::Receiving {
             let mut state = self.terminal.0.lock();
             state.receivers.remove(&self.serial);
             if state.receivers.is_empty() {
@@ -180,37 +184,37 @@ impl Receiver {
     }
 
     /// Whether a three-digit line answers something written, and so gets no reply.
-    pub(super) fn takes_answer(&mut self) -> bool {
+    pub(crate) fn takes_answer(&mut self) -> bool {
         let owed = self.unanswered > 0;
         self.unanswered -= u64::from(owed);
         owed
     }
 
     /// Whether a draining node must keep this connection.
-    pub(super) fn is_needed(&self) -> bool {
+    pub(crate) fn is_needed(&self) -> bool {
         let state = self.terminal.0.lock();
         self.is_oldest(&state) && (state.bodies_coming > 0 || !state.queue.is_empty())
     }
 
-    /// How much of what `wire` has yet to write belongs to a parcel.
-    pub(super) fn unwritten(&self, wire: &Wire) -> usize {
+    /// How much of what `wire` has yet to write belongs to a frame.
+    pub(crate) fn unwritten(&self, wire: &BufferedStream) -> usize {
         self.writing
             .as_ref()
             .map_or(0, |writing| writing.ends_at.saturating_sub(wire.written()) as usize)
     }
 
-    /// Confirms the parcel that `wire` has written, queues the next, and says whether it did either.
-    pub(super) fn serve(&mut self, wire: &mut Wire) -> bool {
+    /// Confirms the frame that `wire` has written, queues the next, and says whether it did either.
+    pub(crate) fn serve(&mut self, wire: &mut BufferedStream) -> bool {
         let finished = self.writing.take_if(|writing| wire.written() >= writing.ends_at);
         let confirmed = finished.map(|writing| writing.written.send(())).is_some();
-        if self.standing != Standing::Receiving || wire.unsent() > 0 {
+        if self.status != Status::Receiving || wire.unsent() > 0 {
             return confirmed;
         }
         let mut state = self.terminal.0.lock();
         let next = if self.is_oldest(&state) { state.queue.pop_front() } else { None };
         drop(state);
-        let Some(Posted { parcel, written, .. }) = next else { return confirmed };
-        let (bytes, _share) = self.unpack(parcel);
+        let Some(Posted { frame, written, .. }) = next else { return confirmed };
+        let (bytes, _share) = self.unpack(frame);
         self.writing =
             Some(Writing { ends_at: wire.written() + bytes.len() as u64, written, _share });
         *wire.queue() = bytes;
@@ -221,17 +225,17 @@ impl Receiver {
         state.receivers.keys().next() == Some(&self.serial)
     }
 
-    fn unpack(&mut self, parcel: Parcel) -> (Vec<u8>, Option<Share>) {
+    fn unpack(&mut self, frame: TerminalFrame) -> (Vec<u8>, Option<Share>) {
         let mut lines = Vec::new();
-        match parcel {
-            Parcel::Quit => self.point_at(None, &mut lines),
-            Parcel::To { destination, after_quit } => {
+        match frame {
+            TerminalFrame::Quit => self.point_at(None, &mut lines),
+            TerminalFrame::To { destination, after_quit } => {
                 if after_quit {
                     self.point_at(None, &mut lines);
                 }
                 self.point_at(Some(destination), &mut lines);
             }
-            Parcel::Data { destination, mut body, share } => {
+            TerminalFrame::Data { destination, mut body, share } => {
                 if self.pointing_at.as_ref() != Some(&destination) {
                     self.point_at(Some(destination), &mut lines);
                 }

@@ -2,61 +2,63 @@
 
 use std::{net::SocketAddr, sync::Arc};
 
-use super::{Node, QUIET, connection, journal::Topic, plan::Plan, roster::Seat};
+use super::{
+    Node, QUIET, config::RuntimeConfig, connection, log::Topic, registry::ConnectionPermit,
+};
 use crate::{
     protocol::{Code, Port},
-    transport::{Stream, Wire, describe_failure, within},
+    transport::{BufferedStream, Stream, describe_failure, within},
 };
 
 impl Node {
     /// Serves `stream` as a connection to `port`, on a task of its own.
     pub(crate) fn attach(self: &Arc<Self>, port: Port, stream: Stream, from: Option<SocketAddr>) {
-        let plan = self.plan();
-        if from.is_some_and(|from| !plan.spec.admits(port, from.ip())) {
-            return self.log_refusal(Topic::Stranger, port, from, "it is not in the allow list");
+        let config = self.config();
+        if from.is_some_and(|from| !config.spec.admits(port, from.ip())) {
+            return self.log_refusal(Topic::NotAllowed, port, from, "it is not in the allow list");
         }
-        let limit = plan.limits.connections;
-        let Some(seat) = Seat::claim(self, limit, from.map(|from| from.ip())) else {
+        let limit = config.limits.connections;
+        let Some(permit) = ConnectionPermit::claim(self, limit, from.map(|from| from.ip())) else {
             self.log_refusal(
-                Topic::Crowded,
+                Topic::ConnectionLimit,
                 port,
                 from,
                 &format!("over the limit of {limit} connections"),
             );
-            let mut wire = Wire::new(stream);
+            let mut wire = BufferedStream::new(stream);
             wire.queue().extend_from_slice(&Code::OverLimit.line());
             return self.say_farewell(wire, |wire| wire.close(QUIET));
         };
-        match plan.tls(port) {
-            None => self.tasks.spawn(connection::serve(seat, plan, port, stream)),
-            Some(_) => self.tasks.spawn(shake_hands(seat, plan, port, stream, from)),
+        match config.tls(port) {
+            None => self.tasks.spawn(connection::serve(permit, config, port, stream)),
+            Some(_) => self.tasks.spawn(accept_tls(permit, config, port, stream, from)),
         };
     }
 
     fn log_refusal(&self, topic: Topic, port: Port, from: Option<SocketAddr>, why: &str) {
         let from = from.map(|from| format!(" from {from}")).unwrap_or_default();
-        self.journal.warn(topic, port, format_args!("refused a connection{from}: {why}"));
+        self.log.warn(topic, port, format_args!("refused a connection{from}: {why}"));
     }
 }
 
-async fn shake_hands(
-    seat: Seat,
-    plan: Arc<Plan>,
+async fn accept_tls(
+    permit: ConnectionPermit,
+    config: Arc<RuntimeConfig>,
     port: Port,
     stream: Stream,
     from: Option<SocketAddr>,
 ) {
-    let (node, Some((credentials, neighbour))) = (seat.node.clone(), plan.tls(port)) else {
+    let (node, Some((credentials, neighbour))) = (permit.node.clone(), config.tls(port)) else {
         return;
     };
     let handshake = within(
-        plan.limits.connect_timeout,
+        config.limits.connect_timeout,
         "no TLS handshake",
         credentials.accept(neighbour, stream),
     );
     match node.stopped.run_until_cancelled(handshake).await {
         // A new task, because this one is as large as a handshake.
-        Some(Ok(stream)) => _ = node.tasks.spawn(connection::serve(seat, plan, port, stream)),
+        Some(Ok(stream)) => _ = node.tasks.spawn(connection::serve(permit, config, port, stream)),
         Some(Err(error)) => {
             let why = format!("{} (this port is for {neighbour})", describe_failure(&error));
             node.log_refusal(Topic::Handshake, port, from, &why);

@@ -7,23 +7,23 @@ use std::sync::{
 
 /// The bytes that one node holds.
 #[derive(Debug, Default)]
-pub(super) struct Budget(AtomicU64);
+pub(crate) struct Budget(AtomicU64);
 
 /// A share of a [`Budget`], given back on drop.
 #[derive(Debug)]
-pub(super) struct Share {
+pub(crate) struct Share {
     budget: Arc<Budget>,
     bytes: u64,
 }
 
 impl Share {
-    pub(super) fn new(budget: &Arc<Budget>) -> Self {
+    pub(crate) fn new(budget: &Arc<Budget>) -> Self {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
     /// Takes `bytes` more, unless the node would then hold over `limit`.
     #[must_use]
-    pub(super) fn grow(&mut self, bytes: u64, limit: u64) -> bool {
+    pub(crate) fn grow(&mut self, bytes: u64, limit: u64) -> bool {
         let add = |held: u64| held.checked_add(bytes).filter(|&total| total <= limit);
         let grown = self.budget.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok();
         self.bytes += if grown { bytes } else { 0 };

@@ -94,10 +94,10 @@ impl Families {
         }
     }
 
-    pub(super) fn for_port(&self, node: &Name, port: Port) -> PortMeters {
+    pub(super) fn for_port(&self, node: &Name, port: Port) -> PortMetrics {
         let port = port.to_string();
         let labels @ [node, port] = [node.as_str(), &port];
-        PortMeters {
+        PortMetrics {
             commands: COMMANDS
                 .map(|command| self.commands.with_label_values(&[node, port, command])),
             replies: Code::ALL
@@ -122,19 +122,19 @@ impl Families {
     }
 }
 
-pub(crate) struct PortMeters {
+pub(crate) struct PortMetrics {
     commands: [IntCounter; COMMANDS.len()],
     replies: [IntCounter; Code::ALL.len()],
     pub(crate) confirmed: IntCounter,
     pub(crate) bytes_received: IntCounter,
     pub(crate) bytes_sent: IntCounter,
-    pub(in crate::node) dial_failures: IntCounter,
+    pub(crate) dial_failures: IntCounter,
     pub(crate) sessions: IntGauge,
     pub(super) latency: Histogram,
     failure: Mutex<Option<String>>,
 }
 
-impl PortMeters {
+impl PortMetrics {
     pub(super) fn commands(&self, command: Command<&[u8]>) -> &IntCounter {
         &self.commands[match command {
             Command::Data => 0,
@@ -167,12 +167,12 @@ impl PortMeters {
     }
 
     /// Notes how the latest session or probe fared on the link.
-    pub(in crate::node) fn note_use(&self, failure: Option<&str>) {
+    pub(crate) fn note_use(&self, failure: Option<&str>) {
         *self.failure.lock() = failure.map(Into::into);
     }
 }
 
-impl Meter for PortMeters {
+impl Meter for PortMetrics {
     fn received(&self, bytes: u64) {
         self.bytes_received.inc_by(bytes);
     }

@@ -31,7 +31,7 @@ const WRITE_THROUGH: usize = 1024;
 /// From this size, splicing saves more than its extra system call costs.
 const BULK: usize = 128 * 1024;
 
-/// The longest that [`Wire::close`] waits for the other side.
+/// The longest that [`BufferedStream::close`] waits for the other side.
 const LINGER: Duration = Duration::from_secs(1);
 
 /// Is told of the bytes that cross a wire.
@@ -40,8 +40,8 @@ pub(crate) trait Meter: Send + Sync {
     fn sent(&self, bytes: u64);
 }
 
-/// Its owner bounds it, by taking no more input while [`Wire::unsent`] is high.
-pub(crate) struct Wire {
+/// Its owner bounds it, by taking no more input while [`BufferedStream::unsent`] is high.
+pub(crate) struct BufferedStream {
     stream: Stream,
     meter: Option<Arc<dyn Meter>>,
     unread: Backlog,
@@ -56,7 +56,7 @@ pub(crate) struct Wire {
     needs_flush: bool,
 }
 
-impl Wire {
+impl BufferedStream {
     pub(crate) fn new(stream: Stream) -> Self {
         Self::metered(stream, None)
     }

@@ -11,7 +11,7 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 
 use super::{Envelope, failed, unconfirmed};
 use crate::{
-    node::budget::Share,
+    app::budget::Share,
     protocol::Reply,
     text::{counted, describe, for_terminal},
 };
@@ -19,7 +19,7 @@ use crate::{
 /// Keeps messages whole, and lets a blocked output take up only one thread.
 static TURN: Mutex<()> = Mutex::const_new(());
 
-pub(in crate::node) async fn print(
+pub(crate) async fn print(
     envelope: &Envelope,
     body: Vec<u8>,
     share: Share,

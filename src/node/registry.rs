@@ -8,25 +8,25 @@ use slab::Slab;
 use super::Node;
 
 #[derive(Default)]
-pub(super) struct Roster(Mutex<Seats>);
+pub(super) struct ConnectionRegistry(Mutex<Slots>);
 
 #[derive(Default)]
-struct Seats {
+struct Slots {
     taken: Slab<Option<Waker>>,
     ever_taken: u64,
 }
 
-impl Roster {
+impl ConnectionRegistry {
     /// Has every connection look at the node's state again.
     pub(super) fn wake_all(&self) {
         let wakers: Vec<_> =
-            self.0.lock().taken.iter().filter_map(|(_, seat)| seat.clone()).collect();
+            self.0.lock().taken.iter().filter_map(|(_, permit)| permit.clone()).collect();
         wakers.into_iter().for_each(Waker::wake);
     }
 }
 
 /// One connection's place under the `connections` limit, free again when this is dropped.
-pub(super) struct Seat {
+pub(super) struct ConnectionPermit {
     pub(super) node: Arc<Node>,
     /// Lower for older connections.
     pub(super) serial: u64,
@@ -34,28 +34,28 @@ pub(super) struct Seat {
     key: usize,
 }
 
-impl Seat {
+impl ConnectionPermit {
     pub(super) fn claim(node: &Arc<Node>, limit: usize, from: Option<IpAddr>) -> Option<Self> {
-        let mut seats = node.roster.0.lock();
-        (seats.taken.len() < limit).then(|| {
-            seats.ever_taken += 1;
+        let mut permits = node.registry.0.lock();
+        (permits.taken.len() < limit).then(|| {
+            permits.ever_taken += 1;
             Self {
                 node: node.clone(),
-                serial: seats.ever_taken,
+                serial: permits.ever_taken,
                 from,
-                key: seats.taken.insert(None),
+                key: permits.taken.insert(None),
             }
         })
     }
 
     /// Once is enough, because a task keeps one waker for life.
     pub(super) fn set_waker(&self, waker: Waker) {
-        self.node.roster.0.lock().taken[self.key] = Some(waker);
+        self.node.registry.0.lock().taken[self.key] = Some(waker);
     }
 }
 
-impl Drop for Seat {
+impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.node.roster.0.lock().taken.remove(self.key);
+        self.node.registry.0.lock().taken.remove(self.key);
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 const SPILL_FROM: usize = 16 * 1024;
 
 /// Dropping it removes what was written.
-pub(in crate::node) struct Spool {
+pub(crate) struct Spool {
     /// `None` for a file with no name, in the system's temporary folder.
     inbox: Option<Arc<Inbox>>,
     file: Option<(File, Option<TempPath>)>,
@@ -27,20 +27,20 @@ pub(in crate::node) struct Spool {
 }
 
 impl Spool {
-    pub(in crate::node) fn new(inbox: Option<Arc<Inbox>>) -> Self {
+    pub(crate) fn new(inbox: Option<Arc<Inbox>>) -> Self {
         Self { inbox, file: None, unwritten: Vec::new() }
     }
 
-    pub(in crate::node) fn push(&mut self, chunk: &[u8]) {
+    pub(crate) fn push(&mut self, chunk: &[u8]) {
         self.unwritten.reserve(chunk.len());
         unescape(chunk, &mut self.unwritten);
     }
 
-    pub(in crate::node) fn should_spill(&self) -> bool {
+    pub(crate) fn should_spill(&self) -> bool {
         self.unwritten.len() >= SPILL_FROM
     }
 
-    pub(in crate::node) async fn spill(self, wait: Duration) -> Result<Self, Reply> {
+    pub(crate) async fn spill(self, wait: Duration) -> Result<Self, Reply> {
         let inbox = self.inbox.clone();
         let spilled = on_disk(wait, || self.into_file()).await;
         let file = spilled.unwrap_or_else(|| Err(failed("the disk is not answering")))?;

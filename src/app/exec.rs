@@ -40,7 +40,7 @@ impl Exec {
         Self { program, concurrency, slots }
     }
 
-    pub(in crate::node) async fn run(
+    pub(crate) async fn run(
         &self,
         envelope: &Envelope,
         spool: Spool,

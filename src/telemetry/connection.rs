@@ -1,11 +1,11 @@
-//! One connection's reports to the observatory. Pipelined messages are counted a batch at a time.
+//! One connection's reports to the telemetry. Pipelined messages are counted a batch at a time.
 
 use std::{
     sync::Arc,
     time::{Instant, SystemTime},
 };
 
-use super::{Observatory, OpenSession, PortMeters};
+use super::{OpenSession, PortMetrics, Telemetry};
 use crate::{
     engine::Route,
     protocol::{Code, Command, Name, Port},
@@ -14,13 +14,13 @@ use crate::{
 
 const LONGEST_DESTINATION: usize = 100;
 
-pub(in crate::node) struct Witness {
-    observatory: Arc<Observatory>,
+pub(crate) struct ConnectionMetrics {
+    telemetry: Arc<Telemetry>,
     node: Name,
     port: Port,
-    meters: Arc<PortMeters>,
+    metrics: Arc<PortMetrics>,
     /// Of the port that the latest session went to. They stay for the bodies still unanswered.
-    outlet: Option<Arc<PortMeters>>,
+    outlet: Option<Arc<PortMetrics>>,
     /// The key of the open session.
     session: Option<usize>,
     asked: u64,
@@ -29,19 +29,15 @@ pub(in crate::node) struct Witness {
     timed: Option<(u64, Instant)>,
 }
 
-impl Witness {
-    pub(in crate::node) fn new(
-        observatory: &Arc<Observatory>,
-        node: &Name,
-        port: Port,
-    ) -> Option<Self> {
-        let (meters, observatory, node) =
-            (observatory.meters(node, port)?, observatory.clone(), node.clone());
+impl ConnectionMetrics {
+    pub(crate) fn new(telemetry: &Arc<Telemetry>, node: &Name, port: Port) -> Option<Self> {
+        let (metrics, telemetry, node) =
+            (telemetry.metrics(node, port)?, telemetry.clone(), node.clone());
         Some(Self {
-            observatory,
+            telemetry,
             node,
             port,
-            meters,
+            metrics,
             outlet: None,
             session: None,
             asked: 0,
@@ -50,41 +46,41 @@ impl Witness {
         })
     }
 
-    pub(in crate::node) fn commands(&mut self, command: Command<&[u8]>, count: u64) {
-        self.meters.commands(command).inc_by(count);
+    pub(crate) fn commands(&mut self, command: Command<&[u8]>, count: u64) {
+        self.metrics.commands(command).inc_by(count);
         if self.timed.is_none() && matches!(command, Command::To(_) | Command::Data) {
             self.timed = Some((self.asked, Instant::now()));
         }
         self.asked += count;
     }
 
-    pub(in crate::node) fn replies(&mut self, code: Code, count: u64) {
-        self.meters.replies(code).inc_by(count);
+    pub(crate) fn replies(&mut self, code: Code, count: u64) {
+        self.metrics.replies(code).inc_by(count);
         self.answered += count;
         if let Some((_, since)) = self.timed.take_if(|(number, _)| *number < self.answered) {
-            self.meters.latency.observe(since.elapsed().as_secs_f64());
+            self.metrics.latency.observe(since.elapsed().as_secs_f64());
         }
     }
 
-    pub(in crate::node) fn confirmed(&self, count: u64) {
+    pub(crate) fn confirmed(&self, count: u64) {
         self.outlet.iter().for_each(|outlet| outlet.confirmed.inc_by(count));
     }
 
     /// Perhaps makes an event of how a `TO` was answered.
-    pub(in crate::node) fn routed(&self, destination: &[u8], code: Code) {
-        if self.observatory.wants_sample() {
+    pub(crate) fn routed(&self, destination: &[u8], code: Code) {
+        if self.telemetry.wants_sample() {
             let text = format_args!(
                 "TO:{} → {code} {}",
                 printable(destination, LONGEST_DESTINATION),
                 code.meaning()
             );
-            self.observatory.record(&self.node, self.port, !code.is_accepted(), text);
+            self.telemetry.record(&self.node, self.port, !code.is_accepted(), text);
         }
     }
 
-    pub(in crate::node) fn session_opened(&mut self, route: &Route) {
+    pub(crate) fn session_opened(&mut self, route: &Route) {
         self.session_closed();
-        self.outlet = self.observatory.meters(&self.node, route.port);
+        self.outlet = self.telemetry.metrics(&self.node, route.port);
         let session = OpenSession {
             node: self.node.clone(),
             arrived_on: self.port,
@@ -92,19 +88,19 @@ impl Witness {
             destination: printable(route.destination.as_bytes(), LONGEST_DESTINATION),
             since: SystemTime::now(),
         };
-        self.session = Some(self.observatory.sessions.lock().insert(session));
-        self.meters.sessions.inc();
+        self.session = Some(self.telemetry.sessions.lock().insert(session));
+        self.metrics.sessions.inc();
     }
 
-    pub(in crate::node) fn session_closed(&mut self) {
+    pub(crate) fn session_closed(&mut self) {
         if let Some(key) = self.session.take() {
-            self.observatory.sessions.lock().remove(key);
-            self.meters.sessions.dec();
+            self.telemetry.sessions.lock().remove(key);
+            self.metrics.sessions.dec();
         }
     }
 }
 
-impl Drop for Witness {
+impl Drop for ConnectionMetrics {
     fn drop(&mut self) {
         self.session_closed();
     }

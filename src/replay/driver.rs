@@ -22,22 +22,22 @@ pub(super) struct Request<'a> {
 }
 
 /// Is told what comes out of the node's ports, in order.
-pub(super) trait Audience {
+pub(super) trait Observer {
     /// A whole command, in pieces.
     fn sent_on(&mut self, port: Port, pieces: &[&[u8]]);
     fn replied(&mut self, port: Port, reply: &Reply);
 }
 
-pub(super) trait Stage: Sized {
+pub(super) trait Driver: Sized {
     fn start(table: Table) -> impl Future<Output = io::Result<Self>> + Send;
 
     fn ask(
         &mut self,
         request: Request<'_>,
-        audience: &mut (impl Audience + Send),
+        observer: &mut (impl Observer + Send),
     ) -> impl Future<Output = io::Result<()>> + Send;
 
-    /// Hangs up on every port, which no audience sees.
+    /// Hangs up on every port, which no observer sees.
     fn finish(self) -> impl Future<Output = io::Result<()>> + Send;
 }
 
@@ -46,13 +46,13 @@ pub(super) fn proxy_name() -> Name {
 }
 
 /// The engine with no sockets, where every port accepts what it is given.
-pub(super) struct Bare {
+pub(super) struct Offline {
     name: Name,
     table: Table,
     sessions: HashMap<Port, Session>,
 }
 
-impl Stage for Bare {
+impl Driver for Offline {
     async fn start(table: Table) -> io::Result<Self> {
         Ok(Self { name: proxy_name(), table, sessions: HashMap::default() })
     }
@@ -60,14 +60,14 @@ impl Stage for Bare {
     async fn ask(
         &mut self,
         request: Request<'_>,
-        audience: &mut (impl Audience + Send),
+        observer: &mut (impl Observer + Send),
     ) -> io::Result<()> {
         let Self { name, table, sessions } = self;
         let Request { port: from, command, body, .. } = request;
         let session = sessions.entry(from).or_insert_with(|| Session::new(from, Dialect::Plain));
         let mut send_on = |port: Port, pieces: &[&[u8]]| {
             if !port.is_local() {
-                audience.sent_on(port, pieces);
+                observer.sent_on(port, pieces);
             }
         };
         let reply = match session.command(&Router { name, table, hop_limit: 0 }, command) {
@@ -90,7 +90,7 @@ impl Stage for Bare {
                 reply
             }
         };
-        audience.replied(from, &reply);
+        observer.replied(from, &reply);
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{Envelope, failed, unconfirmed};
-use crate::{node::budget::Share, protocol::Reply};
+use crate::{app::budget::Share, protocol::Reply};
 
 /// The messages that reach one node's port 0. See [`DaemonBuilder::mailbox`].
 ///
@@ -66,15 +66,15 @@ impl Delivery {
 
 /// The node's end of a [`Mailbox`].
 #[derive(Clone, Debug)]
-pub(crate) struct Postman(mpsc::Sender<Delivery>);
+pub(crate) struct MailboxSender(mpsc::Sender<Delivery>);
 
-impl Postman {
-    pub(in crate::node) fn with_mailbox() -> (Self, Mailbox) {
+impl MailboxSender {
+    pub(crate) fn with_mailbox() -> (Self, Mailbox) {
         let (sender, receiver) = mpsc::channel(64);
         (Self(sender), Mailbox(receiver))
     }
 
-    pub(in crate::node) async fn deliver(
+    pub(crate) async fn deliver(
         &self,
         envelope: Envelope,
         body: Vec<u8>,

@@ -1,20 +1,22 @@
 //! What port 0 does with a message before it answers 101.
 
+pub(crate) mod budget;
 mod exec;
 mod inbox;
 mod mailbox;
 mod print;
 mod spool;
+pub(crate) mod terminal;
 
 use std::{fmt, io, sync::Arc};
 
-pub(super) use exec::Exec;
-pub(super) use inbox::Inbox;
-pub(super) use mailbox::Postman;
+pub(crate) use exec::Exec;
+pub(crate) use inbox::Inbox;
+pub(crate) use mailbox::MailboxSender;
 pub use mailbox::{Delivery, Mailbox};
-pub(super) use print::print;
+pub(crate) use print::print;
 pub(crate) use print::write_to_stdout;
-pub(super) use spool::Spool;
+pub(crate) use spool::Spool;
 
 use crate::{
     network::{AppSpec, Limits},
@@ -27,12 +29,12 @@ pub(crate) enum App {
     Discard,
     Inbox(Arc<Inbox>),
     Exec(Arc<Exec>),
-    Mailbox(Postman),
+    Mailbox(MailboxSender),
 }
 
 impl App {
     /// Makes `spec` ready. Work that runs `before` a reload stays counted by the same app.
-    pub(super) async fn prepare(
+    pub(crate) async fn prepare(
         spec: &AppSpec,
         node: &Name,
         limits: &Limits,
@@ -61,11 +63,11 @@ impl App {
 
 /// Whom a message is for, and how it came.
 #[derive(Clone, Debug)]
-pub(super) struct Envelope {
-    pub(super) node: Name,
-    pub(super) destination: Box<str>,
+pub(crate) struct Envelope {
+    pub(crate) node: Name,
+    pub(crate) destination: Box<str>,
     /// Every node that it passed, this one last.
-    pub(super) path: Via,
+    pub(crate) path: Via,
 }
 
 fn failed(reason: impl fmt::Display) -> Reply {

@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Observatory;
+use super::Telemetry;
 use crate::protocol::{Name, Port};
 
 const LINES_IN_A_WINDOW: u32 = 5;
@@ -13,25 +13,25 @@ const WINDOW: Duration = Duration::from_secs(10);
 
 /// Each topic has its own allowance, so a flood of one kind hides no other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Topic {
+pub(crate) enum Topic {
     Accept,
     Application,
-    Crowded,
+    ConnectionLimit,
     Dial,
-    FullStop,
+    MidLineEnd,
     Handshake,
     Link,
     LongLine,
     Loop,
     Oversize,
     Stall,
-    Stranger,
+    NotAllowed,
     Terminal,
 }
 
-pub(super) struct Journal {
+pub(crate) struct RateLimitedLog {
     node: Name,
-    observatory: Option<Arc<Observatory>>,
+    telemetry: Option<Arc<Telemetry>>,
     windows: Mutex<HashMap<Topic, Window>>,
 }
 
@@ -41,17 +41,17 @@ struct Window {
     left_out: u64,
 }
 
-impl Journal {
-    pub(super) fn new(node: Name, observatory: Option<Arc<Observatory>>) -> Self {
-        Self { node, observatory, windows: Mutex::default() }
+impl RateLimitedLog {
+    pub(crate) fn new(node: Name, telemetry: Option<Arc<Telemetry>>) -> Self {
+        Self { node, telemetry, windows: Mutex::default() }
     }
 
-    pub(super) fn warn(&self, topic: Topic, port: Port, event: impl fmt::Display) {
+    pub(crate) fn warn(&self, topic: Topic, port: Port, event: impl fmt::Display) {
         let Some(left_out) = self.admit(topic) else { return };
         let similar_left_out = (left_out > 0).then_some(left_out);
         tracing::warn!(node = %self.node, port = port.number(), similar_left_out, "{event}");
-        if let Some(observatory) = &self.observatory {
-            observatory.record(&self.node, port, true, event);
+        if let Some(telemetry) = &self.telemetry {
+            telemetry.record(&self.node, port, true, event);
         }
     }
 
@@ -78,10 +78,10 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_flood_is_cut_off_and_counted() {
-        let journal = Journal::new(Name::parse(b"RED").unwrap(), None);
-        assert_eq!((0..100).filter_map(|_| journal.admit(Topic::Dial)).count(), 5);
-        assert_eq!(journal.admit(Topic::Stall), Some(0));
+        let log = RateLimitedLog::new(Name::parse(b"RED").unwrap(), None);
+        assert_eq!((0..100).filter_map(|_| log.admit(Topic::Dial)).count(), 5);
+        assert_eq!(log.admit(Topic::Stall), Some(0));
         tokio::time::advance(WINDOW).await;
-        assert_eq!(journal.admit(Topic::Dial), Some(95));
+        assert_eq!(log.admit(Topic::Dial), Some(95));
     }
 }

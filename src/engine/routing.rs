@@ -80,6 +80,6 @@ impl Refusal {
 ///
 /// Each hop waits less than the one before, so the node beside a fault is the one that reports
 /// it. The share never falls to a half, however long the path.
-pub(crate) fn patience(timeout: Duration, hops: usize) -> Duration {
+pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
     timeout.mul_f64(0.5 + 4.0 / (8.0 + hops as f64))
 }
