@@ -7,7 +7,7 @@ use tokio_util::codec::Decoder;
 
 use crate::{
     Batch, ReplayError,
-    protocol::{Codec, Frame, Reply, escape, unescape},
+    protocol::{Codec, Command, Frame, Vocabulary, escape, unescape},
     replay::Format,
     text::Source,
 };
@@ -18,15 +18,34 @@ pub fn codec(input: &[u8]) {
     let (limit, size) = (usize::from(*limit) + 16, usize::from(*size) + 1);
     assert_eq!(decode(limit, wire.chunks(size)), decode(limit, [wire]));
 
-    let mut message = b"DATA\n".to_vec();
+    let mut message = BytesMut::from("DATA\n");
     escape(wire, &mut message);
     message.extend_from_slice(b".\n");
     assert_eq!(bodies(&decode(limit, message.chunks(size))), [wire]);
 
     // A peer's reply is passed back, so it must stay one line.
-    if let Ok(Some(reply)) = Reply::decode(&mut &*wire, limit) {
-        assert!(!reply.to_string().contains(['\r', '\n']));
+    for vocabulary in [Vocabulary::Statement, Vocabulary::With] {
+        if let Ok(Some(reply)) = vocabulary.decode(&mut &*wire, limit) {
+            assert!(!reply.to_string().contains(['\r', '\n']));
+        }
     }
+
+    // The scan takes whole blocks that start with `DATA`, which few inputs do by themselves.
+    short_messages(&[b"DATA\n", wire, &[b' '; 64]].concat(), limit as u64);
+}
+
+/// Skipping short messages in one scan is the same as decoding them. Gives their number.
+pub(crate) fn short_messages(wire: &[u8], limit: u64) -> usize {
+    let (mut quick, mut skipped, mut ends) = (Codec::new(16), wire, Vec::new());
+    quick.skip_short_messages(&mut skipped, limit, |end| ends.push(end));
+    let (mut slow, mut rest) = (Codec::new(16), wire);
+    for &end in &ends {
+        assert_eq!(slow.next(&mut rest), Some(Frame::Command(Command::Data)));
+        let is_whole = matches!(slow.next(&mut rest), Some(Frame::Body { last: true, .. }));
+        assert!(is_whole && slow.body_size() <= limit && wire.len() - rest.len() == end);
+    }
+    assert_eq!((quick.next(&mut skipped), skipped), (slow.next(&mut rest), rest));
+    ends.len()
 }
 
 /// The outernet reader gives a transcript, or an error with a line.
@@ -112,4 +131,9 @@ fn a_file_cut_at_any_byte_passes_the_checks() {
         (0..=sample.len()).for_each(|cut| check(&sample[..cut]));
         (0..=sample.len()).for_each(|cut| codec(&sample[cut..]));
     }
+}
+
+#[test]
+fn the_check_of_the_short_message_scan_reaches_it() {
+    assert_eq!(short_messages(&[b"DATA\na.\nDATA\nb.\n", &[b' '; 64][..]].concat(), 9), 2);
 }

@@ -7,8 +7,15 @@
 //! ```no_run
 #![doc = include_str!("../examples/hello.rs")]
 //! ```
+//!
+//! A program that only uses the library can leave out the default features `cli`, `admin` and
+//! `certs`.
+
+// Parts of the lower folders serve only what those features add.
+#![cfg_attr(not(all(feature = "admin", feature = "certs")), allow(dead_code, unused_imports))]
 
 mod app;
+#[cfg(feature = "cli")]
 mod cli;
 mod client;
 mod engine;
@@ -18,6 +25,7 @@ pub mod fuzzing;
 mod fuzzing;
 mod network;
 mod node;
+mod peer;
 mod protocol;
 mod replay;
 mod routing;
@@ -29,6 +37,7 @@ mod transport;
 mod view;
 
 pub use app::{Delivery, Mailbox};
+#[cfg(feature = "cli")]
 pub use cli::run_command_line;
 pub use client::{Client, ClientError};
 pub use network::Network;

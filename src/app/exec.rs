@@ -11,13 +11,17 @@ use std::{
 };
 
 use rustix::process::{Pid, Signal, kill_process_group};
+use tempfile::TempPath;
 use tokio::{
     process::{Child, Command},
     sync::Semaphore,
     time::timeout,
 };
 
-use super::{Envelope, Spool, failed, spool::on_disk};
+use super::{
+    sink::{Envelope, Outcome, Sink, SinkContext, failed},
+    spool::{NOT_ANSWERING, Spool, Spooler, on_disk, spooled},
+};
 use crate::{
     network::{Limits, Program},
     protocol::{Code, Reply},
@@ -40,12 +44,12 @@ impl Exec {
         Self { program, concurrency, slots }
     }
 
-    pub(crate) async fn run(
-        &self,
-        envelope: &Envelope,
-        spool: Spool,
-        limits: &Limits,
-    ) -> Result<(), Reply> {
+    pub(super) fn begin(self: &Arc<Self>, context: &Arc<SinkContext>) -> Box<dyn Sink> {
+        spooled(self, context)
+    }
+
+    async fn run(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Result<(), Reply> {
+        let SinkContext { envelope, limits, .. } = &*context;
         // Half of what the sender waits is left for the program itself.
         let Ok(Ok(_slot)) = timeout(limits.delivery_timeout / 2, self.slots.acquire()).await else {
             let reason = format_args!(
@@ -54,11 +58,12 @@ impl Exec {
             );
             return Err(Reply::from(Code::OverLimit).because(reason));
         };
-        let rewound = on_disk(limits.stall_timeout, || {
-            let (mut file, _) = spool.into_file()?;
+        let owner = self.clone();
+        let rewound = on_disk(limits.stall_timeout, move || {
+            let (mut file, _) = spool.into_file(&*owner)?;
             file.rewind().map(|()| file)
         });
-        let message = rewound.await.unwrap_or_else(|| Err(failed("the disk is not answering")))?;
+        let message = rewound.await.unwrap_or_else(|| Err(failed(NOT_ANSWERING)))?;
 
         let name = &self.program.name;
         let cannot =
@@ -94,6 +99,16 @@ impl Exec {
             .spawn()?;
         let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         Ok(Running { child, group })
+    }
+}
+
+impl Spooler for Exec {
+    fn create_file(&self) -> io::Result<(File, Option<TempPath>)> {
+        Ok((tempfile::tempfile()?, None))
+    }
+
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Outcome {
+        Outcome::later(self.run(context, spool))
     }
 }
 

@@ -13,11 +13,11 @@ use parking_lot::Mutex;
 use tempfile::TempPath;
 use tokio::task::spawn_blocking;
 
-use super::{Envelope, Spool, spool::on_disk, unconfirmed};
-use crate::{
-    protocol::{Name, Reply},
-    text::describe,
+use super::{
+    sink::{Envelope, Outcome, Sink, SinkContext, unconfirmed},
+    spool::{NOT_ANSWERING, Spool, Spooler, on_disk, spooled},
 };
+use crate::{protocol::Name, text::describe};
 
 const UNFINISHED: &str = ".part";
 
@@ -80,7 +80,7 @@ impl Inbox {
         &self.folder
     }
 
-    pub(super) fn start_file(&self) -> io::Result<(File, TempPath)> {
+    fn start_file(&self) -> io::Result<(File, TempPath)> {
         let mut builder = tempfile::Builder::new();
         builder.prefix(&self.prefix).suffix(UNFINISHED).permissions(Permissions::from_mode(0o666));
         let file = builder.tempfile_in(&self.folder).or_else(|error| match error.kind() {
@@ -96,18 +96,12 @@ impl Inbox {
         Ok(file.into_parts())
     }
 
-    pub(crate) async fn store(
-        self: Arc<Self>,
-        envelope: Envelope,
-        spool: Spool,
-        wait: Duration,
-    ) -> Result<(), Reply> {
-        let stored = on_disk(wait, move || self.commit(&envelope, spool)).await;
-        stored.unwrap_or_else(|| Err(unconfirmed("the disk is not answering")))
+    pub(super) fn begin(self: &Arc<Self>, context: &Arc<SinkContext>) -> Box<dyn Sink> {
+        spooled(self, context)
     }
 
     fn commit(&self, envelope: &Envelope, spool: Spool) -> io::Result<()> {
-        let (file, unfinished) = spool.into_file()?;
+        let (file, unfinished) = spool.into_file(self)?;
         let mut unfinished =
             unfinished.ok_or_else(|| io::Error::other("it was not spooled to the inbox"))?;
         file.sync_all()?;
@@ -131,6 +125,20 @@ impl Inbox {
         let mut newest = self.newest.lock();
         *newest = SystemTime::now().max(*newest + Duration::from_micros(1));
         *newest
+    }
+}
+
+impl Spooler for Inbox {
+    fn create_file(&self) -> io::Result<(File, Option<TempPath>)> {
+        self.start_file().map(|(file, path)| (file, Some(path)))
+    }
+
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Outcome {
+        Outcome::later(async move {
+            let wait = context.delivery_timeout();
+            let stored = on_disk(wait, move || self.commit(&context.envelope, spool)).await;
+            stored.unwrap_or_else(|| Err(unconfirmed(NOT_ANSWERING)))
+        })
     }
 }
 

@@ -1,14 +1,17 @@
 //! Port 0 for a Rust program: messages are handed over, and the program says what became of them.
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Arc};
 
 use tokio::{
     sync::{mpsc, oneshot},
     time::{Instant, timeout_at},
 };
 
-use super::{Envelope, failed, unconfirmed};
-use crate::{app::budget::Share, protocol::Reply};
+use super::{
+    held::{Form, HeldBody, held},
+    sink::{Envelope, Outcome, Sink, SinkContext, failed, unconfirmed},
+};
+use crate::protocol::Reply;
 
 /// The messages that reach one node's port 0. See [`DaemonBuilder::mailbox`].
 ///
@@ -30,15 +33,14 @@ impl Mailbox {
 #[must_use = "the sender gets 402 unless the message is accepted"]
 pub struct Delivery {
     envelope: Envelope,
-    body: Vec<u8>,
+    body: HeldBody,
     verdict: oneshot::Sender<Result<(), Reply>>,
-    _share: Share,
 }
 
 impl Delivery {
     /// The message, unescaped.
     pub fn body(&self) -> &[u8] {
-        &self.body
+        &self.body.bytes
     }
 
     /// What the sender wrote after `TO:`.
@@ -55,7 +57,7 @@ impl Delivery {
     pub fn accept(self) -> Vec<u8> {
         // A sender that has stopped waiting was told 401.
         _ = self.verdict.send(Ok(()));
-        self.body
+        self.body.bytes
     }
 
     /// Answers the sender with 402 and `reason`.
@@ -74,19 +76,20 @@ impl MailboxSender {
         (Self(sender), Mailbox(receiver))
     }
 
-    pub(crate) async fn deliver(
-        &self,
-        envelope: Envelope,
-        body: Vec<u8>,
-        share: Share,
-        wait: Duration,
-    ) -> Result<(), Reply> {
-        let deadline = Instant::now() + wait;
+    pub(super) fn begin(&self, context: &Arc<SinkContext>) -> Box<dyn Sink> {
+        let mailbox = self.clone();
+        held(context, Form::Unescaped, |context, body| {
+            Outcome::later(mailbox.deliver(context, body))
+        })
+    }
+
+    async fn deliver(self, context: Arc<SinkContext>, body: HeldBody) -> Result<(), Reply> {
+        let deadline = Instant::now() + context.delivery_timeout();
         let Ok(Ok(slot)) = timeout_at(deadline, self.0.reserve()).await else {
             return Err(failed("the program is not taking messages"));
         };
         let (verdict, outcome) = oneshot::channel();
-        slot.send(Delivery { envelope, body, verdict, _share: share });
+        slot.send(Delivery { envelope: context.envelope.clone(), body, verdict });
         match timeout_at(deadline, outcome).await {
             Ok(verdict) => {
                 verdict.unwrap_or_else(|_| Err(failed("the program dropped the message")))

@@ -4,14 +4,17 @@ use std::{
     fs::File,
     io::{self, IsTerminal, Write},
     os::fd::AsFd,
+    sync::Arc,
     time::Duration,
 };
 
 use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 
-use super::{Envelope, failed, unconfirmed};
+use super::{
+    held::{Form, HeldBody, held},
+    sink::{Envelope, Outcome, Sink, SinkContext, failed, unconfirmed},
+};
 use crate::{
-    app::budget::Share,
     protocol::Reply,
     text::{counted, describe, for_terminal},
 };
@@ -19,13 +22,14 @@ use crate::{
 /// Keeps messages whole, and lets a blocked output take up only one thread.
 static TURN: Mutex<()> = Mutex::const_new(());
 
-pub(crate) async fn print(
-    envelope: &Envelope,
-    body: Vec<u8>,
-    share: Share,
-    wait: Duration,
-) -> Result<(), Reply> {
-    let Envelope { node, destination, path } = envelope;
+pub(super) fn begin(context: &Arc<SinkContext>) -> Box<dyn Sink> {
+    held(context, Form::Unescaped, |context, body| Outcome::later(print(context, body)))
+}
+
+async fn print(context: Arc<SinkContext>, body: HeldBody) -> Result<(), Reply> {
+    let (Envelope { node, destination, path }, HeldBody { bytes: body, share }) =
+        (&context.envelope, body);
+    let wait = context.delivery_timeout().min(context.limits.stall_timeout);
     let heading = format!(
         "--- {node} got {} for {destination}, by way of {}\n",
         counted(body.len(), "byte"),

@@ -1,6 +1,6 @@
 //! A port with no peer: what is routed there is written to its oldest receiver.
 //!
-//! Sessions post whole commands to the [`Terminal`]. The connection that is its oldest
+//! Sessions queue whole commands at the [`Terminal`]. The connection that is its oldest
 //! [`Receiver`] takes them one at a time and writes them to its own socket.
 
 use std::{
@@ -13,24 +13,25 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::oneshot, time::timeout};
 
-use super::budget::Share;
+use super::{
+    budget::Share,
+    held::{Form, HeldBody, held},
+    sink::{Outcome, Sink, SinkContext},
+};
 use crate::{
-    protocol::{BODY_END, DATA_LINE, QUIT_LINE},
-    transport::BufferedStream,
+    engine::{ReceiverRole, ReceiverState, TerminalCommand},
+    network::Endpoint,
+    protocol::{Code, Command, Reply},
+    telemetry::Topic,
+    transport::{BufferedStream, Progress},
 };
 
-/// Only `QUIT` is posted with no sender waiting, so only it needs this bound.
+/// Only `QUIT` is queued with no sender waiting, so only it needs this bound.
 const MOST_QUEUED: usize = 65_536;
 
-pub(crate) enum TerminalFrame {
-    To { destination: Box<str>, after_quit: bool },
-    Data { destination: Box<str>, body: Vec<u8>, share: Share },
-    Quit,
-}
-
-/// Why a frame was not, or may not have been, written.
+/// Why a command was not, or may not have been, written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum Undelivered {
+enum Unwritten {
     #[error("nobody is connected to this terminal")]
     NoReceiver,
     #[error("the terminal's receiver left")]
@@ -41,20 +42,22 @@ pub(crate) enum Undelivered {
     StillWriting,
 }
 
-struct Posted {
+/// A command on its way to a receiver.
+struct TerminalFrame {
     ticket: u64,
-    frame: TerminalFrame,
+    command: TerminalCommand,
+    share: Option<Share>,
     written: oneshot::Sender<()>,
 }
 
-#[derive(Default)]
+/// The receivers of one terminal port, and what waits for them.
 pub(crate) struct Terminal(Mutex<State>);
 
-#[derive(Default)]
 struct State {
+    address: Endpoint,
     /// By the age of their connections.
     receivers: BTreeMap<u64, Waker>,
-    queue: VecDeque<Posted>,
+    queue: VecDeque<TerminalFrame>,
     tickets: u64,
     bodies_coming: usize,
 }
@@ -64,61 +67,116 @@ impl State {
         self.receivers.values().take(1).for_each(Waker::wake_by_ref);
     }
 
-    fn post(&mut self, frame: TerminalFrame) -> Result<(u64, oneshot::Receiver<()>), Undelivered> {
+    fn push(
+        &mut self,
+        command: TerminalCommand,
+        share: Option<Share>,
+    ) -> Result<(u64, oneshot::Receiver<()>), Unwritten> {
         if self.receivers.is_empty() {
-            return Err(Undelivered::NoReceiver);
+            return Err(Unwritten::NoReceiver);
         }
         let (written, outcome) = oneshot::channel();
         self.tickets += 1;
-        self.queue.push_back(Posted { ticket: self.tickets, frame, written });
+        self.queue.push_back(TerminalFrame { ticket: self.tickets, command, share, written });
         self.wake_oldest();
         Ok((self.tickets, outcome))
     }
 }
 
 impl Terminal {
-    pub(crate) fn has_receiver(&self) -> bool {
-        !self.0.lock().receivers.is_empty()
+    pub(crate) fn new(address: Endpoint) -> Self {
+        let (receivers, queue) = Default::default();
+        Self(Mutex::new(State { address, receivers, queue, tickets: 0, bodies_coming: 0 }))
     }
 
-    /// Waits until all of `frame` has been handed to a receiver's socket.
-    pub(crate) async fn write(
+    pub(crate) fn set_address(&self, address: Endpoint) {
+        self.0.lock().address = address;
+    }
+
+    pub(super) async fn open(&self, context: &SinkContext, after_quit: bool) -> Result<(), Reply> {
+        let destination = context.envelope.destination.clone();
+        let wait = context.share_of(context.limits.answer_timeout);
+        let written = self.write(TerminalCommand::To { destination, after_quit }, None, wait).await;
+        written.map_err(|why| {
+            if why != Unwritten::NoReceiver {
+                context.log.warn(Topic::Terminal, context.port, why);
+            }
+            self.refusal(context, Code::Unreachable, why)
+        })
+    }
+
+    pub(super) fn begin(
+        self: &Arc<Self>,
+        context: &Arc<SinkContext>,
+    ) -> Result<Box<dyn Sink>, Reply> {
+        if self.0.lock().receivers.is_empty() {
+            return Err(self.refusal(context, Code::Unreachable, Unwritten::NoReceiver));
+        }
+        let expected = ExpectedBody::new(self);
+        Ok(held(context, Form::AsSent, move |context, body| {
+            Outcome::later(async move { expected.0.deliver(&context, body).await })
+        }))
+    }
+
+    async fn deliver(&self, context: &SinkContext, body: HeldBody) -> Result<(), Reply> {
+        let destination = context.envelope.destination.clone();
+        let command = TerminalCommand::Data { destination, body: body.bytes };
+        let written = self.write(command, Some(body.share), context.delivery_timeout()).await;
+        written.map_err(|why| match why {
+            Unwritten::StillWriting => self.refusal(context, Code::Unconfirmed, why),
+            _ => self.refusal(context, Code::Unreachable, why),
+        })
+    }
+
+    /// The sender's reply. A missing receiver is logged with the way to mend it.
+    fn refusal(&self, context: &SinkContext, code: Code, why: Unwritten) -> Reply {
+        if why == Unwritten::NoReceiver {
+            let netcat = self.0.lock().address.netcat();
+            let event = format!("this terminal has no receiver; to be one, run: {netcat}");
+            context.log.warn(Topic::Terminal, context.port, event);
+        }
+        Reply::from(code).because(why)
+    }
+
+    /// Waits until all of `command` has been handed to a receiver's socket.
+    async fn write(
         &self,
-        frame: TerminalFrame,
+        command: TerminalCommand,
+        share: Option<Share>,
         wait: Duration,
-    ) -> Result<(), Undelivered> {
-        let (ticket, outcome) = self.0.lock().post(frame)?;
+    ) -> Result<(), Unwritten> {
+        let (ticket, outcome) = self.0.lock().push(command, share)?;
         match timeout(wait, outcome).await {
-            Ok(outcome) => outcome.map_err(|_| Undelivered::ReceiverLeft),
+            Ok(outcome) => outcome.map_err(|_| Unwritten::ReceiverLeft),
             Err(_) => {
                 let queue = &mut self.0.lock().queue;
-                let queued = queue.binary_search_by_key(&ticket, |posted| posted.ticket);
+                let queued = queue.binary_search_by_key(&ticket, |frame| frame.ticket);
                 let withdrawn = queued.ok().and_then(|position| queue.remove(position));
-                Err(withdrawn.map_or(Undelivered::StillWriting, |_| Undelivered::NeverStarted))
+                Err(withdrawn.map_or(Unwritten::StillWriting, |_| Unwritten::NeverStarted))
             }
         }
     }
 
-    pub(crate) fn quit(&self) {
+    pub(super) fn quit(&self) {
         let mut state = self.0.lock();
         if state.queue.len() < MOST_QUEUED {
             // With no receiver there is nobody to tell.
-            _ = state.post(TerminalFrame::Quit);
+            _ = state.push(TerminalCommand::Quit, None);
         }
     }
 }
 
 /// A body on its way to a terminal. A draining node keeps the receivers until there is none.
-pub(crate) struct Expected(pub(crate) Arc<Terminal>);
+struct ExpectedBody(Arc<Terminal>);
 
-impl Expected {
-    pub(crate) fn new(terminal: &Arc<Terminal>) -> Self {
+impl ExpectedBody {
+    fn new(terminal: &Arc<Terminal>) -> Self {
         terminal.0.lock().bodies_coming += 1;
         Self(terminal.clone())
     }
 }
 
-impl Drop for Expected {
+impl Drop for ExpectedBody {
     fn drop(&mut self) {
         let mut state = self.0.0.lock();
         state.bodies_coming -= 1;
@@ -126,22 +184,11 @@ impl Drop for Expected {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Status {
-    /// Has yet to show whether it is a person or a program that sends `VIA`.
-    Candidate,
-    Receiving,
-    Retired,
-}
-
-/// A connection to a terminal port, in its part as a receiver.
+/// A connection to a terminal port, which may take what is queued there.
 pub(crate) struct Receiver {
     terminal: Arc<Terminal>,
     serial: u64,
-    status: Status,
-    /// The name in the last `TO` written, unless a `QUIT` has followed.
-    pointing_at: Option<Box<str>>,
-    unanswered: u64,
+    state: ReceiverState,
     writing: Option<Writing>,
 }
 
@@ -152,42 +199,51 @@ struct Writing {
 }
 
 impl Receiver {
-    /// A connection that says nothing for this long is taken for someone waiting to receive.
-    pub(crate) const SILENCE: Duration = Duration::from_millis(250);
-
     pub(crate) fn new(terminal: Arc<Terminal>, serial: u64) -> Self {
-        let status = Status::Candidate;
-        Self { terminal, serial, status, pointing_at: None, unanswered: 0, writing: None }
+        Self { terminal, serial, state: ReceiverState::new(), writing: None }
     }
 
     pub(crate) fn is_candidate(&self) -> bool {
-        self.status == Status::Candidate
+        self.state.role() == ReceiverRole::Candidate
     }
 
-    pub(crate) fn start(&mut self, cx: &Context<'_>) {
-        if self.is_candidate() {
-            self.status = Status::Receiving;
-            self.terminal.0.lock().receivers.insert(self.serial, cx.waker().clone());
-        }
+    pub(crate) fn on_silence(&mut self, cx: &Context<'_>) {
+        self.change(cx.waker(), ReceiverState::on_silence);
+    }
+
+    /// Gives `command` back, unless it answers something written, and so gets no reply.
+    pub(crate) fn on_command<B>(
+        &mut self,
+        cx: &Context<'_>,
+        command: Command<B>,
+    ) -> Option<Command<B>> {
+        self.change(cx.waker(), |state| state.on_command(command))
     }
 
     /// Takes no more frames. One that is being written is finished.
-    pub(crate) fn retire(&mut self) {
-        if std::mem::replace(&mut self.status, Status::Retired) == Status::Receiving {
-            let mut state = self.terminal.0.lock();
-            state.receivers.remove(&self.serial);
-            if state.receivers.is_empty() {
-                state.queue.clear();
-            }
-            state.receivers.values().take(1).for_each(Waker::wake_by_ref);
-        }
+    pub(crate) fn stop_receiving(&mut self) {
+        self.change(Waker::noop(), ReceiverState::stop_receiving);
     }
 
-    /// Whether a three-digit line answers something written, and so gets no reply.
-    pub(crate) fn takes_answer(&mut self) -> bool {
-        let owed = self.unanswered > 0;
-        self.unanswered -= u64::from(owed);
-        owed
+    /// Keeps the terminal's list of receivers in step with a change of role.
+    fn change<T>(&mut self, waker: &Waker, change: impl FnOnce(&mut ReceiverState) -> T) -> T {
+        let received = self.state.role().receives();
+        let result = change(&mut self.state);
+        match (received, self.state.role().receives()) {
+            (false, true) => {
+                _ = self.terminal.0.lock().receivers.insert(self.serial, waker.clone())
+            }
+            (true, false) => {
+                let mut terminal = self.terminal.0.lock();
+                terminal.receivers.remove(&self.serial);
+                if terminal.receivers.is_empty() {
+                    terminal.queue.clear();
+                }
+                terminal.wake_oldest();
+            }
+            _ => {}
+        }
+        result
     }
 
     /// Whether a draining node must keep this connection.
@@ -196,71 +252,36 @@ impl Receiver {
         self.is_oldest(&state) && (state.bodies_coming > 0 || !state.queue.is_empty())
     }
 
-    /// How much of what `wire` has yet to write belongs to a frame.
-    pub(crate) fn unwritten(&self, wire: &BufferedStream) -> usize {
-        self.writing
-            .as_ref()
-            .map_or(0, |writing| writing.ends_at.saturating_sub(wire.written()) as usize)
+    /// How much of what `stream` has yet to write belongs to a frame.
+    pub(crate) fn unwritten(&self, stream: &BufferedStream) -> usize {
+        let left = |writing: &Writing| writing.ends_at.saturating_sub(stream.written()) as usize;
+        self.writing.as_ref().map_or(0, left)
     }
 
-    /// Confirms the frame that `wire` has written, queues the next, and says whether it did either.
-    pub(crate) fn serve(&mut self, wire: &mut BufferedStream) -> bool {
-        let finished = self.writing.take_if(|writing| wire.written() >= writing.ends_at);
-        let confirmed = finished.map(|writing| writing.written.send(())).is_some();
-        if self.status != Status::Receiving || wire.unsent() > 0 {
+    /// Confirms the frame that `stream` has written, and queues the next.
+    pub(crate) fn serve(&mut self, stream: &mut BufferedStream) -> Progress {
+        let finished = self.writing.take_if(|writing| stream.written() >= writing.ends_at);
+        let confirmed = Progress::made_if(finished.map(|frame| frame.written.send(())).is_some());
+        if !self.state.role().receives() || stream.unsent() > 0 {
             return confirmed;
         }
         let mut state = self.terminal.0.lock();
         let next = if self.is_oldest(&state) { state.queue.pop_front() } else { None };
         drop(state);
-        let Some(Posted { frame, written, .. }) = next else { return confirmed };
-        let (bytes, _share) = self.unpack(frame);
-        self.writing =
-            Some(Writing { ends_at: wire.written() + bytes.len() as u64, written, _share });
-        *wire.queue() = bytes;
-        true
+        let Some(TerminalFrame { command, share, written, .. }) = next else { return confirmed };
+        self.state.write(command, stream.queue());
+        let ends_at = stream.written() + stream.unsent() as u64;
+        self.writing = Some(Writing { ends_at, written, _share: share });
+        Progress::Made
     }
 
     fn is_oldest(&self, state: &State) -> bool {
         state.receivers.keys().next() == Some(&self.serial)
     }
-
-    fn unpack(&mut self, frame: TerminalFrame) -> (Vec<u8>, Option<Share>) {
-        let mut lines = Vec::new();
-        match frame {
-            TerminalFrame::Quit => self.point_at(None, &mut lines),
-            TerminalFrame::To { destination, after_quit } => {
-                if after_quit {
-                    self.point_at(None, &mut lines);
-                }
-                self.point_at(Some(destination), &mut lines);
-            }
-            TerminalFrame::Data { destination, mut body, share } => {
-                if self.pointing_at.as_ref() != Some(&destination) {
-                    self.point_at(Some(destination), &mut lines);
-                }
-                self.unanswered += 1;
-                lines.extend_from_slice(DATA_LINE);
-                body.splice(..0, lines);
-                body.extend_from_slice(BODY_END);
-                return (body, Some(share));
-            }
-        }
-        (lines, None)
-    }
-
-    fn point_at(&mut self, destination: Option<Box<str>>, lines: &mut Vec<u8>) {
-        match &destination {
-            Some(destination) => lines.extend_from_slice(format!("TO:{destination}\n").as_bytes()),
-            None => lines.extend_from_slice(QUIT_LINE),
-        }
-        self.pointing_at = destination;
-        self.unanswered += 1;
-    }
 }
 
 impl Drop for Receiver {
     fn drop(&mut self) {
-        self.retire();
+        self.stop_receiving();
     }
 }

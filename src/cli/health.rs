@@ -4,12 +4,11 @@ use std::{io, time::Duration};
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::{Failure, output};
+use super::{Failure, admin::DEFAULT_ADMIN, output};
 use crate::{
     network::Endpoint,
     text::{describe, quoted},
     transport::{connect, within},
-    view::DEFAULT_ADMIN,
 };
 
 const TIMEOUT: Duration = Duration::from_secs(3);

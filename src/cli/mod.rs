@@ -1,5 +1,7 @@
 //! The command line: one file for each subcommand, and what they share.
 
+mod admin;
+#[cfg(feature = "certs")]
 mod certs;
 mod check;
 mod graph;
@@ -54,6 +56,7 @@ enum Command {
     /// Draw a network file on standard output
     Graph(graph::Graph),
     /// Make the authority and the node certificates that a network file lacks
+    #[cfg(feature = "certs")]
     Certs(certs::Certs),
     /// Ask whether a process that was started with --admin is listening
     Health(health::Health),
@@ -78,6 +81,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
         Command::Graph(graph) => graph.run(),
+        #[cfg(feature = "certs")]
         Command::Certs(certs) => certs.run(),
         Command::Health(health) => block_on(Builder::new_current_thread(), health.run()),
         Command::Completions { shell } => manuals::completions(shell),

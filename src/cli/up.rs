@@ -10,7 +10,9 @@ use tokio::{
 use tracing::level_filters::LevelFilter;
 
 use super::{
-    Failure, block_on,
+    Failure,
+    admin::{Admin, DEFAULT_ADMIN},
+    block_on,
     log::{self, LogFormat},
 };
 use crate::{
@@ -21,7 +23,6 @@ use crate::{
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
-    view::{Admin, DEFAULT_ADMIN},
 };
 
 #[derive(clap::Args)]

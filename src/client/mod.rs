@@ -9,15 +9,20 @@ use std::{
     time::Duration,
 };
 
+use bytes::BytesMut;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     time::timeout,
 };
+use tokio_util::codec::Encoder;
 
 use crate::{
     engine::Verdict,
     network::Endpoint,
-    protocol::{BODY_END, Code, DATA_LINE, QUIT_LINE, Reply, escape},
+    peer::poll_reply,
+    protocol::{
+        Code, Command, Frame, FrameEncoder, Reply, Vocabulary, escape, write_chunk, write_command,
+    },
     text::{describe, quoted},
     transport::{BufferedStream, connect, within},
 };
@@ -68,7 +73,9 @@ pub struct Client {
     address: Endpoint,
     timeout: Duration,
     /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
-    wire: Option<BufferedStream>,
+    stream: Option<BufferedStream>,
+    /// What the node on that connection knows.
+    vocabulary: Vocabulary,
 }
 
 impl Client {
@@ -78,13 +85,13 @@ impl Client {
     /// Connects to `address`, which is `HOST:PORT` for any port of a node.
     pub async fn connect(address: &str) -> Result<Self, ClientError> {
         let mut client = Self::new(address.parse().map_err(ClientError::Usage)?);
-        client.wire = Some(client.take_wire().await?);
+        client.stream = Some(client.take_stream().await?);
         Ok(client)
     }
 
     /// A client that connects at its first call.
     pub(crate) fn new(address: Endpoint) -> Self {
-        Self { address, timeout: Self::TIMEOUT, wire: None }
+        Self { address, timeout: Self::TIMEOUT, stream: None, vocabulary: Vocabulary::Statement }
     }
 
     /// Sets the longest wait for a reply, or for the node to read. The default is 11 minutes.
@@ -94,9 +101,9 @@ impl Client {
 
     /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
     pub async fn trace(&mut self, destination: &str) -> Result<Reply, ClientError> {
-        let (mut wire, reply) = self.open(destination).await?;
-        if self.ask(&mut wire, QUIT_LINE).await.is_ok() {
-            self.wire = Some(wire);
+        let (mut stream, reply) = self.open(destination).await?;
+        if self.ask(&mut stream, Command::Quit).await.is_ok() {
+            self.stream = Some(stream);
         }
         Ok(reply)
     }
@@ -108,36 +115,41 @@ impl Client {
         destination: &str,
         message: impl AsyncRead,
     ) -> Result<Reply, ClientError> {
-        let (mut wire, route) = self.open(destination).await?;
+        let (mut stream, route) = self.open(destination).await?;
         if !route.code.is_accepted() {
             return Err(ClientError::Refused(route));
         }
-        self.write_body(&mut wire, pin!(message)).await?;
-        let answer = within(self.timeout, "no answer", wire.reply(LONGEST_REPLY)).await;
+        self.write_body(&mut stream, pin!(message)).await?;
+        let answer = within(self.timeout, "no answer", self.reply(&mut stream)).await;
         match answer.map_err(ClientError::NoReply)? {
             answer if answer.code.is_accepted() => {
-                self.wire = Some(wire);
+                self.stream = Some(stream);
                 Ok(route)
             }
             refusal => Err(ClientError::Refused(refusal)),
         }
     }
 
-    async fn take_wire(&mut self) -> Result<BufferedStream, ClientError> {
-        if let Some(mut wire) = self.wire.take()
-            && wire.is_quiet()
+    async fn take_stream(&mut self) -> Result<BufferedStream, ClientError> {
+        if let Some(mut stream) = self.stream.take()
+            && stream.is_quiet()
         {
-            return Ok(wire);
+            return Ok(stream);
         }
+        self.vocabulary = Vocabulary::Statement;
         let greeting = async {
-            let mut wire = BufferedStream::new(Box::new(connect(&self.address).await?));
-            let reply = self.ask(&mut wire, b"VIA:\n").await?;
-            Ok((wire, reply))
+            let mut stream = BufferedStream::new(Box::new(connect(&self.address).await?));
+            let reply = self.ask(&mut stream, Command::Via("")).await?;
+            Ok((stream, reply))
         };
         let greeting = within(self.timeout.min(GREETING), "no answer", greeting).await;
         match greeting.map_err(ClientError::Connection)? {
+            (stream, Reply { code: Code::Forwarded, .. }) => {
+                self.vocabulary = Vocabulary::Via;
+                Ok(stream)
+            }
             // A plain port does not know VIA, and works without it.
-            (wire, Reply { code: Code::Forwarded | Code::UnknownCommand, .. }) => Ok(wire),
+            (stream, Reply { code: Code::UnknownCommand, .. }) => Ok(stream),
             (_, Reply { code: Code::OverLimit, .. }) => Err(ClientError::Connection(
                 io::Error::other("it is over its limit of connections (403)"),
             )),
@@ -146,51 +158,51 @@ impl Client {
     }
 
     async fn open(&mut self, destination: &str) -> Result<(BufferedStream, Reply), ClientError> {
-        if destination.contains(['\r', '\n']) {
-            return Err(ClientError::Usage(format!(
-                "the destination {} holds a line end",
-                quoted(destination)
-            )));
-        }
-        let mut wire = self.take_wire().await?;
-        let reply = self.ask(&mut wire, format!("TO:{destination}\n").as_bytes()).await;
-        Ok((wire, reply.map_err(ClientError::Connection)?))
+        let line =
+            FrameEncoder.encode(Frame::Command(Command::To(destination)), &mut BytesMut::new());
+        line.map_err(|why| {
+            ClientError::Usage(format!("the destination {} {why}", quoted(destination)))
+        })?;
+        let mut stream = self.take_stream().await?;
+        let reply = self.ask(&mut stream, Command::To(destination)).await;
+        Ok((stream, reply.map_err(ClientError::Connection)?))
     }
 
-    fn ask<'a>(
-        &self,
-        wire: &'a mut BufferedStream,
-        line: &[u8],
-    ) -> impl Future<Output = io::Result<Reply>> + use<'a> {
-        wire.queue().extend_from_slice(line);
+    async fn ask(&self, stream: &mut BufferedStream, command: Command<&str>) -> io::Result<Reply> {
+        write_command(command, stream.queue());
         within(self.timeout, "no answer", async {
-            wire.flush().await?;
-            wire.reply(LONGEST_REPLY).await
+            stream.flush().await?;
+            self.reply(stream).await
         })
+        .await
+    }
+
+    async fn reply(&self, stream: &mut BufferedStream) -> io::Result<Reply> {
+        poll_fn(|cx| poll_reply(stream, cx, self.vocabulary, LONGEST_REPLY)).await
     }
 
     /// Stops at an early reply, so that a refused message is not sent to its end.
     async fn write_body(
         &mut self,
-        wire: &mut BufferedStream,
+        stream: &mut BufferedStream,
         mut message: Pin<&mut impl AsyncRead>,
     ) -> Result<(), ClientError> {
         let mut plain = Vec::with_capacity(READ_SIZE);
-        wire.queue().extend_from_slice(DATA_LINE);
+        write_command(Command::Data, stream.queue());
         loop {
             plain.clear();
             let length = tokio::select! {
                 biased;
-                early = wire.reply(LONGEST_REPLY) => return Err(interrupted(early)),
+                early = self.reply(stream) => return Err(interrupted(early)),
                 read = message.read_buf(&mut plain) => read.map_err(ClientError::Message)?,
             };
             match length {
-                0 => wire.queue().extend_from_slice(BODY_END),
-                _ => escape(&plain, wire.queue()),
+                0 => write_chunk(b"", true, stream.queue()),
+                _ => escape(&plain, stream.queue()),
             }
-            let written = poll_fn(|cx| match wire.poll_flush(cx) {
+            let written = poll_fn(|cx| match stream.poll_flush(cx) {
                 Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
-                flush => match (wire.poll_reply(cx, LONGEST_REPLY), flush) {
+                flush => match (poll_reply(stream, cx, self.vocabulary, LONGEST_REPLY), flush) {
                     (Poll::Ready(early), _) => Poll::Ready(Err(interrupted(early))),
                     (Poll::Pending, flush) => flush.map_err(ClientError::Connection),
                 },

@@ -1,16 +1,30 @@
-//! The rules of the protocol, with no socket and no clock.
+//! Every rule of the protocol, with no socket, clock or disk.
 //!
-//! The engine says what a command means and what its reply is. Moving bytes is left to its
-//! drivers: the daemon, offline replay and the route checker.
+//! [`Downstream`] is one client's connection, and [`Upstream`] is one session at a next hop. Both
+//! take bytes and events, and say what to do. Moving the bytes is left to their drivers: the
+//! daemon, the client, offline replay and the route checker.
 
+mod downstream;
+mod failure;
+mod handshake;
+mod receiver;
+mod reply_order;
 mod routing;
 mod session;
 #[cfg(test)]
 mod tests;
+mod timeouts;
+mod upstream;
 mod verdict;
 mod walk;
 
-pub(crate) use routing::{Router, hop_timeout};
-pub(crate) use session::{Action, Dialect, Route, Session};
+pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
+pub(crate) use failure::Failure;
+pub(crate) use handshake::{Handshake, Offer, Step};
+pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
+pub(crate) use routing::Router;
+pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
+pub(crate) use timeouts::{Deadlines, Wait, hop_timeout};
+pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
-pub(crate) use walk::{Topology, walk};
+pub(crate) use walk::{FarEnd, Topology, walk};

@@ -1,7 +1,5 @@
 //! Where a `TO` goes from one node.
 
-use std::time::Duration;
-
 use crate::{
     protocol::{Code, Name, Port, Reply},
     routing::{Destination, Table},
@@ -74,12 +72,4 @@ impl Refusal {
         };
         reply.after(router.name, port)
     }
-}
-
-/// How long a node that is `hops` links from the sender waits, out of `timeout`.
-///
-/// Each hop waits less than the one before, so the node beside a fault is the one that reports
-/// it. The share never falls to a half, however long the path.
-pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
-    timeout.mul_f64(0.5 + 4.0 / (8.0 + hops as f64))
 }

@@ -1,10 +1,10 @@
-//! The state machine of one connection: commands in, actions out.
+//! What each command means for a session, and how a client hears the answer.
 
 use std::{mem, str};
 
-use super::Router;
+use super::routing::Router;
 use crate::{
-    protocol::{Code, Command, Name, Port, Reply, Via},
+    protocol::{Caller, Code, Command, Name, Port, Reply, Via, With},
     routing::Destination,
 };
 
@@ -13,7 +13,15 @@ use crate::{
 pub(crate) enum Dialect {
     /// `TO`, `DATA` and `QUIT` alone.
     Plain,
-    WithVia,
+    Full,
+}
+
+/// The port that a connection came in on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ingress {
+    pub(crate) port: Port,
+    pub(crate) dialect: Dialect,
+    pub(crate) caller: Caller,
 }
 
 /// Where a session goes.
@@ -21,12 +29,13 @@ pub(crate) enum Dialect {
 pub(crate) struct Route {
     pub(crate) destination: Box<str>,
     pub(crate) via: Via,
+    pub(crate) with: With,
     pub(crate) port: Port,
 }
 
-/// What the driver must do for a command.
+/// What a command means.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Action {
+pub(crate) enum Decision {
     Reply(Reply),
     /// Offer the route to its port, and bring the answer to [`Session::opened`].
     Open(Route),
@@ -38,106 +47,151 @@ pub(crate) enum Action {
     End(Port, Reply),
 }
 
+/// One connection's session, and the lines that have come for its next.
 #[derive(Debug)]
 pub(crate) struct Session {
-    arrived_on: Port,
-    dialect: Dialect,
-    /// Whether the client has sent `VIA`, and so gets paths and reasons.
-    traced: bool,
-    /// For the next `TO`. `None` after a `VIA` too long to read: going on would hide a loop.
-    via: Option<Via>,
+    ingress: Ingress,
+    /// A client that has sent `VIA` gets paths and reasons.
+    has_sent_via: bool,
+    /// Only a client that has sent `WITH` sees what released programs cannot read.
+    has_sent_with: bool,
+    next: Option<Box<Preamble>>,
     route: Option<Route>,
 }
 
+/// The lines before a `TO`. One that could not be read leaves that `TO`'s refusal: going on
+/// could hide a loop, or send a body where its sender did not ask.
+#[derive(Debug)]
+struct Preamble {
+    via: Result<Via, Reply>,
+    with: Result<With, Reply>,
+}
+
+impl Default for Preamble {
+    fn default() -> Self {
+        Self { via: Ok(Via::default()), with: Ok(With::default()) }
+    }
+}
+
 impl Session {
-    pub(crate) fn new(arrived_on: Port, dialect: Dialect) -> Self {
-        Self { arrived_on, dialect, traced: false, via: Some(Via::default()), route: None }
+    pub(crate) fn new(ingress: Ingress) -> Self {
+        Self { ingress, has_sent_via: false, has_sent_with: false, next: None, route: None }
     }
 
     pub(crate) fn route(&self) -> Option<&Route> {
         self.route.as_ref()
     }
 
-    pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Action {
-        let knows_via = self.dialect == Dialect::WithVia;
-        match command {
-            Command::To(destination) => self.to(router, destination),
-            Command::Data => match &self.route {
-                Some(route) => Action::Carry(route.port),
-                None => Action::DropBody(self.told(Code::NoSession.into(), router.name, None)),
-            },
+    pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
+        let is_full = self.ingress.dialect == Dialect::Full;
+        Decision::Reply(match command {
+            Command::To(destination) => return self.to(router, destination),
+            Command::Data => {
+                return match &self.route {
+                    Some(route) => Decision::Carry(route.port),
+                    None => Decision::DropBody(self.no_session(router.name)),
+                };
+            }
             Command::Quit => match self.close() {
-                Some(port) => Action::End(port, Code::SessionEnded.into()),
-                None => Action::Reply(Code::NoSession.into()),
+                Some(port) => return Decision::End(port, Code::SessionEnded.into()),
+                None => Code::NoSession.into(),
             },
-            Command::Via(nodes) if knows_via => Action::Reply(match Via::parse(nodes) {
-                Some(via) => {
-                    (self.via, self.traced) = (Some(via), true);
-                    Code::Forwarded.into()
-                }
-                None => Code::UnknownCommand.into(),
-            }),
+            Command::Via(nodes) if is_full => self.via(nodes),
+            Command::With(words) if is_full => self.with(router.name, words),
             Command::TooLong(start) if start.starts_with(b"TO:") => {
-                self.via = Some(Via::default());
-                self.too_long(router.name, "TO")
+                self.next = None;
+                return self.end_with(router.name, too_long("TO"));
             }
             Command::TooLong(start) => {
-                self.via.take_if(|_| knows_via && start.starts_with(b"VIA:"));
-                Action::Reply(Code::OverLimit.into())
+                if is_full && start.starts_with(b"VIA:") {
+                    self.preamble().via = Err(too_long("VIA"));
+                } else if is_full && start.starts_with(b"WITH:") {
+                    self.preamble().with = Err(too_long("WITH"));
+                }
+                Code::OverLimit.into()
             }
-            Command::Via(_) | Command::Digits | Command::Unknown { .. } => {
-                Action::Reply(Code::UnknownCommand.into())
+            Command::Via(_) | Command::With(_) | Command::Digits | Command::Unknown { .. } => {
+                Code::UnknownCommand.into()
             }
+        })
+    }
+
+    /// Whether `command` changes the form of replies, which must not touch those still owed.
+    pub(super) fn changes_replies(&self, command: Command<&[u8]>) -> bool {
+        match command {
+            Command::Via(_) => !self.has_sent_via,
+            Command::With(_) => !self.has_sent_with,
+            _ => false,
         }
     }
 
-    fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Action {
-        let Some(via) = self.via.replace(Via::default()) else {
-            return self.too_long(router.name, "VIA");
+    fn preamble(&mut self) -> &mut Preamble {
+        self.next.get_or_insert_default()
+    }
+
+    fn via(&mut self, nodes: &[u8]) -> Reply {
+        let Some(via) = Via::parse(nodes) else { return Code::UnknownCommand.into() };
+        (self.preamble().via, self.has_sent_via) = (Ok(via), true);
+        Code::Forwarded.into()
+    }
+
+    fn with(&mut self, node: &Name, words: &[u8]) -> Reply {
+        let with = With::parse(words, self.ingress.caller)
+            .map_err(|word| Reply::from(Code::Unsupported).because(format_args!("{node} {word}")));
+        let reply = with.as_ref().map_or_else(Reply::clone, |_| Code::Forwarded.into());
+        (self.preamble().with, self.has_sent_with) = (with, true);
+        reply
+    }
+
+    fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Decision {
+        let (via, with) = match self.next.take().map(|next| *next).unwrap_or_default() {
+            Preamble { via: Ok(via), with: Ok(with) } => (via, with),
+            Preamble { via: Err(refusal), .. } | Preamble { with: Err(refusal), .. } => {
+                return self.end_with(router.name, refusal);
+            }
         };
         let destination = str::from_utf8(destination).unwrap_or_default();
-        match router.decide(self.arrived_on, via.nodes(), Destination::parse(destination)) {
-            Ok(port) => Action::Open(Route { destination: destination.into(), via, port }),
-            Err(refusal) if self.traced => Action::Reply(refusal.reply(router)),
-            Err(refusal) => Action::Reply(refusal.code().into()),
+        match router.decide(self.ingress.port, via.nodes(), Destination::parse(destination)) {
+            Ok(port) => Decision::Open(Route { destination: destination.into(), via, with, port }),
+            Err(refusal) if self.has_sent_via => Decision::Reply(refusal.reply(router)),
+            Err(refusal) => Decision::Reply(refusal.code().into()),
         }
     }
 
-    fn too_long(&mut self, node: &Name, line: &str) -> Action {
-        let reply =
-            Reply::from(Code::OverLimit).because(format_args!("the {line} line is too long"));
-        let reply = self.told(reply, node, None);
+    fn end_with(&mut self, node: &Name, refusal: Reply) -> Decision {
+        let reply = self.as_heard(refusal, node, None);
         match self.close() {
-            Some(port) => Action::End(port, reply),
-            None => Action::Reply(reply),
+            Some(port) => Decision::End(port, reply),
+            None => Decision::Reply(reply),
         }
     }
 
-    /// Settles an [`Action::Open`]. Gives the port of the session that this ends, if any, and the
-    /// client's reply.
+    /// Settles a [`Decision::Open`]. Gives the port of the session that this ends, if any, and
+    /// the client's reply.
     pub(crate) fn opened(
         &mut self,
         node: &Name,
         route: Route,
-        answer: Reply,
+        mut answer: Reply,
     ) -> (Option<Port>, Reply) {
-        let reply = self.passed_back(answer, node, route.port);
-        let ended = if reply.code.is_accepted() {
+        let port = route.port;
+        let ended = if answer.code.is_accepted() {
+            answer.code = Self::confirmation(port);
             self.route.replace(route).map(|old| old.port)
-        } else if reply.code.is_fault() {
+        } else if answer.code.is_fault() {
             // An outage must not send a pipelined body to the old name.
             self.close()
         } else {
             None
         };
-        (ended, reply)
+        (ended, self.as_heard(answer, node, Some(port)))
     }
 
     /// The client's reply to a body that `port` has answered.
     pub(crate) fn carried(&self, node: &Name, port: Port, answer: Reply) -> Reply {
         match answer.code.is_accepted() {
             true => Self::confirmation(port).into(),
-            false => self.told(answer, node, Some(port)),
+            false => self.as_heard(answer, node, Some(port)),
         }
     }
 
@@ -146,18 +200,27 @@ impl Session {
         if port.is_local() { Code::Delivered } else { Code::Forwarded }
     }
 
-    /// Routes the open session afresh, for a body whose onward connection is gone.
+    /// Whether the client can take `code` before the end of its body.
+    ///
+    /// A released node takes an early 402 for a broken link. It names itself in `VIA` and never
+    /// sends `WITH`, and a client with neither line may be somebody's own proxy.
+    pub(super) fn takes_early(&self, code: Code) -> bool {
+        let is_sender = self.has_sent_via && self.route().is_some_and(|to| to.via.hops() == 0);
+        code.may_come_early() || self.has_sent_with || is_sender
+    }
+
+    /// Routes the open session afresh, for a body whose outlet is gone.
     /// The error is that body's reply.
     pub(crate) fn reroute(&self, router: &Router<'_>) -> Result<Route, Reply> {
-        let no_session = || self.told(Code::NoSession.into(), router.name, None);
-        let route = self.route.as_ref().ok_or_else(no_session)?;
-        match router.decide(
-            self.arrived_on,
-            route.via.nodes(),
-            Destination::parse(&route.destination),
-        ) {
-            Ok(port) => Ok(Route { port, ..route.clone() }),
-            Err(refusal) if self.traced => Err(as_unreachable(refusal.reply(router))),
+        let route = self.route.as_ref().ok_or_else(|| self.no_session(router.name))?;
+        let destination = Destination::parse(&route.destination);
+        match router.decide(self.ingress.port, route.via.nodes(), destination) {
+            Ok(port) => {
+                // The node before now waits for a body's answer, which may take far longer.
+                let with = With { within: None };
+                Ok(Route { port, with, ..route.clone() })
+            }
+            Err(refusal) if self.has_sent_via => Err(as_unreachable(refusal.reply(router))),
             Err(_) => Err(Code::Unreachable.into()),
         }
     }
@@ -170,7 +233,7 @@ impl Session {
         answer: Reply,
     ) -> Result<(), Reply> {
         if !answer.code.is_accepted() {
-            return Err(self.told(as_unreachable(answer), node, Some(route.port)));
+            return Err(self.as_heard(as_unreachable(answer), node, Some(route.port)));
         }
         self.route = Some(route);
         Ok(())
@@ -181,17 +244,27 @@ impl Session {
         self.route.take().map(|route| route.port)
     }
 
-    fn passed_back(&self, mut answer: Reply, node: &Name, port: Port) -> Reply {
-        if answer.code.is_accepted() {
-            answer.code = Self::confirmation(port);
-        }
-        self.told(answer, node, Some(port))
+    fn no_session(&self, node: &Name) -> Reply {
+        self.as_heard(Code::NoSession.into(), node, None)
     }
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
-    fn told(&self, answer: Reply, node: &Name, port: Option<Port>) -> Reply {
-        if self.traced { answer.after(node, port) } else { answer.code.into() }
+    fn as_heard(&self, mut answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+        if !self.has_sent_with {
+            answer.code = answer.code.as_released();
+        }
+        if self.has_sent_via {
+            answer.after(node, port)
+        } else if answer.code.is_released() {
+            answer.code.into()
+        } else {
+            answer.without_path()
+        }
     }
+}
+
+fn too_long(line: &str) -> Reply {
+    Reply::from(Code::OverLimit).because(format_args!("the {line} line is too long"))
 }
 
 fn as_unreachable(mut refusal: Reply) -> Reply {

@@ -1,8 +1,11 @@
 //! A `TO` followed from node to node, as if every link and terminal worked.
 
-use super::{Router, Session};
+use super::{
+    routing::Router,
+    session::{Dialect, Session},
+};
 use crate::{
-    protocol::{Hop, Port, Reply},
+    protocol::{Code, Hop, Port, Reply},
     routing::Destination,
 };
 
@@ -10,30 +13,45 @@ use crate::{
 pub(crate) trait Topology {
     fn router(&self, node: usize) -> Router<'_>;
 
-    /// The node, and its port, that answers what `node` sends out of `port`.
-    fn across(&self, node: usize, port: Port) -> Option<(usize, Port)>;
+    /// What answers the `TO` that `node` sends out of `port`, if `node` listens to an answer.
+    fn across(&self, node: usize, port: Port) -> Option<FarEnd>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FarEnd {
+    pub(crate) node: usize,
+    pub(crate) port: Port,
+    pub(crate) dialect: Dialect,
 }
 
 /// The reply, with its path, that a client at port 0 of `start` would get.
 pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination<'_>>) -> Reply {
     let mut passed = Vec::<Hop>::new();
+    // A plain port drops `VIA` and answers with three digits, so the client's path ends before
+    // the first of them, and the list that finds loops starts afresh at each.
+    let (mut plain_ports, mut shown, mut via_start) = (Vec::new(), None, 0);
     let (mut node, mut arrived_on) = (start, Port::LOCAL);
-    loop {
+    let mut reply = loop {
         let router = network.router(node);
-        let port = match router.decide(arrived_on, passed.iter().map(Hop::node), to) {
+        let port = match router.decide(arrived_on, passed[via_start..].iter().map(Hop::node), to) {
             Ok(port) => port,
-            Err(refusal) => {
-                let mut reply = refusal.reply(&router);
-                reply.path.splice(..0, passed);
-                return reply;
-            }
+            Err(refusal) if shown.is_some() => break refusal.code().into(),
+            Err(refusal) => break refusal.reply(&router),
         };
         passed.push(Hop { node: router.name.clone(), port: Some(port) });
-        let Some(next) = network.across(node, port) else {
-            let mut reply = Reply::from(Session::confirmation(passed[0].port.unwrap_or(port)));
-            reply.path = passed;
-            return reply;
+        let Some(far) = network.across(node, port) else {
+            break Session::confirmation(passed[0].port.unwrap_or(port)).into();
         };
-        (node, arrived_on) = next;
-    }
+        if far.dialect == Dialect::Plain {
+            if plain_ports.contains(&far) {
+                break Code::Loop.into();
+            }
+            plain_ports.push(far);
+            (shown, via_start) = (shown.or(Some(passed.len())), passed.len());
+        }
+        (node, arrived_on) = (far.node, far.port);
+    };
+    passed.truncate(shown.unwrap_or(passed.len()));
+    reply.path.splice(..0, passed);
+    reply
 }

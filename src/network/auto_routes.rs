@@ -6,8 +6,8 @@ use std::{
 };
 
 use super::{
-    NodeSpec,
-    build::{Fault, fault},
+    fault::{Fault, fault},
+    spec::NodeSpec,
 };
 use crate::{
     protocol::{Name, Port},

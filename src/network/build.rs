@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashMap, btree_map},
-    fmt,
     path::{self, Path, PathBuf},
     str,
     sync::Arc,
@@ -11,30 +10,21 @@ use std::{
 use toml::Spanned;
 
 use super::{
-    AppSpec, Endpoint, Neighbour, Network, NodeSpec, PeerSpec, PortSpec, Program, Role,
     auto_routes,
-    endpoint::Host,
+    endpoint::{Endpoint, Host},
+    fault::{Fault, fault},
     file::{AppFile, LinkEnd, NetworkFile, NodeFile, port_number},
-    some_of,
+    model::Network,
+    spec::{AppSpec, Neighbour, NodeSpec, PeerSpec, PortSpec, Program, Role},
 };
 use crate::{
     engine::Dialect,
     protocol::{Name, Port},
     routing::{Destination, Pattern, RouteSource, Table, short_name},
-    text::{FileError, Source, describe, printable},
+    text::{FileError, Source, describe, printable, some_of},
 };
 
 const MOST_NODES: usize = 10_000;
-
-/// A cause, and the byte of the file that it is about.
-pub(super) struct Fault {
-    at: usize,
-    cause: String,
-}
-
-pub(super) fn fault(at: usize, cause: impl fmt::Display) -> Fault {
-    Fault { at, cause: cause.to_string() }
-}
 
 pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileError> {
     let folder = path::absolute(folder.join("."))
@@ -157,7 +147,7 @@ impl<'a> Drafts<'a> {
             let role = match address {
                 Some(address) => Role::Link(PeerSpec {
                     address,
-                    dialect: if details.plain { Dialect::Plain } else { Dialect::WithVia },
+                    dialect: if details.plain { Dialect::Plain } else { Dialect::Full },
                     neighbour: details.neighbour.clone(),
                 }),
                 None if port.is_local() => Role::Application,

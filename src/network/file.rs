@@ -6,7 +6,10 @@ use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use toml::Spanned;
 
-use super::{Endpoint, Limits, endpoint::Host};
+use super::{
+    endpoint::{Endpoint, Host},
+    limits::Limits,
+};
 use crate::{
     protocol::{Name, Port},
     routing::{Pattern, Subnet, short_name},

@@ -1,6 +1,7 @@
 use super::*;
 use crate::{
     engine::{Verdict, walk},
+    protocol::Port,
     routing::Destination,
 };
 

@@ -1,12 +1,15 @@
 //! One version of a node's configuration, ready to use.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc};
 
-use super::{App, terminal::Terminal};
+use foldhash::HashMap;
+
 use crate::{
-    engine::Router,
-    network::{Limits, NodeSpec, PeerSpec, Role},
-    protocol::{Name, Port},
+    app::{App, Terminal},
+    engine::{Dialect, Ingress, Router},
+    network::{Limits, NodeSpec, PortSpec, Role},
+    peer::{NodeContext, Peer, PeerConfig},
+    protocol::{Caller, Name, Port},
     transport::Credentials,
 };
 
@@ -16,69 +19,119 @@ pub(crate) struct Setup {
     pub(crate) limits: Limits,
     pub(crate) app: App,
     /// With these, every link to another node of the file is TLS.
-    pub(crate) credentials: Option<Credentials>,
+    pub(crate) credentials: Option<Arc<Credentials>>,
 }
 
+/// Routes, ports, limits, application and certificates, as one value that a reload swaps.
 pub(super) struct RuntimeConfig {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
-    pub(super) limits: Limits,
+    pub(super) limits: Arc<Limits>,
     pub(super) app: App,
-    credentials: Option<Credentials>,
-    pub(super) terminals: HashMap<Port, Arc<Terminal>>,
+    ports: HashMap<Port, PortTarget>,
+}
+
+/// What is behind a port other than 0.
+pub(super) enum PortTarget {
+    Terminal(Arc<Terminal>),
+    Link(Arc<Peer>, Arc<PeerConfig>),
 }
 
 impl RuntimeConfig {
-    /// A port that was a terminal `before`, and still is, keeps its receivers.
-    pub(super) fn new(
-        Setup { spec, limits, app, credentials }: Setup,
-        before: Option<&Self>,
-    ) -> Self {
-        let terminal = |port| before.and_then(|before| before.terminals.get(&port)).cloned();
-        let terminals = (spec.ports.iter())
-            .filter(|(_, details)| details.role == Role::Terminal)
-            .map(|(&port, _)| (port, terminal(port).unwrap_or_default()))
-            .collect();
-        let version = before.map_or(0, |before| before.version + 1);
-        Self { version, spec, limits, app, credentials, terminals }
+    /// A port that keeps its kind from `before` keeps its peer, or its receivers.
+    pub(super) fn new(setup: Setup, node: &Arc<NodeContext>, before: Option<&Self>) -> Self {
+        let Setup { spec, limits, app, credentials } = setup;
+        let limits = Arc::new(limits);
+        let port = |(&port, PortSpec { listen, role }): (&Port, &PortSpec)| {
+            let before = before.and_then(|before| before.behind(port));
+            let behind = match (role, before) {
+                (Role::Application, _) => return None,
+                (Role::Terminal, Some(PortTarget::Terminal(terminal))) => {
+                    terminal.set_address(listen.clone());
+                    PortTarget::Terminal(terminal.clone())
+                }
+                (Role::Terminal, _) => {
+                    PortTarget::Terminal(Arc::new(Terminal::new(listen.clone())))
+                }
+                (Role::Link(spec), before) => {
+                    let (limits, credentials) = (limits.clone(), credentials.clone());
+                    let config = Arc::new(PeerConfig { spec: spec.clone(), limits, credentials });
+                    let peer = match before {
+                        Some(PortTarget::Link(peer, _)) => {
+                            peer.reconfigure(config.clone());
+                            peer.clone()
+                        }
+                        _ => Arc::new(Peer::new(node.clone(), port, config.clone())),
+                    };
+                    PortTarget::Link(peer, config)
+                }
+            };
+            Some((port, behind))
+        };
+        let ports = spec.ports.iter().filter_map(port).collect();
+        Self { version: before.map_or(0, |before| before.version + 1), spec, limits, app, ports }
+    }
+
+    pub(super) fn name(&self) -> &Name {
+        &self.spec.name
     }
 
     pub(super) fn router(&self) -> Router<'_> {
         self.spec.router(&self.limits)
     }
 
-    pub(super) fn role(&self, port: Port) -> Option<&Role> {
-        self.spec.ports.get(&port).map(|details| &details.role)
+    pub(super) fn behind(&self, port: Port) -> Option<&PortTarget> {
+        self.ports.get(&port)
+    }
+
+    fn link(&self, port: Port) -> Option<&PeerConfig> {
+        match self.behind(port)? {
+            PortTarget::Link(_, config) => Some(config),
+            PortTarget::Terminal(_) => None,
+        }
+    }
+
+    /// The peers that are nodes of the same file.
+    pub(super) fn neighbours(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        self.spec.ports.keys().filter_map(|&port| match self.behind(port)? {
+            PortTarget::Link(peer, config) if config.spec.neighbour.is_some() => Some(peer),
+            _ => None,
+        })
+    }
+
+    pub(super) fn ingress(&self, port: Port) -> Ingress {
+        let dialect = self.spec.ports.get(&port).map_or(Dialect::Plain, |port| port.role.dialect());
+        let caller = self.spec.neighbour(port).map_or(Caller::Client, |_| Caller::Neighbour);
+        Ingress { port, dialect, caller }
     }
 
     /// For a TLS link: this node's credentials, and the name that the other end must prove.
     pub(super) fn tls(&self, port: Port) -> Option<(&Credentials, &Name)> {
-        Some((self.credentials.as_ref()?, &self.spec.neighbour(port)?.node))
+        self.link(port)?.tls()
     }
 
-    /// Whether what went out of `port` under the config `before` may go on as it is.
+    /// Whether a session that went out of `port` under the configuration `before` may go on as it
+    /// is. One at port 0 never does, since it costs nothing to open again.
     pub(super) fn keeps_outlet(&self, before: &Self, port: Port) -> bool {
-        self.role(port) == before.role(port) && self.keeps_proof(before, port)
+        match (self.behind(port), before.behind(port)) {
+            (Some(PortTarget::Link(_, new)), Some(PortTarget::Link(_, old))) => {
+                new.keeps_connections(old)
+            }
+            (Some(PortTarget::Terminal(_)), Some(PortTarget::Terminal(_))) => true,
+            _ => false,
+        }
     }
 
-    /// Whether a connection that came in on `port` under the config `before` would get in now.
+    /// Whether a connection that came in on `port` under the configuration `before` would get in
+    /// now, as the same kind of caller.
     pub(super) fn keeps_caller(&self, before: &Self, port: Port, from: Option<IpAddr>) -> bool {
-        let same_kind = match (self.role(port), before.role(port)) {
-            (Some(Role::Link(PeerSpec { dialect, .. })), Some(Role::Link(old))) => {
-                *dialect == old.dialect
-            }
-            (role, old) => role == old,
+        let same_kind = match (self.link(port), before.link(port)) {
+            (Some(new), Some(old)) => new.keeps_proof(old),
+            (None, None) => self.spec.ports.contains_key(&port),
+            _ => false,
         };
         same_kind
-            && self.keeps_proof(before, port)
+            && self.ingress(port) == before.ingress(port)
             && from.is_none_or(|from| self.spec.admits(port, from))
-    }
-
-    /// Whether a handshake on `port` under the config `before` proved what is asked now.
-    fn keeps_proof(&self, before: &Self, port: Port) -> bool {
-        match (self.tls(port), before.tls(port)) {
-            (Some((new, name)), Some((old, proven))) => name == proven && new.trusts_all_of(old),
-            (new, old) => new.is_none() && old.is_none(),
-        }
     }
 }

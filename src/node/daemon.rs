@@ -6,18 +6,21 @@ use std::{
     sync::Arc,
 };
 
-use tokio::{
-    net::TcpListener,
-    task::{JoinSet, spawn_blocking},
-};
+use tokio::task::{JoinSet, spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
-use super::{App, Mailbox, Node, Running, Setup, Telemetry, app::MailboxSender, listen::supervise};
+use super::{
+    config::Setup,
+    listen::supervise,
+    state::{Node, Running},
+};
 use crate::{
+    app::{App, Mailbox, MailboxSender},
     network::{Endpoint, Network, NodeSpec},
     protocol::Name,
+    telemetry::Telemetry,
     text::{FileError, describe},
-    transport::{Credentials, Folder, TcpDialler, listen},
+    transport::{Credentials, Folder, Listener, TcpDialler, listen},
 };
 
 /// Why nodes could not be started.
@@ -104,7 +107,7 @@ impl DaemonBuilder {
     }
 }
 
-type Sockets = HashMap<Endpoint, Vec<Arc<TcpListener>>>;
+type Sockets = HashMap<Endpoint, Vec<Arc<Listener>>>;
 
 /// Running nodes. Dropping it stops them at once; [`shutdown`](Self::shutdown) is the gentle way.
 pub struct Daemon {
@@ -165,7 +168,7 @@ impl Daemon {
         }
         let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
             .into_iter()
-            .map(|node| (node.0.name.clone(), node))
+            .map(|node| (node.0.context.name.clone(), node))
             .collect();
         for setup in setups {
             let spec = setup.spec.clone();
@@ -226,11 +229,11 @@ impl Daemon {
         specs: Vec<Arc<NodeSpec>>,
     ) -> Result<Vec<Setup>, StartError> {
         let configs: HashMap<_, _> =
-            self.nodes.iter().map(|node| (&node.0.name, node.0.config())).collect();
+            self.nodes.iter().map(|node| (&node.0.context.name, node.0.config())).collect();
         let mut setups = Vec::new();
         for spec in specs {
             let NodeSpec { name, app, .. } = &*spec;
-            let credentials = credentials(network, &spec).await?;
+            let credentials = credentials(network, &spec).await?.map(Arc::new);
             let before = configs.get(name).map(|config| &config.app);
             let app = match self.mailboxes.get(name.as_str()) {
                 Some(sender) => Ok(App::Mailbox(sender.clone())),
@@ -275,9 +278,16 @@ async fn credentials(network: &Network, spec: &NodeSpec) -> Result<Option<Creden
     Ok(Some(credentials))
 }
 
+impl Drop for Daemon {
+    /// The tasks that accept end only later, and the addresses must be free when this returns.
+    fn drop(&mut self) {
+        self.sockets.values().flatten().for_each(|socket| socket.close());
+    }
+}
+
 impl fmt::Debug for Daemon {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let nodes: Vec<_> = self.nodes.iter().map(|node| node.0.name.as_str()).collect();
+        let nodes: Vec<_> = self.nodes.iter().map(|node| node.0.context.name.as_str()).collect();
         f.debug_struct("Daemon").field("nodes", &nodes).finish_non_exhaustive()
     }
 }

@@ -3,16 +3,16 @@
 use std::{future::pending, io, sync::Arc, time::Duration};
 
 use tokio::{
-    net::TcpListener,
     task::JoinSet,
     time::{interval, sleep},
 };
 
-use super::{Node, dial::probe, log::Topic};
+use super::{admission::attach, state::Node};
 use crate::{
     protocol::Port,
+    telemetry::Topic,
     text::describe,
-    transport::{is_out_of_descriptors, tune},
+    transport::{Listener, is_out_of_descriptors, tune},
 };
 
 const POOL_SWEEP: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// Runs until `stop` is ready, and by then has let go of every listener.
 pub(super) async fn supervise(
     node: Arc<Node>,
-    listeners: Vec<(Port, Arc<TcpListener>)>,
+    listeners: Vec<(Port, Arc<Listener>)>,
     stop: impl Future,
 ) {
     let mut accepting = JoinSet::new();
@@ -34,7 +34,7 @@ pub(super) async fn supervise(
         let mut sweeps = interval(POOL_SWEEP);
         loop {
             sweeps.tick().await;
-            node.pool.expire();
+            node.context.pool.expire();
         }
     };
     tokio::select! {
@@ -47,23 +47,18 @@ pub(super) async fn supervise(
 
 /// Only while someone has the map open, and never an outside peer, which may take one connection.
 async fn probe_links(node: &Arc<Node>) {
-    let Some(telemetry) = &node.telemetry else { return pending().await };
+    let Some(telemetry) = &node.context.telemetry else { return pending().await };
     loop {
         sleep(PROBE_PAUSE).await;
         if telemetry.has_visitor() {
             let config = node.config();
-            let links =
-                config.spec.ports.keys().filter(|&&port| config.spec.neighbour(port).is_some());
-            links
-                .map(|&port| probe(node.clone(), config.clone(), port))
-                .collect::<JoinSet<_>>()
-                .join_all()
-                .await;
+            let probes: JoinSet<_> = config.neighbours().map(|peer| peer.clone().probe()).collect();
+            probes.join_all().await;
         }
     }
 }
 
-async fn accept(node: Arc<Node>, port: Port, listener: Arc<TcpListener>) {
+async fn accept(node: Arc<Node>, port: Port, listener: Arc<Listener>) {
     let mut pause = FIRST_PAUSE;
     loop {
         match listener.accept().await {
@@ -71,7 +66,7 @@ async fn accept(node: Arc<Node>, port: Port, listener: Arc<TcpListener>) {
                 pause = FIRST_PAUSE;
                 // This fails on a connection that is already reset, which its first read will show.
                 _ = tune(&stream);
-                node.attach(port, Box::new(stream), Some(from));
+                attach(&node, port, Box::new(stream), Some(from));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -80,8 +75,8 @@ async fn accept(node: Arc<Node>, port: Port, listener: Arc<TcpListener>) {
                     "cannot accept a connection, backing off: {}{advice}",
                     describe(&error)
                 );
-                node.log.warn(Topic::Accept, port, event);
-                node.pool.clear();
+                node.context.log.warn(Topic::Accept, port, event);
+                node.context.pool.clear();
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
             }

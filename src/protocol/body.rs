@@ -2,6 +2,7 @@
 //!
 //! The codec never cuts a body inside an escape, so nothing here keeps state between chunks.
 
+use bytes::{BufMut, BytesMut};
 use memchr::{memchr, memchr_iter, memchr2_iter};
 
 use super::scan::{Scan, scan};
@@ -55,11 +56,11 @@ fn escapes_next(before: &[u8]) -> bool {
 }
 
 /// Appends `plain` to `wire` with every dot and backslash escaped.
-pub(crate) fn escape(plain: &[u8], wire: &mut Vec<u8>) {
+pub(crate) fn escape(plain: &[u8], wire: &mut BytesMut) {
     let mut from = 0;
     for at in memchr2_iter(b'.', b'\\', plain) {
         wire.extend_from_slice(&plain[from..at]);
-        wire.push(b'\\');
+        wire.put_u8(b'\\');
         from = at;
     }
     wire.extend_from_slice(&plain[from..]);

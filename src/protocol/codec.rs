@@ -1,25 +1,29 @@
-//! The streaming codec: bytes to frames and back.
+//! The streaming codec: bytes to frames.
 
 use std::io;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use memchr::memchr;
-use tokio_util::codec::{Decoder, Encoder};
+use tokio_util::codec::Decoder;
 
 use super::{
     body::{self, Extent},
     scan::short_messages,
+    with::Caller,
 };
 
 pub(crate) const DATA_LINE: &[u8] = b"DATA\n";
 pub(crate) const BODY_END: &[u8] = b".\n";
-pub(crate) const QUIT_LINE: &[u8] = b"QUIT\n";
+
+/// How much longer than the line limit a neighbour's `WITH` may be, since nodes add words to it.
+const ROOM_FOR_NODE_WORDS: usize = 16 * 1024;
 
 /// One line from a client. Nonsense is an item like any other, because it too gets a reply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Command<B> {
     To(B),
     Via(B),
+    With(B),
     /// Followed by [`Frame::Body`] until one is `last`.
     Data,
     Quit,
@@ -55,6 +59,7 @@ enum State {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Codec {
     state: State,
+    caller: Caller,
     line_limit: usize,
     body_size: u64,
 }
@@ -63,7 +68,11 @@ impl Codec {
     const AT_LINE: State = State::Line { after_full_stop: false };
 
     pub(crate) fn new(line_limit: usize) -> Self {
-        Self { state: Self::AT_LINE, line_limit, body_size: 0 }
+        Self::for_caller(line_limit, Caller::Client)
+    }
+
+    pub(crate) fn for_caller(line_limit: usize, caller: Caller) -> Self {
+        Self { state: Self::AT_LINE, caller, line_limit, body_size: 0 }
     }
 
     pub(crate) fn set_line_limit(&mut self, line_limit: usize) {
@@ -130,20 +139,27 @@ impl Codec {
         input: &mut &'a [u8],
         after_full_stop: bool,
     ) -> Option<Command<&'a [u8]>> {
-        let window = &input[..input.len().min(self.line_limit.saturating_add(2))];
+        let limit = match self.caller {
+            Caller::Neighbour if input.starts_with(b"WITH:") => {
+                self.line_limit + ROOM_FOR_NODE_WORDS
+            }
+            _ => self.line_limit,
+        };
+        let window = &input[..input.len().min(limit.saturating_add(2))];
         let lf = memchr(b'\n', window);
         let with_cr = &window[..lf.unwrap_or(window.len())];
         let line = with_cr.strip_suffix(b"\r").unwrap_or(with_cr);
-        if line.len() > self.line_limit {
+        if line.len() > limit {
             self.state = State::SkippingLine;
-            *input = &input[self.line_limit..];
-            return Some(Command::TooLong(&line[..self.line_limit]));
+            *input = &input[limit..];
+            return Some(Command::TooLong(&line[..limit]));
         }
         *input = &input[lf? + 1..];
         self.state = Self::AT_LINE;
         Some(match line {
             [b'T', b'O', b':', destination @ ..] => Command::To(destination),
             [b'V', b'I', b'A', b':', nodes @ ..] => Command::Via(nodes),
+            [b'W', b'I', b'T', b'H', b':', words @ ..] => Command::With(words),
             b"QUIT" => Command::Quit,
             b"DATA" => {
                 self.begin_body(with_cr.len() > line.len());
@@ -183,6 +199,7 @@ impl<B> Frame<B> {
             Self::Body { chunk, last } => return Frame::Body { chunk: convert(chunk), last },
             Self::Command(Command::To(bytes)) => Command::To(convert(bytes)),
             Self::Command(Command::Via(bytes)) => Command::Via(convert(bytes)),
+            Self::Command(Command::With(bytes)) => Command::With(convert(bytes)),
             Self::Command(Command::TooLong(bytes)) => Command::TooLong(convert(bytes)),
             Self::Command(Command::Data) => Command::Data,
             Self::Command(Command::Quit) => Command::Quit,
@@ -203,33 +220,5 @@ impl Decoder for Codec {
         let frame = self.next(&mut rest).map(|frame| frame.map(Bytes::copy_from_slice));
         buffer.advance(buffer.len() - rest.len());
         Ok(frame)
-    }
-}
-
-impl<B: AsRef<[u8]>> Encoder<Frame<B>> for Codec {
-    type Error = io::Error;
-
-    /// Writes the one form that nodes send on, with LF line ends.
-    fn encode(&mut self, frame: Frame<B>, wire: &mut BytesMut) -> io::Result<()> {
-        let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
-        let (verb, argument): (&[u8], &[u8]) = match &frame {
-            Frame::Body { chunk, last } => {
-                wire.put_slice(chunk.as_ref());
-                wire.put_slice(if *last { BODY_END } else { b"" });
-                return Ok(());
-            }
-            Frame::Command(Command::To(destination)) => (b"TO:", destination.as_ref()),
-            Frame::Command(Command::Via(nodes)) => (b"VIA:", nodes.as_ref()),
-            Frame::Command(Command::Data) => (b"DATA", b""),
-            Frame::Command(Command::Quit) => (b"QUIT", b""),
-            Frame::Command(_) => return refuse("a line that is no command cannot be sent on"),
-        };
-        if argument.iter().any(|byte| matches!(byte, b'\r' | b'\n')) {
-            return refuse("a destination cannot hold a line end");
-        }
-        wire.put_slice(verb);
-        wire.put_slice(argument);
-        wire.put_u8(b'\n');
-        Ok(())
     }
 }

@@ -4,13 +4,18 @@
 
 mod body;
 mod codec;
+mod encoder;
 mod name;
 mod reply;
 mod scan;
 #[cfg(test)]
 mod tests;
+mod with;
 
 pub(crate) use body::{escape, unescape};
-pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, QUIT_LINE};
+pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame};
+pub(crate) use encoder::{FrameEncoder, write_chunk, write_command};
 pub(crate) use name::{Name, Port, Via};
 pub use reply::{Code, Hop, Reply};
+pub(crate) use reply::{MalformedReply, Vocabulary};
+pub(crate) use with::{Caller, With};

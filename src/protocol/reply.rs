@@ -1,10 +1,11 @@
 //! Reply lines: a code, and for clients that sent `VIA` a path and a reason.
 
-use std::{fmt, io::Write};
+use std::fmt::{self, Write};
 
+use bytes::BytesMut;
 use memchr::memchr;
 
-use super::{Name, Port};
+use super::name::{Name, Port};
 use crate::text::printable;
 
 /// The three digits that start a reply.
@@ -36,10 +37,12 @@ pub enum Code {
     ApplicationFailed = 402,
     /// 403: over a limit.
     OverLimit = 403,
+    /// 404: the path or the application cannot do what `WITH` asks.
+    Unsupported = 404,
 }
 
 impl Code {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::Forwarded,
         Self::Delivered,
         Self::SessionEnded,
@@ -52,6 +55,7 @@ impl Code {
         Self::Unconfirmed,
         Self::ApplicationFailed,
         Self::OverLimit,
+        Self::Unsupported,
     ];
 
     /// The code as a number.
@@ -67,6 +71,23 @@ impl Code {
     /// Whether this is a 4xx: the request was sound, and something else went wrong.
     pub(crate) fn is_fault(self) -> bool {
         self.number() >= 400
+    }
+
+    /// Whether any client must expect this before the end of its body.
+    pub(crate) fn may_come_early(self) -> bool {
+        matches!(self, Self::Unreachable | Self::OverLimit)
+    }
+
+    /// The nearest code that a client which has not sent `WITH` can read.
+    pub(crate) fn as_released(self) -> Self {
+        match self {
+            Self::Unsupported => Self::Unreachable,
+            code => code,
+        }
+    }
+
+    pub(crate) fn is_released(self) -> bool {
+        self.as_released() == self
     }
 
     /// The whole reply line of a client that has not sent `VIA`.
@@ -89,6 +110,7 @@ impl Code {
             Self::Unconfirmed => "no confirmation",
             Self::ApplicationFailed => "application failed",
             Self::OverLimit => "over a limit",
+            Self::Unsupported => "not supported",
         }
     }
 }
@@ -178,35 +200,21 @@ impl Reply {
         self
     }
 
-    pub(crate) fn encode(&self, wire: &mut Vec<u8>) {
+    pub(crate) fn without_path(self) -> Self {
+        Self { path: Vec::new(), ..self }
+    }
+
+    pub(crate) fn encode(&self, wire: &mut BytesMut) {
         if self.path.is_empty() && self.reason.is_none() {
             wire.extend_from_slice(&self.code.line());
         } else {
-            writeln!(wire, "{self}").expect("writing to a Vec cannot fail");
+            writeln!(wire, "{self}").expect("a buffer that grows has room");
         }
     }
 
-    /// Takes one reply line of at most `limit` bytes off `input`; `None` asks for more bytes.
-    pub(crate) fn decode(input: &mut &[u8], limit: usize) -> Result<Option<Self>, MalformedReply> {
-        let malformed = |line| MalformedReply(printable(line, 40));
-        let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
-            // Garbage is known by its first bytes; waiting for its line end could take for ever.
-            let hopeless = input.len() >= limit || !input.iter().take(3).all(u8::is_ascii_digit);
-            return if hopeless { Err(malformed(input)) } else { Ok(None) };
-        };
-        let line = &input[..lf];
-        *input = &input[lf + 1..];
-        let line = line.strip_suffix(b"\r").unwrap_or(line);
-        Self::parse(line).map(Some).ok_or_else(|| malformed(line))
-    }
-
-    fn parse(line: &[u8]) -> Option<Self> {
-        let (digits, rest) = line.split_at_checked(3)?;
-        let mut reply = Self::from(*Code::ALL.iter().find(|code| code.line()[..3] == *digits)?);
-        if rest.is_empty() {
-            return Some(reply);
-        }
-        let mut rest = rest.strip_prefix(b" ")?;
+    /// Reads the words after the code: a path, then perhaps a reason.
+    fn with_details(self, mut rest: &[u8]) -> Option<Self> {
+        let mut reply = self;
         loop {
             if let Some(reason) = rest.strip_prefix(b"-- ") {
                 return Some(reply.because(String::from_utf8_lossy(reason)));
@@ -217,6 +225,51 @@ impl Reply {
                 Some(space) => rest = &rest[space + 1..],
                 None => return Some(reply),
             }
+        }
+    }
+}
+
+/// The lines that a peer has shown that it knows, which decides how its replies are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Vocabulary {
+    /// `TO`, `DATA` and `QUIT`. Any words after its codes are its own, and no path.
+    Statement,
+    /// `VIA` too, as a released node.
+    Via,
+    With,
+}
+
+impl Vocabulary {
+    /// Takes one reply line of at most `limit` bytes off `input`; `None` asks for more bytes.
+    pub(crate) fn decode(
+        self,
+        input: &mut &[u8],
+        limit: usize,
+    ) -> Result<Option<Reply>, MalformedReply> {
+        let malformed = |line| MalformedReply(printable(line, 40));
+        let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
+            // Garbage is known by its first bytes; waiting for its line end could take for ever.
+            let hopeless = input.len() >= limit || !input.iter().take(3).all(u8::is_ascii_digit);
+            return if hopeless { Err(malformed(input)) } else { Ok(None) };
+        };
+        let line = &input[..lf];
+        *input = &input[lf + 1..];
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        self.parse(line).map(Some).ok_or_else(|| malformed(line))
+    }
+
+    fn parse(self, line: &[u8]) -> Option<Reply> {
+        let (digits, rest) = line.split_at_checked(3)?;
+        let code = Code::ALL.into_iter().find(|code| code.line()[..3] == *digits);
+        let reply = Reply::from(code.filter(|code| code.is_released() || self == Self::With)?);
+        if rest.is_empty() {
+            return Some(reply);
+        }
+        let words = rest.strip_prefix(b" ")?;
+        match self {
+            Self::Statement if reply.code.is_accepted() || words.is_empty() => Some(reply),
+            Self::Statement => Some(reply.because(String::from_utf8_lossy(words))),
+            Self::Via | Self::With => reply.with_details(words),
         }
     }
 }

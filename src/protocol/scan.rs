@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 
 use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 
-use super::{BODY_END, DATA_LINE};
+use super::codec::{BODY_END, DATA_LINE};
 
 const BLOCK: usize = 64;
 const EVEN_BITS: u64 = 0x5555_5555_5555_5555;

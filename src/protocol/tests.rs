@@ -4,7 +4,7 @@ use tokio_util::codec::Encoder;
 
 use super::*;
 use crate::{
-    fuzzing::{bodies, decode},
+    fuzzing::{bodies, decode, short_messages},
     testing::seeded,
 };
 
@@ -63,12 +63,15 @@ fn a_long_line_is_one_item_and_the_next_line_is_read() {
 fn replies_read_back_as_written_and_garbage_is_refused() {
     for line in ["100", "301 RED:2 GREEN", "400 RED:2 GREEN:2 -- refused -- twice", "403 -- big"] {
         let wire = format!("{line}\n");
-        assert_eq!(Reply::decode(&mut wire.as_bytes(), 99).unwrap().unwrap().to_string(), line);
+        assert_eq!(
+            Vocabulary::Via.decode(&mut wire.as_bytes(), 99).unwrap().unwrap().to_string(),
+            line
+        );
     }
     for garbage in ["HTT", "1000\n", "199\n", "100 \n", "100 A:99999\n", "100 <b>\n", "\n"] {
-        assert!(Reply::decode(&mut garbage.as_bytes(), 99).is_err(), "{garbage}");
+        assert!(Vocabulary::Via.decode(&mut garbage.as_bytes(), 99).is_err(), "{garbage}");
     }
-    assert_eq!(Reply::decode(&mut &b"100 RE"[..], 99), Ok(None));
+    assert_eq!(Vocabulary::Via.decode(&mut &b"100 RE"[..], 99), Ok(None));
 }
 
 fn tricky_bytes() -> impl Strategy<Value = Vec<u8>> {
@@ -106,23 +109,15 @@ proptest! {
     #[test]
     fn skipping_short_messages_is_the_same_as_decoding_them(bodies in vec(tricky_bytes(), 1..6), limit in 0..300_u64) {
         let wire: Vec<_> = bodies.iter().flat_map(|body| [DATA_LINE, body, b" .\n"].concat()).collect();
-        let (mut quick, mut skipped, mut ends) = (Codec::new(16), &wire[..], Vec::new());
-        quick.skip_short_messages(&mut skipped, limit, |end| ends.push(end));
-        let (mut slow, mut rest) = (Codec::new(16), &wire[..]);
-        for end in ends {
-            prop_assert_eq!(slow.next(&mut rest), Some(Frame::Command(Command::Data)));
-            let is_whole = matches!(slow.next(&mut rest), Some(Frame::Body { last: true, .. }));
-            prop_assert!(is_whole && slow.body_size() <= limit && wire.len() - rest.len() == end);
-        }
-        prop_assert_eq!((quick.next(&mut skipped), skipped), (slow.next(&mut rest), rest));
+        short_messages(&wire, limit);
     }
 
     #[test]
     fn escaping_round_trips_any_bytes(plain in prop_oneof![tricky_bytes(), vec(any::<u8>(), 0..600)], size in 1..200_usize) {
-        let (mut chunk, mut wire) = (Vec::new(), BytesMut::new());
+        let (mut chunk, mut wire) = (BytesMut::new(), BytesMut::new());
         escape(&plain, &mut chunk);
         for frame in [Frame::Command(Command::Data), Frame::Body { chunk, last: true }] {
-            Codec::new(16).encode(frame, &mut wire).unwrap();
+            FrameEncoder.encode(frame, &mut wire).unwrap();
         }
         prop_assert_eq!(bodies(&decode(16, wire.chunks(size))), [plain]);
     }

@@ -31,18 +31,18 @@ impl<A> Drawn<'_, A> {
     pub(super) fn asked(&mut self, Request { port, command, wire, .. }: &Request<'_>) {
         if let Some(diagram) = &mut self.diagram {
             let is_blank = *command != Command::Data && wire.trim_ascii().is_empty();
-            let label = if is_blank { b"(a blank line)".into() } else { label(&[wire]) };
+            let label = if is_blank { b"(a blank line)".into() } else { label(wire) };
             diagram.arrow(&format!("port {port}"), NODE, &label, None);
         }
     }
 }
 
 impl<A: Observer> Observer for Drawn<'_, A> {
-    fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
+    fn sent_on(&mut self, port: Port, command: &[u8]) {
         if let Some(diagram) = &mut self.diagram {
-            diagram.arrow(NODE, &format!("port {port}"), &label(pieces), None);
+            diagram.arrow(NODE, &format!("port {port}"), &label(command), None);
         }
-        self.observer.sent_on(port, pieces);
+        self.observer.sent_on(port, command);
     }
 
     fn replied(&mut self, port: Port, reply: &Reply) {
@@ -55,9 +55,9 @@ impl<A: Observer> Observer for Drawn<'_, A> {
 }
 
 /// A command on one line: `DATA` is followed by the start of its body.
-fn label(pieces: &[&[u8]]) -> Vec<u8> {
-    let start: Vec<_> = pieces.iter().copied().flatten().copied().take(ENOUGH).collect();
-    let command = start.strip_suffix(b"\n").unwrap_or(&start);
+fn label(command: &[u8]) -> Vec<u8> {
+    let start = &command[..command.len().min(ENOUGH)];
+    let command = start.strip_suffix(b"\n").unwrap_or(start);
     match command.strip_prefix(DATA_LINE) {
         Some(body) => [b"DATA ", body.strip_suffix(b".").unwrap_or(body).trim_ascii_end()].concat(),
         None => command.into(),

@@ -2,11 +2,12 @@
 
 use std::io;
 
+use bytes::BytesMut;
 use foldhash::HashMap;
 
 use crate::{
-    engine::{Action, Dialect, Router, Session},
-    protocol::{BODY_END, Command, DATA_LINE, Name, Port, QUIT_LINE, Reply},
+    engine::{Decision, Dialect, Ingress, Router, Session},
+    protocol::{Caller, Command, Name, Port, Reply, write_chunk, write_command},
     routing::Table,
 };
 
@@ -23,8 +24,8 @@ pub(super) struct Request<'a> {
 
 /// Is told what comes out of the node's ports, in order.
 pub(super) trait Observer {
-    /// A whole command, in pieces.
-    fn sent_on(&mut self, port: Port, pieces: &[&[u8]]);
+    /// A whole command.
+    fn sent_on(&mut self, port: Port, command: &[u8]);
     fn replied(&mut self, port: Port, reply: &Reply);
 }
 
@@ -50,11 +51,18 @@ pub(super) struct Offline {
     name: Name,
     table: Table,
     sessions: HashMap<Port, Session>,
+    /// The command that is being sent on.
+    onward: BytesMut,
 }
 
 impl Driver for Offline {
     async fn start(table: Table) -> io::Result<Self> {
-        Ok(Self { name: proxy_name(), table, sessions: HashMap::default() })
+        Ok(Self {
+            name: proxy_name(),
+            table,
+            sessions: HashMap::default(),
+            onward: BytesMut::new(),
+        })
     }
 
     async fn ask(
@@ -62,31 +70,38 @@ impl Driver for Offline {
         request: Request<'_>,
         observer: &mut (impl Observer + Send),
     ) -> io::Result<()> {
-        let Self { name, table, sessions } = self;
+        let Self { name, table, sessions, onward } = self;
         let Request { port: from, command, body, .. } = request;
-        let session = sessions.entry(from).or_insert_with(|| Session::new(from, Dialect::Plain));
-        let mut send_on = |port: Port, pieces: &[&[u8]]| {
+        let session = sessions.entry(from).or_insert_with(|| {
+            Session::new(Ingress { port: from, dialect: Dialect::Plain, caller: Caller::Client })
+        });
+        let mut send_on = |port: Port, command: Command<&str>| {
             if !port.is_local() {
-                observer.sent_on(port, pieces);
+                onward.clear();
+                write_command(command, onward);
+                if command == Command::Data {
+                    write_chunk(body, true, onward);
+                }
+                observer.sent_on(port, onward);
             }
         };
         let reply = match session.command(&Router { name, table, hop_limit: 0 }, command) {
-            Action::Reply(reply) | Action::DropBody(reply) => reply,
-            Action::Open(route) => {
+            Decision::Reply(reply) | Decision::DropBody(reply) => reply,
+            Decision::Open(route) => {
                 let port = route.port;
                 let (ended, reply) =
                     session.opened(name, route, Session::confirmation(port).into());
-                ended.into_iter().for_each(|old| send_on(old, &[QUIT_LINE]));
+                ended.into_iter().for_each(|old| send_on(old, Command::Quit));
                 let destination = session.route().map_or("", |route| &route.destination);
-                send_on(port, &[b"TO:", destination.as_bytes(), b"\n"]);
+                send_on(port, Command::To(destination));
                 reply
             }
-            Action::Carry(port) => {
-                send_on(port, &[DATA_LINE, body, BODY_END]);
+            Decision::Carry(port) => {
+                send_on(port, Command::Data);
                 session.carried(name, port, Session::confirmation(port).into())
             }
-            Action::End(port, reply) => {
-                send_on(port, &[QUIT_LINE]);
+            Decision::End(port, reply) => {
+                send_on(port, Command::Quit);
                 reply
             }
         };

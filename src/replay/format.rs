@@ -5,7 +5,8 @@ use memchr::memmem;
 use super::mta;
 use crate::text::Source;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "cli", derive(clap::ValueEnum))]
 pub(crate) enum Format {
     /// A routing table, then commands under `#port` headers
     Outernet,

@@ -14,12 +14,14 @@ use std::{
     time::Duration,
 };
 
+use bytes::BytesMut;
 use parking_lot::Mutex;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, ReadBuf},
     net::TcpStream,
 };
+use tokio_util::codec::Decoder;
 
 use super::{
     driver::{Driver, Observer, Request, proxy_name},
@@ -28,8 +30,9 @@ use super::{
 use crate::{
     engine::Dialect,
     network::Endpoint,
-    node::Running,
-    protocol::{Code, Codec, Command, Frame, Port, QUIT_LINE, Reply},
+    node::{Running, attach},
+    peer::poll_reply,
+    protocol::{Code, Codec, Command, Frame, Port, Reply, Vocabulary},
     routing::Table,
     text::quoted,
     transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
@@ -65,7 +68,7 @@ impl Dialler for HarnessDialler {
 
 /// The harness as the neighbour that sends commands to one port.
 struct Caller {
-    wire: BufferedStream,
+    stream: BufferedStream,
     in_session: bool,
     onward: Option<Onward>,
 }
@@ -113,7 +116,7 @@ impl Harness {
             Some(caller) => caller,
             None => self.connect(request.port).await?,
         };
-        caller.wire.queue().extend_from_slice(request.wire);
+        caller.stream.queue().extend_from_slice(request.wire);
         let reply =
             self.dialler.loopback.expect_no_fault(poll_fn(|cx| caller.poll_reply(cx)).await?)?;
 
@@ -147,8 +150,8 @@ impl Harness {
             self.sweep_at = self.callers.len() + MOST_IDLE;
         }
         let (theirs, ours) = self.dialler.loopback.pair().await?;
-        self.node.0.attach(port, Box::new(theirs), None);
-        Ok(Caller { wire: BufferedStream::new(Box::new(ours)), in_session: false, onward: None })
+        attach(&self.node.0, port, Box::new(theirs), None);
+        Ok(Caller { stream: BufferedStream::new(Box::new(ours)), in_session: false, onward: None })
     }
 }
 
@@ -166,8 +169,8 @@ impl HarnessDialler {
 impl Caller {
     /// While a long body goes in it must also be taken out, or the node would stop reading.
     fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Reply>> {
-        _ = self.wire.poll_flush(cx)?;
-        let reply = self.wire.poll_reply(cx, LONGEST_LINE);
+        _ = self.stream.poll_flush(cx)?;
+        let reply = poll_reply(&mut self.stream, cx, Vocabulary::Via, LONGEST_LINE);
         if let (Poll::Pending, Some(onward)) = (&reply, &mut self.onward) {
             while matches!(onward.poll_more(cx)?, Poll::Ready(true)) {}
         }
@@ -175,11 +178,11 @@ impl Caller {
     }
 
     async fn hang_up(mut self) -> io::Result<()> {
-        poll_fn(|cx| self.wire.poll_shutdown(cx)).await?;
+        poll_fn(|cx| self.stream.poll_shutdown(cx)).await?;
         if let Some(onward) = self.onward {
-            onward.expect_end(QUIT_LINE).await?;
+            onward.expect_end(b"QUIT\n").await?;
         }
-        match poll_fn(|cx| self.wire.poll_input(cx)).await? {
+        match poll_fn(|cx| self.stream.poll_input(cx)).await? {
             None => Ok(()),
             Some(extra) => {
                 Err(io::Error::other(format!("a reply was left over: {}", quoted(extra.bytes()))))
@@ -200,28 +203,23 @@ impl Onward {
 
     /// Reads one whole command, and tells the observer its bytes.
     async fn report_command(&mut self, observer: &mut impl Observer) -> io::Result<()> {
-        let (mut codec, mut length) = (Codec::new(LONGEST_LINE), 0);
+        let (mut codec, mut undecoded) = (Codec::new(LONGEST_LINE), BytesMut::from(&*self.heard));
         loop {
-            let mut rest = &self.heard[length..];
-            let goes_on = |frame| {
-                matches!(frame, Frame::Command(Command::Data) | Frame::Body { last: false, .. })
-            };
-            let more = codec.next(&mut rest).map(goes_on);
-            length = self.heard.len() - rest.len();
-            match more {
-                Some(true) => {}
-                Some(false) => break,
-                None if poll_fn(|cx| self.poll_more(cx)).await? => {}
+            match codec.decode(&mut undecoded)? {
+                Some(Frame::Command(Command::Data) | Frame::Body { last: false, .. }) => {}
+                Some(_) => break,
                 None => {
-                    return Err(io::Error::other(format!(
-                        "port {} closed in mid-command",
-                        self.port
-                    )));
+                    let known = self.heard.len();
+                    if !poll_fn(|cx| self.poll_more(cx)).await? {
+                        let port = self.port;
+                        return Err(io::Error::other(format!("port {port} closed in mid-command")));
+                    }
+                    undecoded.extend_from_slice(&self.heard[known..]);
                 }
             }
         }
-        observer.sent_on(self.port, &[&self.heard[..length]]);
-        self.heard = self.heard.split_off(length);
+        observer.sent_on(self.port, &self.heard[..self.heard.len() - undecoded.len()]);
+        self.heard = undecoded.into();
         Ok(())
     }
 

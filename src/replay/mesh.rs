@@ -2,16 +2,18 @@
 
 use std::{
     collections::{BTreeSet, HashMap},
-    io::{self, Write},
+    future::poll_fn,
+    io,
     sync::{Arc, OnceLock, Weak},
 };
 
 use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
 use crate::{
-    engine::{Dialect, Router, Topology},
+    engine::{Dialect, FarEnd, Router, Topology},
     network::Endpoint,
-    node::{Node, Running},
-    protocol::{Name, Port, Reply},
+    node::{Node, Running, attach},
+    peer::poll_reply,
+    protocol::{Command, Name, Port, Reply, Vocabulary, write_command},
     routing::{Table, X400Address},
     transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
@@ -34,8 +36,12 @@ impl Topology for Mesh {
         Router { name, table, hop_limit: self.0.len() }
     }
 
-    fn across(&self, node: usize, port: Port) -> Option<(usize, Port)> {
-        Some((Self::node_behind(port)?, Self::port_to(node)))
+    fn across(&self, node: usize, port: Port) -> Option<FarEnd> {
+        Some(FarEnd {
+            node: Self::node_behind(port)?,
+            port: Self::port_to(node),
+            dialect: Dialect::Full,
+        })
     }
 }
 
@@ -61,7 +67,7 @@ impl Dialler for MeshDialler {
             let far = Mesh::node_behind(port).and_then(|far| nodes.get()?.get(far)?.upgrade());
             let far = far.ok_or(io::ErrorKind::ConnectionRefused)?;
             let (theirs, ours) = loopback.pair_for_node().await?;
-            far.attach(Mesh::port_to(from), Box::new(theirs), None);
+            attach(&far, Mesh::port_to(from), Box::new(theirs), None);
             Ok(Box::new(ours) as Stream)
         })
     }
@@ -80,7 +86,7 @@ impl LiveMesh {
         let start = |(from, ((name, table), links)): (usize, (_, BTreeSet<_>))| {
             let dialler =
                 MeshDialler { from, nodes: directory.clone(), loopback: loopback.clone() };
-            Running(loopback.node(name, table, links.into_iter(), Dialect::WithVia, dialler))
+            Running(loopback.node(name, table, links.into_iter(), Dialect::Full, dialler))
         };
         let nodes: Vec<_> = mtas.into_iter().zip(links).enumerate().map(start).collect();
         directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.0)).collect());
@@ -93,23 +99,27 @@ impl LiveMesh {
         start: usize,
         address: X400Address<'_>,
     ) -> io::Result<Reply> {
-        let mut wire = match self.clients.remove(&start) {
-            Some(wire) => wire,
+        let mut stream = match self.clients.remove(&start) {
+            Some(stream) => stream,
             None => {
                 let (theirs, ours) = self.loopback.pair().await?;
-                self.nodes[start].0.attach(Port::LOCAL, Box::new(theirs), None);
+                attach(&self.nodes[start].0, Port::LOCAL, Box::new(theirs), None);
                 BufferedStream::new(Box::new(ours))
             }
         };
-        write!(wire.queue(), "VIA:\nTO:{address}\nQUIT\n")?;
+        for command in [Command::Via(""), Command::To(&address.to_string()), Command::Quit] {
+            write_command(command, stream.queue());
+        }
         let exchange = async {
-            wire.flush().await?;
+            stream.flush().await?;
             let limit = 16 * LONGEST_LINE;
-            Ok([wire.reply(limit).await?, wire.reply(limit).await?, wire.reply(limit).await?])
+            let mut reply =
+                async || poll_fn(|cx| poll_reply(&mut stream, cx, Vocabulary::Via, limit)).await;
+            Ok([reply().await?, reply().await?, reply().await?])
         };
         let [_via, to, _quit] = within(TIMEOUT, "no answer", exchange).await?;
         if self.clients.len() < MOST_IDLE {
-            self.clients.insert(start, wire);
+            self.clients.insert(start, stream);
         }
         self.loopback.expect_no_fault(to)
     }

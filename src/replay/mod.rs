@@ -6,6 +6,7 @@
 
 mod diagram;
 mod driver;
+#[cfg(feature = "cli")]
 mod expect;
 mod format;
 mod harness;
@@ -26,6 +27,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+#[cfg(feature = "cli")]
 pub(crate) use expect::{Comparison, compare};
 pub(crate) use format::Format;
 

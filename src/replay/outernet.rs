@@ -171,12 +171,11 @@ impl Transcriber<'_> {
 }
 
 impl Observer for Transcriber<'_> {
-    fn sent_on(&mut self, port: Port, pieces: &[&[u8]]) {
-        let text = self.under(port);
-        pieces.iter().for_each(|piece| text.extend_from_slice(piece));
+    fn sent_on(&mut self, port: Port, command: &[u8]) {
+        self.under(port).extend_from_slice(command);
     }
 
     fn replied(&mut self, port: Port, reply: &Reply) {
-        reply.encode(self.under(port));
+        self.under(port).extend_from_slice(&reply.code.line());
     }
 }

@@ -70,7 +70,7 @@ struct Seen {
 }
 
 impl Observer for Seen {
-    fn sent_on(&mut self, port: Port, _: &[&[u8]]) {
+    fn sent_on(&mut self, port: Port, _: &[u8]) {
         self.last_port = Some(port);
     }
 

@@ -12,7 +12,7 @@ use crate::{
     transport::Meter,
 };
 
-const COMMANDS: [&str; 5] = ["DATA", "TO", "QUIT", "VIA", "other"];
+const COMMANDS: [&str; 6] = ["DATA", "TO", "QUIT", "VIA", "WITH", "other"];
 const SECONDS: [f64; 10] = [0.0001, 0.0005, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0];
 
 pub(super) struct Families {
@@ -141,7 +141,8 @@ impl PortMetrics {
             Command::To(_) => 1,
             Command::Quit => 2,
             Command::Via(_) => 3,
-            Command::Digits | Command::Unknown { .. } | Command::TooLong(_) => 4,
+            Command::With(_) => 4,
+            Command::Digits | Command::Unknown { .. } | Command::TooLong(_) => 5,
         }]
     }
 
@@ -167,8 +168,8 @@ impl PortMetrics {
     }
 
     /// Notes how the latest session or probe fared on the link.
-    pub(crate) fn note_use(&self, failure: Option<&str>) {
-        *self.failure.lock() = failure.map(Into::into);
+    pub(crate) fn note_use(&self, failure: Option<String>) {
+        *self.failure.lock() = failure;
     }
 }
 

@@ -60,6 +60,13 @@ pub(crate) fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
+/// The first few `items`, for an error message.
+pub(crate) fn some_of(items: impl ExactSizeIterator<Item = impl ToString>) -> String {
+    const SHOWN: usize = 12;
+    let rest = if items.len() > SHOWN { ", …" } else { "" };
+    items.take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ") + rest
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

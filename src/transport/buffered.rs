@@ -1,7 +1,6 @@
 //! A stream with a queue each way, polled by hand so that one task can serve both directions.
 
 use std::{
-    any::Any,
     future::poll_fn,
     io::{self, Read},
     mem,
@@ -11,19 +10,18 @@ use std::{
     time::Duration,
 };
 
+use bytes::BytesMut;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::timeout,
 };
 
 use super::{
-    Stream,
     buffers::{Backlog, Input},
     splice::splice,
+    stream::{Severed, Stream},
 };
-use crate::protocol::Reply;
 
 /// From this size a write goes to the socket at once, to save copying it.
 const WRITE_THROUGH: usize = 1024;
@@ -34,26 +32,41 @@ const BULK: usize = 128 * 1024;
 /// The longest that [`BufferedStream::close`] waits for the other side.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Is told of the bytes that cross a wire.
+/// Is told of the bytes that cross a stream.
 pub(crate) trait Meter: Send + Sync {
     fn received(&self, bytes: u64);
     fn sent(&self, bytes: u64);
 }
 
-/// Its owner bounds it, by taking no more input while [`BufferedStream::unsent`] is high.
+/// A stream and what is on its way in and out.
+///
+/// Its owner bounds it, by taking no more input while [`Self::unsent`] is high.
 pub(crate) struct BufferedStream {
     stream: Stream,
     meter: Option<Arc<dyn Meter>>,
     unread: Backlog,
+    reading: Reading,
     unsent: Backlog,
+    writing: Writing,
     received: u64,
     written: u64,
-    /// So many bytes at the end of the current input were only peeked at, and are still in the socket.
-    peeked: usize,
-    last_read_was_bulk: bool,
-    /// Whether `unread` is of no use until more arrives.
-    fragment: bool,
-    needs_flush: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    Normal,
+    /// The last read was large, so the next may be worth splicing.
+    Bulk,
+    /// What is unread is of no use until more arrives.
+    Fragment,
+}
+
+enum Writing {
+    Flushed,
+    /// The stream itself may hold bytes, as TLS does.
+    Unflushed,
+    /// The next flush reports this.
+    Failed(io::Error),
 }
 
 impl BufferedStream {
@@ -66,25 +79,12 @@ impl BufferedStream {
             stream,
             meter,
             unread: Backlog::default(),
+            reading: Reading::Normal,
             unsent: Backlog::default(),
+            writing: Writing::Flushed,
             received: 0,
             written: 0,
-            peeked: 0,
-            last_read_was_bulk: false,
-            fragment: false,
-            needs_flush: false,
         }
-    }
-
-    /// The stream, if it is bare TCP.
-    fn socket(&self) -> Option<&TcpStream> {
-        (&*self.stream as &dyn Any).downcast_ref()
-    }
-
-    fn note_written(&mut self, count: usize) {
-        self.written += count as u64;
-        self.needs_flush = true;
-        self.meter.iter().for_each(|meter| meter.sent(count as u64));
     }
 
     /// Bytes read from the stream so far.
@@ -102,78 +102,125 @@ impl BufferedStream {
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
-        self.unsent() == 0 && !self.needs_flush
+        self.unsent() == 0 && matches!(self.writing, Writing::Flushed)
+    }
+
+    fn note_read(&mut self, length: usize) {
+        self.reading = if length >= BULK { Reading::Bulk } else { Reading::Normal };
+        self.received += length as u64;
+        self.meter.iter().for_each(|meter| meter.received(length as u64));
+    }
+
+    fn note_written(&mut self, count: usize) {
+        self.written += count as u64;
+        self.writing = Writing::Unflushed;
+        self.meter.iter().for_each(|meter| meter.sent(count as u64));
     }
 
     /// What was kept, or else what arrives next; `None` at the end of the stream.
     pub(crate) fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Input>>> {
-        self.poll_input_for(cx, None)
-    }
-
-    /// [`Self::poll_input`] for bytes that will probably go on to `onward`. If they turn out to be
-    /// [peeked](Self::has_peeked), give their start to [`Self::send`] and then call [`Self::settle`].
-    pub(crate) fn poll_input_for(
-        &mut self,
-        cx: &mut Context<'_>,
-        onward: Option<&Self>,
-    ) -> Poll<io::Result<Option<Input>>> {
-        if self.fragment || self.unread.bytes().is_empty() {
+        let has_fragment = self.reading == Reading::Fragment;
+        if has_fragment || self.unread.bytes().is_empty() {
             let mut input = Input::borrow();
             let mut space = ReadBuf::new(input.space());
-            let may_splice = self.last_read_was_bulk
-                && !self.fragment
-                && onward.and_then(Self::socket).is_some();
-            match may_splice.then(|| self.socket()).flatten() {
-                Some(socket) => self.peeked = ready!(socket.poll_peek(cx, &mut space))?,
-                None => ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?,
-            }
+            ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
             let length = space.filled().len();
+            if length == 0 {
+                return Poll::Ready(Ok(None));
+            }
             input.set_length(length);
-            self.last_read_was_bulk = length >= BULK;
-            self.received += length as u64;
-            self.meter.iter().for_each(|meter| meter.received(length as u64));
-            if length == 0 || !self.fragment {
-                return Poll::Ready(Ok((length > 0).then_some(input)));
+            self.note_read(length);
+            if !has_fragment {
+                return Poll::Ready(Ok(Some(input)));
             }
             self.unread.tail().extend_from_slice(input.bytes());
-            self.fragment = false;
         }
         Poll::Ready(Ok(Some(mem::take(&mut self.unread).into_input())))
     }
 
-    pub(crate) fn has_peeked(&self) -> bool {
-        self.peeked > 0
-    }
+    /// [`Self::poll_input`], but first sends `onward` the bytes that `select` takes off the front.
+    /// In bulk between bare sockets, those are only peeked at, and then spliced.
+    pub(crate) fn poll_relay(
+        &mut self,
+        cx: &mut Context<'_>,
+        onward: &mut Self,
+        select: impl FnOnce(&mut &[u8]),
+    ) -> Poll<io::Result<Option<Input>>> {
+        let may_splice = self.reading == Reading::Bulk
+            && self.unread.bytes().is_empty()
+            && onward.unsent() == 0
+            && onward.stream.bare_socket().is_some();
+        let Some(source) = self.stream.bare_socket().filter(|_| may_splice) else {
+            let mut input = ready!(self.poll_input(cx))?;
+            if let Some(input) = &mut input {
+                input.take_front(select, |run| onward.send(cx, run));
+            }
+            return Poll::Ready(Ok(input));
+        };
 
-    /// Takes what was peeked at, and not spliced, out of the socket.
-    pub(crate) fn settle(&mut self) {
-        let mut seen = vec![0; mem::take(&mut self.peeked)];
-        if self
-            .socket()
-            .is_some_and(|socket| (&*SockRef::from(socket)).read_exact(&mut seen).is_err())
-        {
+        let mut input = Input::borrow();
+        let peeked = ready!(source.poll_peek(cx, &mut ReadBuf::new(input.space())))?;
+        input.set_length(peeked);
+        let taken = input.take_front(select, |run| {
+            let target = onward.stream.bare_socket().filter(|_| run.len() >= BULK);
+            let moved = target.map(|to| splice(source, to, run.len())).unwrap_or_default();
+            onward.note_written(moved.written);
+            onward.send(cx, &run[moved.written..]);
+            moved.taken
+        });
+        let drained = (&*SockRef::from(source)).read_exact(&mut vec![0; peeked - taken]);
+        self.note_read(peeked);
+        if drained.is_err() {
             // Those bytes must not be read a second time.
             self.sever();
         }
+        Poll::Ready(Ok((peeked > 0).then_some(input)))
     }
 
-    /// Keeps the last `left` bytes of `input` for the next [`Self::poll_input`].
-    pub(crate) fn keep(&mut self, input: Input, left: usize) {
-        if left > 0 {
-            self.unread = input.into_backlog(left);
+    /// Keeps what is left of `input` for the next [`Self::poll_input`].
+    pub(crate) fn keep(&mut self, input: Input) {
+        if !input.bytes().is_empty() {
+            self.unread = input.into_backlog();
         }
     }
 
     /// Like [`Self::keep`], for bytes that make no sense until more arrive.
-    pub(crate) fn keep_fragment(&mut self, input: Input, left: usize) {
-        self.keep(input, left);
-        self.fragment = left > 0;
+    pub(crate) fn keep_fragment(&mut self, input: Input) {
+        if !input.bytes().is_empty() {
+            (self.unread, self.reading) = (input.into_backlog(), Reading::Fragment);
+        }
+    }
+
+    /// Reads until `decode` takes an item off the input. The end of the stream is an error.
+    pub(crate) fn poll_decode<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut decode: impl FnMut(&mut &[u8]) -> Option<T>,
+    ) -> Poll<io::Result<T>> {
+        loop {
+            let closed = || io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed");
+            let mut input = ready!(self.poll_input(cx))?.ok_or_else(closed)?;
+            match input.parse(&mut decode) {
+                Some(item) => {
+                    self.keep(input);
+                    return Poll::Ready(Ok(item));
+                }
+                None => self.keep_fragment(input),
+            }
+        }
+    }
+
+    pub(crate) async fn decode<T>(
+        &mut self,
+        mut decode: impl FnMut(&mut &[u8]) -> Option<T>,
+    ) -> io::Result<T> {
+        poll_fn(|cx| self.poll_decode(cx, &mut decode)).await
     }
 
     /// Closes the stream and drops what it brought, because none of that can be trusted any more.
     pub(crate) fn sever(&mut self) {
-        self.stream = Box::new(tokio::io::empty());
-        (self.unread, self.fragment) = (Backlog::default(), false);
+        self.stream = Box::new(Severed);
+        (self.unread, self.reading) = (Backlog::default(), Reading::Normal);
     }
 
     /// Whether nothing is left over and nothing has arrived, not even the end of the stream.
@@ -183,43 +230,38 @@ impl BufferedStream {
     }
 
     /// The end of the queue that [`Self::poll_flush`] writes.
-    pub(crate) fn queue(&mut self) -> &mut Vec<u8> {
+    pub(crate) fn queue(&mut self) -> &mut BytesMut {
         self.unsent.tail()
     }
 
-    /// Queues `bytes`, which are input of `source`, but sends what it can of a large run at once.
-    pub(crate) fn send(
-        &mut self,
-        cx: &mut Context<'_>,
-        mut bytes: &[u8],
-        source: &mut Self,
-    ) -> io::Result<()> {
+    /// Queues `bytes`, but sends what it can of a large run at once.
+    pub(crate) fn send(&mut self, cx: &mut Context<'_>, mut bytes: &[u8]) {
         if bytes.len() >= WRITE_THROUGH && self.unsent() == 0 {
-            if (BULK..=source.peeked).contains(&bytes.len())
-                && let (Some(from), Some(to)) = (source.socket(), self.socket())
-            {
-                let moved = splice(from, to, bytes.len());
-                source.peeked -= moved.taken;
-                self.note_written(moved.written);
-                bytes = &bytes[moved.written..];
-            } else if let Poll::Ready(count) = Pin::new(&mut self.stream).poll_write(cx, bytes)? {
-                self.note_written(count);
-                bytes = &bytes[count..];
+            match Pin::new(&mut self.stream).poll_write(cx, bytes) {
+                Poll::Ready(Ok(count)) => {
+                    self.note_written(count);
+                    bytes = &bytes[count..];
+                }
+                Poll::Ready(Err(error)) => self.writing = Writing::Failed(error),
+                Poll::Pending => {}
             }
         }
         self.queue().extend_from_slice(bytes);
-        Ok(())
     }
 
     pub(crate) fn discard_unsent(&mut self) {
-        (self.unsent, self.needs_flush) = (Backlog::default(), false);
+        (self.unsent, self.writing) = (Backlog::default(), Writing::Flushed);
     }
 
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if let Writing::Failed(_) = self.writing
+            && let Writing::Failed(error) = mem::replace(&mut self.writing, Writing::Unflushed)
+        {
+            return Poll::Ready(Err(error));
+        }
         while self.unsent() > 0 {
-            let Poll::Ready(count) =
-                Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes())?
-            else {
+            let written = Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes())?;
+            let Poll::Ready(count) = written else {
                 self.unsent.count_as_kept();
                 return Poll::Pending;
             };
@@ -229,11 +271,15 @@ impl BufferedStream {
             self.note_written(count);
             self.unsent.advance(count);
         }
-        if self.needs_flush {
+        if let Writing::Unflushed = self.writing {
             ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
-            self.needs_flush = false;
+            self.writing = Writing::Flushed;
         }
         Poll::Ready(Ok(()))
+    }
+
+    pub(crate) async fn flush(&mut self) -> io::Result<()> {
+        poll_fn(|cx| self.poll_flush(cx)).await
     }
 
     /// Writes what the stream takes without a wait. An error shows again at the next write.
@@ -247,60 +293,46 @@ impl BufferedStream {
         Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 
-    /// The next reply line, of at most `limit` bytes. The end of the stream is an error.
-    pub(crate) fn poll_reply(
-        &mut self,
-        cx: &mut Context<'_>,
-        limit: usize,
-    ) -> Poll<io::Result<Reply>> {
-        loop {
-            let closed = || io::Error::new(io::ErrorKind::UnexpectedEof, "connection closed");
-            let input = ready!(self.poll_input(cx))?.ok_or_else(closed)?;
-            let mut rest = input.bytes();
-            let reply = Reply::decode(&mut rest, limit)
-                .map_err(|malformed| io::Error::new(io::ErrorKind::InvalidData, malformed))?;
-            let left = rest.len();
-            match reply {
-                Some(reply) => {
-                    self.keep(input, left);
-                    return Poll::Ready(Ok(reply));
-                }
-                None => self.keep_fragment(input, left),
-            }
-        }
-    }
-
-    pub(crate) async fn flush(&mut self) -> io::Result<()> {
-        poll_fn(|cx| self.poll_flush(cx)).await
-    }
-
-    pub(crate) async fn reply(&mut self, limit: usize) -> io::Result<Reply> {
-        poll_fn(|cx| self.poll_reply(cx, limit)).await
-    }
-
     /// Closes without a reset, which could destroy what was written last: shuts down writing, then
     /// drops input until it ends or pauses for `quiet`.
     pub(crate) async fn close(self, quiet: Duration) {
-        self.linger(LINGER, quiet, || false).await;
+        self.linger_close(LINGER, quiet, || false).await;
     }
 
-    /// [`Self::close`] for at most `longest`, which waits on after a pause while it is `patient`.
-    pub(crate) async fn linger(
+    /// [`Self::close`] for at most `longest`, which waits on after a pause while `keep_waiting`.
+    pub(crate) async fn linger_close(
         mut self,
         longest: Duration,
         quiet: Duration,
-        patient: impl Fn() -> bool,
+        keep_waiting: impl Fn() -> bool,
     ) {
         let linger = async {
             poll_fn(|cx| self.poll_shutdown(cx)).await?;
-            self.fragment = false;
+            self.reading = Reading::Normal;
             while match timeout(quiet, poll_fn(|cx| self.poll_input(cx))).await {
                 Ok(input) => input?.is_some(),
-                Err(_pause) => patient(),
+                Err(_pause) => keep_waiting(),
             } {}
             io::Result::Ok(())
         };
         // However that went, the connection is finished.
         _ = timeout(longest, linger).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_severed_stream_fails_its_writes_and_counts_none() {
+        let (near, _far) = duplex(4096);
+        let mut stream = BufferedStream::new(Box::new(near));
+        stream.sever();
+        stream.send(&mut Context::from_waker(Waker::noop()), &[0; 2 * WRITE_THROUGH]);
+        assert!(stream.flush().await.is_err() && stream.flush().await.is_err());
+        assert_eq!(stream.written(), 0);
     }
 }

@@ -6,8 +6,11 @@
 use std::{
     cell::Cell,
     mem,
+    ops::Range,
     sync::atomic::{AtomicUsize, Ordering},
 };
+
+use bytes::{Buf, BytesMut};
 
 const LARGEST_READ: usize = 512 * 1024;
 const SMALLEST_READ: usize = 8 * 1024;
@@ -25,12 +28,14 @@ thread_local! {
     static SHARED_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
 }
 
-/// Bytes that have arrived. Hand it back to the wire that gave it.
-pub(crate) struct Input {
-    buffer: Vec<u8>,
-    start: usize,
-    end: usize,
-    shared: bool,
+/// Bytes that have arrived. Hand what is left of it back to the stream that gave it.
+pub(crate) struct Input(Bytes);
+
+enum Bytes {
+    /// A range of the thread's buffer.
+    Shared(Vec<u8>, Range<usize>),
+    /// What was kept, and the size of its allocation.
+    Kept(BytesMut, usize),
 }
 
 impl Input {
@@ -41,30 +46,67 @@ impl Input {
             buffer = vec![0; LARGEST_READ + ALIGNMENT];
         }
         let start = buffer.as_ptr().addr().wrapping_neg() % ALIGNMENT;
-        Self { buffer, start, end: start, shared: true }
+        Self(Bytes::Shared(buffer, start..start))
     }
 
     /// Where to read to.
     pub(super) fn space(&mut self) -> &mut [u8] {
+        let Bytes::Shared(buffer, range) = &mut self.0 else { return &mut [] };
         let share = READS_TO_KEEP / KEPT_READS.load(Ordering::Relaxed).max(1);
-        &mut self.buffer[self.start..][..share.clamp(SMALLEST_READ, LARGEST_READ)]
+        &mut buffer[range.start..][..share.clamp(SMALLEST_READ, LARGEST_READ)]
     }
 
     pub(super) fn set_length(&mut self, length: usize) {
-        self.end = self.start + length;
+        if let Bytes::Shared(_, range) = &mut self.0 {
+            range.end = range.start + length;
+        }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..self.end]
+        match &self.0 {
+            Bytes::Shared(buffer, range) => &buffer[range.clone()],
+            Bytes::Kept(buffer, _) => buffer,
+        }
     }
 
-    /// The last `left` bytes. They are copied, unless they fill most of a buffer of their own.
-    pub(super) fn into_backlog(mut self, left: usize) -> Backlog {
-        let start = self.end - left;
-        let mut backlog = match self.shared || left <= self.buffer.len() / 2 {
-            true => Backlog { buffer: self.buffer[start..self.end].into(), start: 0, kept: None },
-            false => Backlog { buffer: mem::take(&mut self.buffer), start, kept: None },
+    /// Drops the bytes that `parse` takes off the front.
+    #[inline]
+    pub(crate) fn parse<T>(&mut self, parse: impl FnOnce(&mut &[u8]) -> T) -> T {
+        let mut rest = self.bytes();
+        let parsed = parse(&mut rest);
+        let used = self.bytes().len() - rest.len();
+        match &mut self.0 {
+            Bytes::Shared(_, range) => range.start += used,
+            Bytes::Kept(buffer, _) => buffer.advance(used),
+        }
+        parsed
+    }
+
+    /// Gives `take` the bytes that `select` takes off the front, and drops them.
+    #[inline]
+    pub(super) fn take_front<T>(
+        &mut self,
+        select: impl FnOnce(&mut &[u8]),
+        take: impl FnOnce(&[u8]) -> T,
+    ) -> T {
+        self.parse(|rest| {
+            let all = *rest;
+            select(rest);
+            take(&all[..all.len() - rest.len()])
+        })
+    }
+
+    /// The bytes are copied, unless they fill most of a buffer of their own.
+    pub(super) fn into_backlog(mut self) -> Backlog {
+        let buffer = match &mut self.0 {
+            Bytes::Kept(buffer, size) if buffer.len() > *size / 2 => mem::take(buffer),
+            _ => self.bytes().into(),
         };
+        let size = match self.0 {
+            Bytes::Kept(ref left, size) if left.is_empty() => size,
+            _ => buffer.len(),
+        };
+        let mut backlog = Backlog { buffer, size, kept: None };
         backlog.count_as_kept();
         backlog
     }
@@ -72,8 +114,8 @@ impl Input {
 
 impl Drop for Input {
     fn drop(&mut self) {
-        if self.shared {
-            SHARED_BUFFER.set(mem::take(&mut self.buffer));
+        if let Bytes::Shared(buffer, _) = &mut self.0 {
+            SHARED_BUFFER.set(mem::take(buffer));
         }
     }
 }
@@ -81,27 +123,25 @@ impl Drop for Input {
 /// A queue of bytes that frees its memory when it runs empty.
 #[derive(Default)]
 pub(super) struct Backlog {
-    buffer: Vec<u8>,
-    start: usize,
+    buffer: BytesMut,
+    /// The most that `buffer` is known to have held.
+    size: usize,
     kept: Option<KeptRead>,
 }
 
 impl Backlog {
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..]
+        &self.buffer
     }
 
     pub(super) fn advance(&mut self, count: usize) {
-        self.start += count;
-        if self.start == self.buffer.len() {
+        self.buffer.advance(count);
+        if self.buffer.is_empty() {
             *self = Self::default();
         }
     }
 
-    pub(super) fn tail(&mut self) -> &mut Vec<u8> {
-        if self.start > 0 && self.start >= self.buffer.len() / 2 {
-            self.buffer.drain(..mem::take(&mut self.start));
-        }
+    pub(super) fn tail(&mut self) -> &mut BytesMut {
         &mut self.buffer
     }
 
@@ -113,7 +153,8 @@ impl Backlog {
     }
 
     pub(super) fn into_input(self) -> Input {
-        Input { start: self.start, end: self.buffer.len(), buffer: self.buffer, shared: false }
+        let size = self.size.max(self.buffer.len());
+        Input(Bytes::Kept(self.buffer, size))
     }
 }
 

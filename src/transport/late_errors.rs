@@ -11,6 +11,8 @@ use std::{
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::stream::Duplex;
+
 pub(super) struct LateErrors<S> {
     stream: S,
     untold: Option<io::Error>,
@@ -25,6 +27,8 @@ impl<S: Unpin> LateErrors<S> {
         self.untold.take().map_or(Ok(Pin::new(&mut self.stream)), Err)
     }
 }
+
+impl<S: Duplex> Duplex for LateErrors<S> {}
 
 impl<S: AsyncRead + Unpin> AsyncRead for LateErrors<S> {
     fn poll_read(
@@ -78,9 +82,9 @@ mod tests {
         );
         drop(far.unwrap());
 
-        let mut wire = BufferedStream::new(near.unwrap());
-        wire.queue().extend_from_slice(b"DATA\n.\n");
-        assert!(wire.flush().await.is_err());
-        assert_eq!(wire.written(), 7);
+        let mut stream = BufferedStream::new(near.unwrap());
+        stream.queue().extend_from_slice(b"DATA\n.\n");
+        assert!(stream.flush().await.is_err());
+        assert_eq!(stream.written(), 7);
     }
 }

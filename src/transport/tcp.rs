@@ -1,11 +1,14 @@
 //! TCP listeners and dials, with the socket options that a relay needs.
 
 use std::{
+    future::poll_fn,
     io,
     net::{SocketAddr, ToSocketAddrs},
+    task::Poll,
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
@@ -14,7 +17,7 @@ use tokio::{
     time::timeout,
 };
 
-use super::{BoxFuture, Dialler, Stream};
+use super::stream::{BoxFuture, Dialler, Stream};
 use crate::{
     network::{Endpoint, Host},
     protocol::Port,
@@ -82,13 +85,28 @@ pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     SockRef::from(stream).set_tcp_keepalive(&KEEPALIVE)
 }
 
+/// A listening socket that any holder can close at once, even while a task is accepting on it.
+pub(crate) struct Listener(Mutex<Option<TcpListener>>);
+
+impl Listener {
+    /// Never ready once the listener is closed.
+    pub(crate) async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
+        poll_fn(|cx| self.0.lock().as_ref().map_or(Poll::Pending, |open| open.poll_accept(cx)))
+            .await
+    }
+
+    pub(crate) fn close(&self) {
+        self.0.lock().take();
+    }
+}
+
 /// Listens on every address of the host that this machine has.
-pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<TcpListener>> {
+pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for address in resolve(endpoint).await? {
         match bind(address) {
-            Ok(listener) => listeners.push(listener),
+            Ok(listener) => listeners.push(Listener(Some(listener).into())),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
             Err(error) => failure = error,
         }

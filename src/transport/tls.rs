@@ -18,9 +18,9 @@ use rustls::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{
-    Stream,
     certificates::{Folder, subject_name, unusable},
     late_errors::LateErrors,
+    stream::{Duplex, Stream},
 };
 use crate::{protocol::Name, text::FileError};
 
@@ -101,6 +101,10 @@ impl Credentials {
         Ok(Box::new(TlsAcceptor::from(Arc::new(server)).accept(stream).await?))
     }
 }
+
+impl Duplex for tokio_rustls::server::TlsStream<Stream> {}
+
+impl Duplex for tokio_rustls::client::TlsStream<Stream> {}
 
 /// At least one.
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {

@@ -14,7 +14,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::TcpStream,
     sync::Semaphore,
     task::{JoinSet, spawn_blocking},
     time::{sleep, timeout},
@@ -24,10 +24,8 @@ use super::pages::{DRAWING, Page, Pages, TEXT};
 use crate::{
     network::{Endpoint, Host},
     telemetry::Telemetry,
-    transport::listen,
+    transport::{Listener, listen},
 };
-
-pub(crate) const DEFAULT_ADMIN: &str = "127.0.0.1:7080";
 
 const MOST_CONNECTIONS: usize = 64;
 const LONGEST_REQUEST: usize = 32 * 1024;
@@ -45,7 +43,7 @@ const CONTENT_POLICY: &str = "default-src 'self'; img-src 'self' data:; frame-an
 /// An admin address that is bound, and answers once it is told to [`serve`](Self::serve).
 pub(crate) struct Admin {
     address: Endpoint,
-    listeners: Vec<TcpListener>,
+    listeners: Vec<Listener>,
     telemetry: Arc<Telemetry>,
 }
 
@@ -91,7 +89,7 @@ impl Admin {
 }
 
 impl Server {
-    async fn accept(self: Arc<Self>, listener: TcpListener) {
+    async fn accept(self: Arc<Self>, listener: Listener) {
         while let Ok(permit) = self.permits.clone().acquire_owned().await {
             let server = self.clone();
             match listener.accept().await {

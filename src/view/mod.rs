@@ -2,10 +2,13 @@
 //!
 //! Nothing here can change a network, and no body comes here.
 
+#[cfg(feature = "admin")]
 mod data;
 mod graph;
+#[cfg(feature = "admin")]
 mod http;
 mod layout;
+#[cfg(feature = "admin")]
 mod pages;
 mod sequence;
 mod svg;
@@ -13,5 +16,6 @@ mod svg;
 mod tests;
 
 pub(crate) use graph::Graph;
-pub(crate) use http::{Admin, DEFAULT_ADMIN};
+#[cfg(feature = "admin")]
+pub(crate) use http::Admin;
 pub(crate) use sequence::Sequence;

@@ -102,3 +102,15 @@ fn paths_start_at_the_folder_of_the_network_file() {
     assert_eq!(lab.inbox("in"), ["here"]);
     assert!(!Path::exists(&lab.path("elsewhere/in")));
 }
+
+#[test]
+fn a_full_disk_is_reported_in_mid_body_to_a_client_that_can_take_that() {
+    let lab = Lab::chain(3, "nodes.C.app.inbox = \"in\"");
+    let nodes = lab.start("ulimit -f 100; exec outernet up net.toml");
+    lab.run("outernet send C < /dev/zero").fails(1, &["at C: cannot store", "(402)"]);
+
+    let mut netcat = lab.connect(0);
+    netcat.ask(format!("TO:C\nDATA\n{}", "x".repeat(500_000)), &["100"]);
+    nodes.log.wait_for_nth(2, "answered 402");
+    netcat.ask(".\nDATA\nsmall.\n", &["402", "100"]);
+}

@@ -102,3 +102,14 @@ async fn a_program_receives_at_port_0_and_decides_the_reply() {
     daemon.shutdown().await;
     assert_eq!(receiver.await.unwrap(), (b"two.\n".to_vec(), true));
 }
+
+#[tokio::test]
+async fn a_daemon_that_is_dropped_frees_its_addresses_at_once() {
+    let lab = Lab::new();
+    for _ in 0..3 {
+        let daemon =
+            Daemon::start(Network::parse(&lab.fill(&chain(2, ""))).unwrap()).await.unwrap();
+        Client::connect(&lab.fill("@0")).await.unwrap().trace("B").await.unwrap();
+        drop(daemon);
+    }
+}

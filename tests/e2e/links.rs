@@ -1,6 +1,11 @@
 //! Sessions across links: what goes out, and which reply comes back.
 
-use crate::support::Lab;
+use std::{
+    io::{BufRead, Read},
+    thread,
+};
+
+use crate::support::{Lab, chain};
 
 /// `B`'s port 2 leads to a mock at `@50`, which is called `X` and `Y`.
 pub(crate) fn chain_to_mock(more: &str) -> Lab {
@@ -147,4 +152,62 @@ fn forty_sessions_share_a_link_while_another_sits_in_mid_body() {
     (0..40).for_each(|n| assert_eq!(lab.inbox(&format!("in{n}")), [format!("for {n}")]));
     slow.ask("one.\n", &["100"]);
     assert_eq!(lab.inbox("in0"), ["for 0", "slow one"]);
+}
+
+#[test]
+fn a_via_too_long_for_the_next_hop_is_403_and_no_fault_of_the_link() {
+    let lab = Lab::chain(2, "");
+    lab.write("small.toml", lab.fill(&chain(2, "limits.line = 100")));
+    let _nodes = [
+        lab.start("exec outernet up net.toml --node A --admin @80"),
+        lab.start("exec outernet up small.toml --node B"),
+    ];
+    for length in [8187, 200] {
+        let refusal = "403 A:2 -- the VIA line is too long for the next hop";
+        lab.connect(0).ask(format!("VIA:{}\nTO:B\n", "x".repeat(length)), &["100", refusal]);
+    }
+    assert_eq!(lab.metric(r#"dial_failures_total{node="A",port="2"}"#), 0);
+    assert!(!lab.get("/api/state").contains(r#""failure":""#));
+}
+
+#[test]
+fn a_stale_idle_connection_does_not_shift_the_blame_for_a_silent_peer() {
+    let limits = "limits = { answer_timeout = '6s', connect_timeout = '2s' }";
+    let routes = "routes = [{ to = 'B', port = 2 }, { to = 'X', port = 2 }]";
+    let outside = format!("nodes.A = {{ address = '@0', ports.2.peer = '@60', {routes} }}");
+    for is_in_the_file in [true, false] {
+        let lab = chain_to_mock(&format!("nodes.A.ports.2.peer = '@60'\n{limits}"));
+        let own_file =
+            if is_in_the_file { lab.read("net.toml") } else { format!("{outside}\n{limits}") };
+        lab.write("a.toml", lab.fill(&own_file));
+        let (_silent, path) = (lab.mock(50), lab.forwarder(60, 11));
+        let _nodes = [lab.up_node("B"), lab.start("exec outernet up a.toml --node A")];
+        let mut client = lab.connect(0);
+        // A refused offer leaves its connection idle at once.
+        client.ask("VIA:B\nTO:B\n", &["100", "304 A:2 B"]);
+        path.freeze_open_connections();
+        client.ask("TO:X\n", &["400 A:2 B:2 -- no answer*"]);
+    }
+}
+
+#[test]
+fn bulk_between_bare_sockets_is_spliced() {
+    let lab = chain_to_mock("");
+    let (mock, node) = (lab.mock(50), lab.up_node("B"));
+    let mut client = lab.connect(10);
+    client.say("TO:X\nDATA\n");
+    let mut far = mock.accept_session();
+    // A node makes a pipe only to splice through it.
+    let (before, piece) = (node.pipes(), vec![b'x'; 1 << 20]);
+    far.0.skip_until(b'\n').unwrap();
+    let spliced = (0..2000).any(|_| {
+        thread::scope(|scope| {
+            scope.spawn(|| client.say(&piece));
+            let mut heard = vec![0; piece.len()];
+            far.0.read_exact(&mut heard).unwrap();
+            assert!(heard == piece);
+        });
+        node.pipes() > before
+    });
+    assert!(spliced);
 }

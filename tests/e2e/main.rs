@@ -13,6 +13,7 @@ mod limits;
 mod links;
 mod manual;
 mod operating;
+mod other_peers;
 mod released;
 mod replay;
 mod security;

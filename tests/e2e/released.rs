@@ -1,15 +1,11 @@
 //! Today's build beside the released one, which `.ci/released` builds from git history.
 
-use std::{collections::BTreeSet, process::Command, sync::LazyLock};
+use std::{collections::BTreeSet, sync::LazyLock};
 
-use crate::support::{Lab, Process, in_repository};
+use crate::support::{Lab, Process, build_released, in_repository};
 
 /// The path of the released binary.
-pub(crate) static RELEASED: LazyLock<String> = LazyLock::new(|| {
-    let built = Command::new(in_repository(".ci/released")).output().unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    String::from_utf8(built.stdout).unwrap().trim().into()
-});
+pub(crate) static RELEASED: LazyLock<String> = LazyLock::new(|| build_released(&[]).unwrap());
 
 pub(crate) fn up_released(lab: &Lab, arguments: &str) -> Process {
     lab.start(&format!("exec {} up net.toml {arguments}", *RELEASED))
@@ -116,4 +112,15 @@ fn every_released_metric_series_and_flag_is_still_there() {
         assert!(old.len() > 20, "{old:?}");
         assert_eq!(old.difference(&new).collect::<Vec<_>>(), [&""; 0]);
     }
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn an_old_relay_gets_a_new_nodes_402_at_the_end_of_the_body() {
+    let lab = Lab::chain(3, "nodes.C.app.inbox = 'in'");
+    let _nodes = [
+        up_released(&lab, "--node A"),
+        lab.start("ulimit -f 100; exec outernet up net.toml --node B --node C"),
+    ];
+    lab.run("head -c 30000000 /dev/zero | outernet send C").fails(1, &["at C", "(402)"]);
 }

@@ -48,3 +48,13 @@ fn sessions_share_the_wire_and_a_new_receiver_is_told_the_name() {
     one.ask("DATA\nlater.\n", &["100"]);
     next.hear(&["TO:R", "DATA", "later."]);
 }
+
+#[test]
+fn a_receiver_that_sends_via_stays_one() {
+    let lab = hub("");
+    let _node = lab.up();
+    let mut receiver = lab.receiver(2);
+    receiver.ask("VIA:\nTO:A\n", &["100", "101 A:0"]);
+    lab.session(0, "R").ask("DATA\nstill here.\n", &["100"]);
+    receiver.hear(&["TO:R", "DATA", "still here."]);
+}

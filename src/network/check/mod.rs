@@ -9,8 +9,9 @@ use std::{
 };
 
 use self::survey::{Outcome, Step, Survey};
-use super::Network;
+use super::model::Network;
 use crate::{
+    engine::Dialect,
     routing::{Destination, RouteSource},
     text::counted,
 };
@@ -57,6 +58,7 @@ pub(crate) fn check(network: &Network) -> Report {
     for warning in network.nodes.iter().flat_map(|node| network.exposed_ports(node)) {
         checker.report(Severity::Warning, None, warning);
     }
+    checker.report_one_sided_plain_links();
     if !probes.complete {
         let message = "patterns overlap in too many ways to try them all; each was tried alone";
         checker.report(Severity::Warning, None, message.into());
@@ -177,6 +179,24 @@ impl<'a> Checker<'a> {
                     entry.pattern, winner.pattern
                 );
                 self.report(Severity::Warning, entry.source.offset(), message);
+            }
+        }
+    }
+
+    fn report_one_sided_plain_links(&mut self) {
+        let network = self.network;
+        for node in &network.nodes {
+            for (port, details) in &node.ports {
+                let Some(far) = node.neighbour(*port) else { continue };
+                let far_role = &network.nodes[network.positions[&far.node]].ports[&far.port].role;
+                if (details.role.dialect(), far_role.dialect()) == (Dialect::Plain, Dialect::Full) {
+                    let message = format!(
+                        "one-sided plain link: {}:{port} is `plain` and {}:{} is not, so paths end \
+                         at this link and loops through it are found late; set both ends alike",
+                        node.name, far.node, far.port
+                    );
+                    self.report(Severity::Warning, None, message);
+                }
             }
         }
     }

@@ -10,7 +10,7 @@ use std::{
 };
 
 use crate::{
-    network::Network,
+    network::model::Network,
     routing::{Pattern, Subnet, X400Pattern},
 };
 

@@ -4,7 +4,7 @@ use std::iter;
 
 use crate::{
     engine::Topology,
-    network::Network,
+    network::model::Network,
     protocol::Port,
     routing::{Destination, RouteSource},
 };

@@ -3,6 +3,7 @@
 //! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
 //! byte, and `sender` drives them. One seed fixes a whole run.
 
+mod edges;
 mod sender;
 mod world;
 
@@ -35,6 +36,9 @@ fn the_promise_holds_under_faults() {
         run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
     }
     println!("seeds {seeds:?}: {tally:#?}");
+    for kind in ["an application", "a terminal", "a plain link"] {
+        assert!(tally.contains_key(&format!("confirmed at {kind}")), "{kind}");
+    }
     // Faults that never bite would prove nothing.
     for outcome in ["100", "101", "302", "400", "401", "402", "403", "none"] {
         assert!(
@@ -85,7 +89,7 @@ async fn simulate(mut random: Rng) -> Tally {
     // Whatever was held back may still arrive, and must then break no promise.
     world.heal().await;
     let afterwards = Conversation::to_every_node().hold(&world, 0).await;
-    assert!(afterwards.is_all_confirmed(), "the network did not recover: {afterwards:#?}");
+    assert!(afterwards.is_all_confirmed(), "the network did not recover: {afterwards}");
     world.expect_idle().await;
 
     let mut tally = world.tally();

@@ -1,21 +1,22 @@
 //! A client that pipelines and changes destination, and the promise as that client can check it.
 
-use std::sync::Arc;
+use std::{collections::HashMap, fmt, sync::Arc};
 
+use bytes::BytesMut;
 use fastrand::Rng;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, split};
 
 use super::{
     Tally,
-    world::{Arrival, NODES, World},
+    world::{Arrival, End, World},
 };
-use crate::protocol::{Reply, escape};
+use crate::protocol::{Reply, Vocabulary, escape};
 
 #[derive(Debug)]
 enum Step {
     Via,
-    /// A node's number, or a name that leads to none.
-    To(Result<usize, &'static str>),
+    /// A destination, or a name that leads to none.
+    To(Result<End, &'static str>),
     Data {
         body: String,
         crlf: bool,
@@ -30,6 +31,8 @@ pub(super) struct Conversation {
     replies: Vec<Reply>,
     /// Whether a fault hit the client's own connection or its own node.
     harmed: bool,
+    /// The node that it talked to.
+    entry: usize,
 }
 
 impl Conversation {
@@ -37,7 +40,7 @@ impl Conversation {
     pub(super) fn random(name: &str, random: &mut Rng) -> Self {
         let pieces = ["text ", ".\n", "\\", "\nQUIT\n", "\nTO:N0\n", "\nDATA\n", ".\r\n", "100\n"];
         let step = |number| match if number == 0 { 0 } else { random.u8(..30) } {
-            0..4 => Step::To(Ok(random.usize(..NODES))),
+            0..4 => Step::To(Ok(End::random(random))),
             4 => Step::To(Err(if random.bool() { "LOOP" } else { "NOBODY" })),
             5 => Step::Quit,
             6 => Step::Via,
@@ -54,24 +57,25 @@ impl Conversation {
 
     pub(super) fn to_every_node() -> Self {
         let visit =
-            |node| [Step::To(Ok(node)), Step::Data { body: format!("last {node}"), crlf: false }];
-        Self { steps: (0..NODES).flat_map(visit).collect(), ..Self::default() }
+            |end| [Step::To(Ok(end)), Step::Data { body: format!("last {end}"), crlf: false }];
+        Self { steps: End::all().flat_map(visit).collect(), ..Self::default() }
     }
 
     pub(super) async fn hold(mut self, world: &Arc<World>, node: usize) -> Self {
         let Some((stream, harmed)) = world.call(node) else { return Self::default() };
-        let (mut wire, mut heard) = (Vec::new(), Vec::new());
+        let (mut wire, mut heard) = (BytesMut::new(), Vec::new());
         self.steps.iter().for_each(|step| step.encode(&mut wire));
         let (mut reader, mut writer) = split(stream);
         let write = async { writer.write_all(&wire).await.and(writer.shutdown().await) };
         _ = tokio::join!(biased; write, reader.read_to_end(&mut heard));
         let mut rest = &heard[..];
-        self.replies = std::iter::from_fn(|| Reply::decode(&mut rest, 1000).unwrap()).collect();
-        Self { harmed: harmed.is_cancelled(), ..self }
+        self.replies =
+            std::iter::from_fn(|| Vocabulary::Via.decode(&mut rest, 1000).unwrap()).collect();
+        Self { harmed: harmed.is_cancelled(), entry: node, ..self }
     }
 
     pub(super) fn is_all_confirmed(&self) -> bool {
-        self.replies.iter().filter(|reply| reply.code.is_accepted()).count() == 2 * NODES
+        self.replies.iter().filter(|reply| reply.code.is_accepted()).count() == self.steps.len()
     }
 
     /// Checks each reply against its command and against what arrived. Gives the number of
@@ -80,9 +84,9 @@ impl Conversation {
         let (asked, answered) = (self.steps.len(), self.replies.len());
         assert!(
             answered == asked || (answered < asked && self.harmed),
-            "{answered} replies to {self:#?}"
+            "{answered} replies to {self}"
         );
-        let (mut session, mut last_confirmed, mut explained) = (None, None, 0);
+        let (mut session, mut last_confirmed, mut explained) = (None, HashMap::new(), 0);
         for (index, step) in self.steps.iter().enumerate() {
             let code = self.replies.get(index).map(|reply| reply.code.number());
             let fitting: &[u16] = match (step, session) {
@@ -94,7 +98,7 @@ impl Conversation {
                 (Step::Quit, Some(_)) => &[200],
                 (Step::Data { .. }, Some(_)) => &[100, 101, 400, 401, 402, 403],
             };
-            assert!(code.is_none_or(|code| fitting.contains(&code)), "step {index} of {self:#?}");
+            assert!(code.is_none_or(|code| fitting.contains(&code)), "step {index} of {self}");
             match (step, code) {
                 (Step::To(Ok(node)), Some(100 | 101)) => session = Some(*node),
                 (Step::To(_), Some(400)) | (Step::Quit, Some(_)) => session = None,
@@ -109,16 +113,23 @@ impl Conversation {
                     };
                     assert!(
                         allowed.contains(&found.len()),
-                        "step {index} arrived {} times: {self:#?}",
+                        "step {index} arrived {} times: {self}",
                         found.len()
                     );
                     assert!(
                         code.is_none() || found.iter().all(|&at| Some(arrivals[at].0) == session),
                         "step {index} went astray"
                     );
-                    if matches!(code, Some(100 | 101)) {
+                    if let (Some(100 | 101), Some(end)) = (code, session) {
+                        *tally.entry(format!("confirmed at {}", end.kind())).or_default() += 1;
+                        // What is only written is read later, so it has an order of its own.
+                        let order = match end {
+                            End::Application(_) => None,
+                            End::Plain(node) if node != self.entry => Some((end, index)),
+                            End::Terminal(_) | End::Plain(_) => Some((end, 0)),
+                        };
                         assert!(
-                            last_confirmed.replace(found[0]) < Some(found[0]),
+                            last_confirmed.insert(order, found[0]) < Some(found[0]),
                             "step {index} overtook another"
                         );
                     }
@@ -133,11 +144,21 @@ impl Conversation {
     }
 }
 
+impl fmt::Display for Conversation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "a conversation at N{}:", self.entry)?;
+        self.steps.iter().enumerate().try_for_each(|(index, step)| {
+            let reply = self.replies.get(index).map(Reply::to_string).unwrap_or_default();
+            writeln!(f, "{index:2} {:60.60} {reply}", format!("{step:?}"))
+        })
+    }
+}
+
 impl Step {
-    fn encode(&self, wire: &mut Vec<u8>) {
+    fn encode(&self, wire: &mut BytesMut) {
         let line = match self {
             Self::Via => "VIA:\n".into(),
-            Self::To(Ok(node)) => format!("TO:N{node}\n"),
+            Self::To(Ok(node)) => format!("TO:{node}\n"),
             Self::To(Err(name)) => format!("TO:{name}\n"),
             Self::Quit => "QUIT\n".into(),
             Self::Nonsense => "what?\n".into(),

@@ -1,7 +1,7 @@
 //! Nodes joined by streams that misbehave.
 
 use std::{
-    array, io,
+    array, fmt, io,
     pin::Pin,
     sync::{Arc, Weak},
     task::{Context, Poll},
@@ -12,33 +12,78 @@ use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::{
     io::{
-        AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadHalf, WriteHalf, duplex, join,
-        split,
+        AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, Join, ReadHalf, WriteHalf, duplex,
+        join, split,
     },
-    sync::watch,
+    sync::Notify,
     time::sleep,
 };
 use tokio_util::sync::CancellationToken;
 
-use super::Tally;
+use super::{Tally, edges::read_bodies};
 use crate::{
     Mailbox, Network,
+    app::{App, MailboxSender},
     network::{Endpoint, Limits},
-    node::{App, Node, Setup, app::MailboxSender},
+    node::{Node, Setup, attach},
     protocol::Port,
-    transport::{BoxFuture, Dialler, Stream},
+    transport::{BoxFuture, Dialler, Duplex, Stream},
 };
 
 pub(super) const NODES: usize = 5;
 
-/// A message that an application took, and the node where it did.
-pub(super) type Arrival = (usize, Vec<u8>);
+const TERMINAL: u16 = 50;
+const PLAIN_LINK: u16 = 51;
+
+/// Where a message can end, at one of the nodes. It displays as its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum End {
+    Application(usize),
+    Terminal(usize),
+    Plain(usize),
+}
+
+impl End {
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        (0..NODES).flat_map(|at| [Self::Application(at), Self::Terminal(at), Self::Plain(at)])
+    }
+
+    pub(super) fn random(random: &mut Rng) -> Self {
+        let kinds = [Self::Application, Self::Application, Self::Terminal, Self::Plain];
+        kinds[random.usize(..kinds.len())](random.usize(..NODES))
+    }
+
+    pub(super) fn kind(self) -> &'static str {
+        match self {
+            Self::Application(_) => "an application",
+            Self::Terminal(_) => "a terminal",
+            Self::Plain(_) => "a plain link",
+        }
+    }
+}
+
+impl fmt::Display for End {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Application(node) => write!(f, "N{node}"),
+            Self::Terminal(node) => write!(f, "T{node}"),
+            Self::Plain(node) => write!(f, "P{node}"),
+        }
+    }
+}
+
+/// A whole message, and where it was taken.
+pub(super) type Arrival = (End, Vec<u8>);
 
 pub(super) struct World {
     network: Network,
     /// Whether bytes from one node to another are held back.
-    held: watch::Sender<[[bool; NODES]; NODES]>,
+    held: Mutex<[[bool; NODES]; NODES]>,
+    /// A `watch` would wake its waiters in an order that no seed fixes.
+    released: Notify,
     state: Mutex<State>,
+    /// Sends the terminals' receivers away.
+    over: CancellationToken,
 }
 
 struct State {
@@ -66,12 +111,20 @@ impl World {
         pairs.extend(random.bool().then_some((0, NODES - 1)));
         let links: String =
             pairs.iter().map(|(a, b)| format!("['N{a}:{}', 'N{b}:{}'],", b + 1, a + 1)).collect();
-        let nodes: String =
-            (0..NODES).map(|node| format!("nodes.N{node}.address = 'n{node}:1'\n")).collect();
+        let node = |node| {
+            let more = ["{ to = 'LOOP', port = 2 }", "{ to = 'LOOP', port = 1 }"].get(node);
+            format!(
+                "[nodes.N{node}]\naddress = 'n{node}:1'\nterminals = [{TERMINAL}]\n\
+                 ports.{PLAIN_LINK} = {{ peer = 'p:1', plain = true }}\n\
+                 routes = [{{ to = 'T{node}', port = {TERMINAL} }}, \
+                 {{ to = 'P{node}', port = {PLAIN_LINK} }}, {}]\n",
+                more.unwrap_or(&"")
+            )
+        };
         let file = format!(
-            "links = [{links}]\n{nodes}\
-             nodes.N0.routes = [{{ to = 'LOOP', port = 2 }}]\nnodes.N1.routes = [{{ to = 'LOOP', port = 1 }}]\n\
-             limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s' }}"
+            "links = [{links}]\n\
+             limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s' }}\n{}",
+            (0..NODES).map(node).collect::<String>()
         );
         let state = State {
             random,
@@ -82,10 +135,15 @@ impl World {
         };
         let world = Arc::new(Self {
             network: Network::parse(&file).unwrap(),
-            held: watch::Sender::default(),
+            held: Mutex::default(),
+            released: Notify::new(),
             state: state.into(),
+            over: CancellationToken::new(),
         });
-        (0..NODES).for_each(|node| world.start(node));
+        for node in 0..NODES {
+            world.start(node);
+            tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().receive(node)));
+        }
         world
     }
 
@@ -146,8 +204,24 @@ impl World {
                 8 if !healed => sleep(Duration::from_secs(15)).await,
                 _ => sleep(Duration::from_millis(random.u64(..10))).await,
             }
-            self.state.lock().arrivals.push((node, delivery.accept()));
+            self.state.lock().arrivals.push((End::Application(node), delivery.accept()));
         }
+    }
+
+    /// Is the receiver at a node's terminal, in each of the node's lives.
+    async fn receive(self: Arc<Self>, node: usize) {
+        loop {
+            sleep(Duration::from_millis(self.random().u64(..500))).await;
+            let Some(life) = self.life(node) else { continue };
+            let (near, far) = duplex(1 << self.random().u32(5..13));
+            attach(&life.node, Port::new(TERMINAL).unwrap(), mortal(far, life.crashed), None);
+            self.clone().read_at(End::Terminal(node), near).await;
+        }
+    }
+
+    async fn read_at(self: Arc<Self>, end: End, stream: DuplexStream) {
+        let arrive = |body| self.state.lock().arrivals.push((end, body));
+        read_bodies(stream, &end.to_string(), self.random(), arrive).await;
     }
 
     /// Ends a node's life, and starts its next a little later.
@@ -196,9 +270,16 @@ impl World {
     }
 
     async fn hold(self: Arc<Self>, (from, to): (usize, usize), length: Duration) {
-        self.held.send_modify(|held| held[from][to] = true);
+        self.held.lock()[from][to] = true;
         sleep(length).await;
-        self.held.send_modify(|held| held[from][to] = false);
+        self.held.lock()[from][to] = false;
+        self.released.notify_waiters();
+    }
+
+    async fn until_clear(&self, directions: &[[usize; 2]]) {
+        while directions.iter().any(|&[from, to]| from != to && self.held.lock()[from][to]) {
+            self.released.notified().await;
+        }
     }
 
     pub(super) async fn heal(&self) {
@@ -209,9 +290,14 @@ impl World {
     pub(super) async fn expect_idle(&self) {
         let nodes: Vec<_> = (0..NODES).map(|node| self.life(node).unwrap().node).collect();
         sleep(Duration::from_secs(60)).await;
-        nodes.iter().for_each(|node| node.pool.expire());
+        self.over.cancel();
         sleep(Duration::from_secs(60)).await;
-        assert!(nodes.iter().all(|node| node.tasks.is_empty()), "a task outlives its connection");
+        nodes.iter().for_each(|node| node.context.pool.expire());
+        sleep(Duration::from_secs(60)).await;
+        assert!(
+            nodes.iter().all(|node| node.context.shutdown.tasks.is_empty()),
+            "a task outlives its connection"
+        );
     }
 
     /// A client's connection to port 0, and a token that is cancelled if a fault ends it.
@@ -241,7 +327,7 @@ impl World {
                 harmed.cancel();
             }
         });
-        life.node.attach(port, mortal(far, life.crashed.clone()), None);
+        attach(&life.node, port, mortal(far, life.crashed.clone()), None);
         near
     }
 
@@ -252,7 +338,7 @@ impl World {
         mut source: ReadHalf<DuplexStream>,
         mut sink: WriteHalf<DuplexStream>,
     ) -> io::Result<()> {
-        let (mut random, mut held, mut buffer) = (self.random(), self.held.subscribe(), [0; 1024]);
+        let (mut random, mut buffer) = (self.random(), [0; 1024]);
         let reach = 1 << random.u32(3..12);
         let mut fuse = if random.u8(..14) == 0 { random.usize(1..reach) } else { usize::MAX };
         loop {
@@ -261,7 +347,7 @@ impl World {
             if random.u8(..4) == 0 {
                 sleep(Duration::from_millis(random.u64(..20))).await;
             }
-            _ = held.wait_for(|held| from == to || !held[from][to]).await;
+            self.until_clear(&[[from, to]]).await;
             if length == 0 {
                 return sink.shutdown().await;
             }
@@ -296,7 +382,12 @@ impl Dialler for FaultyDialler {
             (self.world.upgrade().unwrap(), self.from, self.crashed.clone());
         let to = usize::from(port.number()) - 1;
         Box::pin(async move {
-            _ = world.held.subscribe().wait_for(|held| !held[from][to] && !held[to][from]).await;
+            if port.number() == PLAIN_LINK {
+                let (near, far) = duplex(1 << world.random().u32(5..13));
+                tokio::spawn(world.read_at(End::Plain(from), far));
+                return Ok(mortal(near, crashed));
+            }
+            world.until_clear(&[[from, to], [to, from]]).await;
             let life = world.life(to).ok_or(io::ErrorKind::ConnectionRefused)?;
             let stream = world.connect(
                 [from, to],
@@ -314,6 +405,8 @@ fn mortal(stream: DuplexStream, crashed: CancellationToken) -> Stream {
     let (reader, writer) = split(stream);
     Box::new(join(reader, MortalWriter { writer, crashed }))
 }
+
+impl Duplex for Join<ReadHalf<DuplexStream>, MortalWriter> {}
 
 struct MortalWriter {
     writer: WriteHalf<DuplexStream>,

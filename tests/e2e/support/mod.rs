@@ -1,5 +1,6 @@
 //! A folder and a block of free ports for each test, and the processes and sockets in it.
 
+mod forwarder;
 mod http;
 mod peer;
 mod process;
@@ -13,6 +14,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use forwarder::Forwarder;
 pub(crate) use http::request;
 pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
@@ -29,6 +31,14 @@ const BLOCK: u16 = 100;
 
 pub(crate) fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+/// Builds the released commit with these `flags`, and gives its binary's path.
+pub(crate) fn build_released(flags: &[&str]) -> Result<String, String> {
+    let built = Command::new(in_repository(".ci/released")).args(flags).output();
+    let built = built.map_err(|error| error.to_string())?;
+    let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
+    if built.status.success() { Ok(text(&built.stdout)) } else { Err(text(&built.stderr)) }
 }
 
 /// For a state that sends no event, such as a folder's content.
@@ -201,6 +211,10 @@ impl Lab {
     pub(crate) fn metric(&self, series: &str) -> usize {
         let (metrics, name) = (self.get("/metrics"), format!("outernet_{series} "));
         metrics.lines().find_map(|line| line.strip_prefix(&name)).expect(series).parse().unwrap()
+    }
+
+    pub(crate) fn forwarder(&self, from: u16, to: u16) -> Forwarder {
+        Forwarder::start(self.address(from), self.address(to))
     }
 
     pub(crate) fn mock(&self, offset: u16) -> Mock {

@@ -124,6 +124,12 @@ impl Process {
         fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
 
+    pub(crate) fn pipes(&self) -> usize {
+        let all = fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap();
+        let targets = all.filter_map(|entry| fs::read_link(entry.ok()?.path()).ok());
+        targets.filter(|target| target.to_string_lossy().starts_with("pipe:")).count()
+    }
+
     /// Sends SIGHUP for the `nth` time, and gives the log once the reload has succeeded.
     #[track_caller]
     pub(crate) fn reload(&self, nth: usize) -> String {

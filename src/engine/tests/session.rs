@@ -1,33 +1,25 @@
 use std::time::Duration;
 
-use super::*;
+use super::{port_1, red, reply};
 use crate::{
-    Network,
-    protocol::{Codec, Frame, Port, Reply},
+    engine::{Decision, Dialect, Session, Topology, hop_timeout},
+    protocol::{Codec, Frame},
 };
 
 /// Plays `steps` at port 1 of RED. Each is a line, the next hop's answer, and the reply that is due.
 fn play(dialect: Dialect, steps: &[(&str, &str, &str)]) {
-    let file = r#"
-        limits.hops = 2
-        [nodes.RED]
-        address = "127.0.0.1:7100"
-        terminals = [1, 2]
-        routes = [{ to = "BACK", port = 1 }, { to = "ON", port = 2 }]
-    "#;
-    let network = Network::parse(file).unwrap();
+    let network = red();
     let router = network.router(0);
-    let mut session = Session::new(Port::new(1).unwrap(), dialect);
+    let mut session = Session::new(port_1(dialect));
     for (line, answer, due) in steps {
-        let (wire, answer) = (format!("{line}\n"), format!("{answer}\n"));
-        let answer = || Reply::decode(&mut answer.as_bytes(), 99).unwrap().unwrap();
+        let (wire, answer) = (format!("{line}\n"), || reply(answer));
         let Some(Frame::Command(command)) = Codec::new(20).next(&mut wire.as_bytes()) else {
             panic!("{line}")
         };
         let reply = match session.command(&router, command) {
-            Action::Reply(reply) | Action::DropBody(reply) | Action::End(_, reply) => reply,
-            Action::Open(route) => session.opened(router.name, route, answer()).1,
-            Action::Carry(port) => session.carried(router.name, port, answer()),
+            Decision::Reply(reply) | Decision::DropBody(reply) | Decision::End(_, reply) => reply,
+            Decision::Open(route) => session.opened(router.name, route, answer()).1,
+            Decision::Carry(port) => session.carried(router.name, port, answer()),
         };
         assert_eq!(reply.to_string(), *due, "{line}");
     }
@@ -48,7 +40,7 @@ fn a_3xx_keeps_the_session_and_a_4xx_ends_it() {
         ("DATA", "402", "402"),
         ("QUIT", "", "200"),
     ];
-    play(Dialect::WithVia, &steps);
+    play(Dialect::Full, &steps);
 }
 
 #[test]
@@ -65,7 +57,7 @@ fn via_finds_loops_and_turns_on_paths() {
         ("TO:RED", "", "304 RED -- over the limit of 2 hops"),
         ("VIA:A  B", "", "300"),
     ];
-    play(Dialect::WithVia, &steps);
+    play(Dialect::Full, &steps);
 }
 
 #[test]
@@ -77,12 +69,27 @@ fn an_unread_to_or_via_cannot_send_a_body_astray() {
         ("VIA:A B C D E F G H I J RED", "", "403"),
         ("TO:ON", "", "403"),
     ];
-    play(Dialect::WithVia, &steps);
+    play(Dialect::Full, &steps);
+}
+
+#[test]
+fn a_with_that_is_refused_or_too_long_fails_the_next_to_alone() {
+    let steps = [
+        ("TO:RED", "101", "101"),
+        ("WITH:magic", "", "404 -- RED does not know the word `magic`"),
+        ("TO:RED", "", "404 -- RED does not know the word `magic`"),
+        ("DATA", "", "302"),
+        ("WITH:a line over the limit", "", "403"),
+        ("TO:RED", "", "403"),
+        ("WITH:within=1", "", "100"),
+        ("TO:RED", "101", "101"),
+    ];
+    play(Dialect::Full, &steps);
 }
 
 #[test]
 fn a_plain_port_does_not_know_via() {
-    play(Dialect::Plain, &[("VIA:RED", "", "300"), ("TO:ON", "100", "100")]);
+    play(Dialect::Plain, &[("VIA:RED", "", "300"), ("WITH:", "", "300"), ("TO:ON", "100", "100")]);
 }
 
 #[test]

@@ -1,0 +1,78 @@
+//! The kinds of application, and the sink that each gives.
+
+use std::{io, sync::Arc};
+
+use super::{
+    exec::Exec,
+    inbox::Inbox,
+    mailbox::MailboxSender,
+    print,
+    sink::{Outcome, Sink, SinkContext},
+    terminal::Terminal,
+};
+use crate::{
+    network::{AppSpec, Limits},
+    protocol::{Name, Reply},
+};
+
+/// Something at a node that takes messages.
+#[derive(Clone)]
+pub(crate) enum App {
+    Print,
+    Discard,
+    Inbox(Arc<Inbox>),
+    Exec(Arc<Exec>),
+    Mailbox(MailboxSender),
+    Terminal(Arc<Terminal>),
+}
+
+impl App {
+    /// Makes `spec` ready. Work that runs `before` a reload stays counted by the same app.
+    pub(crate) async fn prepare(
+        spec: &AppSpec,
+        node: &Name,
+        limits: &Limits,
+        before: Option<&Self>,
+    ) -> io::Result<Self> {
+        Ok(match (spec, before) {
+            (AppSpec::Print, _) => Self::Print,
+            (AppSpec::Discard, _) => Self::Discard,
+            (AppSpec::Inbox(folder), Some(Self::Inbox(inbox))) if inbox.folder() == folder => {
+                Self::Inbox(inbox.clone())
+            }
+            (AppSpec::Inbox(folder), _) => {
+                Self::Inbox(Arc::new(Inbox::open(folder.clone(), node.clone()).await?))
+            }
+            (AppSpec::Exec(program), Some(Self::Exec(before))) => {
+                Self::Exec(Arc::new(Exec::new(program.clone(), limits, Some(before))))
+            }
+            (AppSpec::Exec(program), _) => {
+                Self::Exec(Arc::new(Exec::new(program.clone(), limits, None)))
+            }
+        })
+    }
+
+    /// Starts a message.
+    pub(super) fn begin(&self, context: &Arc<SinkContext>) -> Result<Box<dyn Sink>, Reply> {
+        Ok(match self {
+            Self::Print => print::begin(context),
+            Self::Discard => Box::new(Discard),
+            Self::Inbox(inbox) => inbox.begin(context),
+            Self::Exec(exec) => exec.begin(context),
+            Self::Mailbox(mailbox) => mailbox.begin(context),
+            Self::Terminal(terminal) => terminal.begin(context)?,
+        })
+    }
+}
+
+struct Discard;
+
+impl Sink for Discard {
+    fn write(&mut self, _: &[u8], _: u64) -> Result<(), Reply> {
+        Ok(())
+    }
+
+    fn finish(self: Box<Self>) -> Outcome {
+        Outcome::Known(Ok(()))
+    }
+}

@@ -1,0 +1,145 @@
+//! The messages of one session that ends at this node, and their answers in order.
+
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use super::{
+    application::App,
+    sink::{Outcome, Sink, SinkContext},
+};
+use crate::{engine::Answer, protocol::Reply, telemetry::Topic, transport::Progress};
+
+/// Outcomes that may wait to be passed back.
+const MOST_KNOWN: usize = 1024;
+
+/// A session at an application or a terminal.
+pub(crate) struct Deliveries {
+    app: App,
+    context: Arc<SinkContext>,
+    body: Body,
+    /// Oldest first.
+    outcomes: VecDeque<Outcome>,
+}
+
+enum Body {
+    /// There is none, or it has been refused.
+    None,
+    Ready(Box<dyn Sink>),
+    /// The sink is to be polled before it gets more.
+    Written(Box<dyn Sink>),
+}
+
+impl Deliveries {
+    pub(crate) fn new(app: App, context: SinkContext) -> Self {
+        Self { app, context: Arc::new(context), body: Body::None, outcomes: VecDeque::new() }
+    }
+
+    /// Offers the session to the application. Only a terminal has anything to do for that.
+    /// `after_quit`: it takes the place of the same client's last session there.
+    pub(crate) async fn open(&mut self, after_quit: bool) -> Result<(), Reply> {
+        match &self.app {
+            App::Terminal(terminal) => terminal.open(&self.context, after_quit).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends a session whose messages are all answered.
+    pub(crate) fn close(self) {
+        if let App::Terminal(terminal) = &self.app {
+            terminal.quit();
+        }
+    }
+
+    /// Whether it can take more input. One message is delivered at a time, which keeps the order.
+    pub(crate) fn has_room(&self) -> bool {
+        !matches!(self.body, Body::Written(_))
+            && !matches!(self.outcomes.back(), Some(Outcome::Pending(_)))
+            && self.outcomes.len() < MOST_KNOWN
+    }
+
+    pub(crate) fn begin_body(&mut self) {
+        match self.app.begin(&self.context) {
+            Ok(sink) => self.body = Body::Ready(sink),
+            Err(refusal) => self.refuse(refusal),
+        }
+    }
+
+    pub(crate) fn write_body(&mut self, chunk: &[u8], last: bool, size: u64) {
+        let Some(mut sink) = self.take_sink() else { return };
+        match sink.write(chunk, size) {
+            Ok(()) if last => self.outcomes.push_back(sink.finish()),
+            Ok(()) => self.body = Body::Written(sink),
+            Err(refusal) => self.refuse(refusal),
+        }
+    }
+
+    pub(crate) fn abort_body(&mut self) {
+        if self.take_sink().is_none() {
+            // Its refusal was yet to be passed back.
+            self.outcomes.pop_back();
+        }
+    }
+
+    fn take_sink(&mut self) -> Option<Box<dyn Sink>> {
+        match std::mem::replace(&mut self.body, Body::None) {
+            Body::Ready(sink) | Body::Written(sink) => Some(sink),
+            Body::None => None,
+        }
+    }
+
+    fn refuse(&mut self, refusal: Reply) {
+        self.outcomes.push_back(Outcome::Known(Err(refusal)));
+    }
+
+    /// Drives the sink and the oldest delivery. This goes on while nobody takes the answers.
+    pub(crate) fn poll_work(&mut self, cx: &mut Context<'_>) -> Progress {
+        let mut progress = Progress::Stalled;
+        if let Body::Written(sink) = &mut self.body
+            && let Poll::Ready(ready) = sink.poll_ready(cx)
+        {
+            match (self.take_sink(), ready) {
+                (Some(sink), Ok(())) => self.body = Body::Ready(sink),
+                (_, ready) => self.outcomes.push_back(Outcome::Known(ready)),
+            }
+            progress = Progress::Made;
+        }
+        if let Some(outcome) = self.outcomes.back_mut()
+            && let Outcome::Pending(delivery) = outcome
+            && let Poll::Ready(result) = delivery.as_mut().poll(cx)
+        {
+            (*outcome, progress) = (Outcome::Known(result), Progress::Made);
+        }
+        progress
+    }
+
+    /// The answer to the oldest message, or to at most `most` that were all delivered.
+    pub(crate) fn next_answer(&mut self, most: u64) -> Poll<Answer> {
+        let is_delivered = |outcome: &&Outcome| matches!(outcome, Outcome::Known(Ok(())));
+        let answer = match self.outcomes.iter().take(most as usize).take_while(is_delivered).count()
+        {
+            0 => Answer::Refused(ready!(self.next_refusal())),
+            count => {
+                self.outcomes.drain(..count);
+                Answer::Confirmed(count as u64)
+            }
+        };
+        if self.outcomes.is_empty() {
+            self.outcomes.shrink_to(4);
+        }
+        Poll::Ready(answer)
+    }
+
+    fn next_refusal(&mut self) -> Poll<Reply> {
+        let Some(Outcome::Known(Err(refusal))) = self.outcomes.front() else {
+            return Poll::Pending;
+        };
+        let (refusal, SinkContext { log, port, .. }) = (refusal.clone(), &*self.context);
+        self.outcomes.pop_front();
+        let (code, reason) = (refusal.code, refusal.reason().unwrap_or_default());
+        log.warn(Topic::Application, *port, format_args!("answered {code}: {reason}"));
+        Poll::Ready(refusal)
+    }
+}

@@ -1,0 +1,83 @@
+//! The one interface to all that takes a message at a node.
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use super::budget::Budget;
+use crate::{
+    engine::hop_timeout,
+    network::Limits,
+    protocol::{Code, Name, Port, Reply, Via},
+    telemetry::RateLimitedLog,
+    transport::BoxFuture,
+};
+
+/// Takes one message. [`App::begin`](super::App::begin) makes it, and dropping it before
+/// [`finish`](Self::finish) delivers nothing. Each error is the sender's reply.
+pub(super) trait Sink: Send {
+    /// `chunk` is still escaped. `size` is that of the body so far, unescaped.
+    fn write(&mut self, chunk: &[u8], size: u64) -> Result<(), Reply>;
+
+    /// Ready when the sink has room for another chunk.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Reply>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Delivers the message, which is now whole.
+    fn finish(self: Box<Self>) -> Outcome;
+}
+
+/// What becomes of a message.
+pub(super) enum Outcome {
+    Known(Result<(), Reply>),
+    Pending(BoxFuture<Result<(), Reply>>),
+}
+
+impl Outcome {
+    pub(super) fn later(work: impl Future<Output = Result<(), Reply>> + Send + 'static) -> Self {
+        Self::Pending(Box::pin(work))
+    }
+}
+
+/// Whom a session's messages are for, and how they came.
+#[derive(Clone, Debug)]
+pub(crate) struct Envelope {
+    pub(crate) node: Name,
+    pub(crate) destination: Box<str>,
+    /// Every node that they passed, this one last.
+    pub(crate) path: Via,
+}
+
+/// What the sinks of one session share.
+pub(crate) struct SinkContext {
+    pub(crate) envelope: Envelope,
+    pub(crate) port: Port,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) held: Arc<Budget>,
+    pub(crate) log: Arc<RateLimitedLog>,
+}
+
+impl SinkContext {
+    /// This node's share of `timeout`.
+    pub(super) fn share_of(&self, timeout: Duration) -> Duration {
+        hop_timeout(timeout, self.envelope.path.hops() - 1)
+    }
+
+    /// How long a whole message may take to be delivered.
+    pub(super) fn delivery_timeout(&self) -> Duration {
+        self.share_of(self.limits.delivery_timeout)
+    }
+}
+
+pub(super) fn failed(reason: impl fmt::Display) -> Reply {
+    Reply::from(Code::ApplicationFailed).because(reason)
+}
+
+/// For work that was started, cannot be called back, and has not finished in time.
+pub(super) fn unconfirmed(reason: impl fmt::Display) -> Reply {
+    Reply::from(Code::Unconfirmed).because(reason)
+}

@@ -1,0 +1,468 @@
+//! One client's connection: its session, the body being read, and the order of its replies.
+//!
+//! An *outlet* is where the session leads: a next hop, a terminal or an application. The driver
+//! owns the outlet and the sockets. It brings input and the outlet's answers here, and carries
+//! out each [`Action`].
+
+use std::mem;
+
+use bytesize::ByteSize;
+
+use super::{
+    failure::Failure,
+    reply_order::ReplyOrder,
+    routing::Router,
+    session::{Decision, Ingress, Route, Session},
+    upstream::{Answer, Upstream},
+};
+use crate::protocol::{BODY_END, Code, Codec, Command, DATA_LINE, Frame, Name, Port, Reply};
+
+/// Takes a connection's replies, in the order in which they must be written.
+pub(crate) trait Output {
+    fn reply(&mut self, reply: &Reply);
+    /// `count` bodies in a row were accepted.
+    fn confirm(&mut self, code: Code, count: u64);
+    fn event(&mut self, event: Event<'_>);
+}
+
+/// Something for the log or the live map.
+#[derive(Debug)]
+pub(crate) enum Event<'a> {
+    /// This node's own table has refused a `TO`.
+    NotRouted { destination: &'a [u8], reply: &'a Reply },
+    /// A body is over the `message` limit.
+    Oversize(&'a Reply),
+}
+
+/// What the driver must do to the outlet.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Action<'a> {
+    None,
+    /// Offer the route to its port, and bring the answer to [`Downstream::opened`].
+    /// `same_outlet`: the open session goes to that port too.
+    Open {
+        route: Box<Route>,
+        same_outlet: bool,
+    },
+    /// Close the outlet, and then do as for `Open`.
+    Reopen(Box<Route>),
+    BeginBody,
+    /// `size` is that of the body so far, unescaped.
+    Write {
+        chunk: &'a [u8],
+        last: bool,
+        size: u64,
+    },
+    /// The body in progress must not be delivered.
+    AbortBody,
+    /// Send `QUIT`. The outlet stays until it has answered every body.
+    Close,
+    /// `AbortBody`, then `Close`.
+    AbortAndClose,
+}
+
+/// What the driver must do with the outlet that it has tried to open.
+#[derive(Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Opened {
+    /// Close the old outlet, and use the new one.
+    Adopt,
+    /// The same, and begin a body on it.
+    AdoptAndBegin,
+    /// Keep the old outlet.
+    Refused,
+    /// Close the old outlet.
+    RefusedAndEnded,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Decoded<'a> {
+    Frame(Frame<&'a [u8]>),
+    NeedsInput,
+    /// The next frame must wait for an answer from the outlet.
+    Blocked,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    Serving,
+    /// Finishes the body in flight, and refuses new work.
+    Draining,
+    /// Takes no more input, and ends when all is answered.
+    Finishing,
+}
+
+#[derive(Debug)]
+enum State {
+    Command,
+    Opening(OpenCause),
+    /// A body is going to the outlet.
+    Carrying,
+    /// A body is read to its end and dropped. Then comes the reply, unless that went out early.
+    Dropping(Option<Box<Reply>>),
+}
+
+/// The command that waits for an outlet.
+#[derive(Clone, Copy, Debug)]
+enum OpenCause {
+    To,
+    Data,
+}
+
+/// The port outlasts the session, for the bodies that are still to be answered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum OutletState {
+    Ready(Port),
+    /// It has closed or failed, or its route has changed. The next body needs a new one.
+    Stale(Port),
+}
+
+/// The state of one incoming connection.
+#[derive(Debug)]
+pub(crate) struct Downstream {
+    codec: Codec,
+    message_limit: u64,
+    session: Session,
+    phase: Phase,
+    state: State,
+    outlet: OutletState,
+    order: ReplyOrder,
+}
+
+impl Downstream {
+    pub(crate) fn new(ingress: Ingress, line_limit: usize, message_limit: u64) -> Self {
+        Self {
+            codec: Codec::for_caller(line_limit, ingress.caller),
+            message_limit,
+            session: Session::new(ingress),
+            phase: Phase::Serving,
+            state: State::Command,
+            outlet: OutletState::Stale(Port::LOCAL),
+            order: ReplyOrder::default(),
+        }
+    }
+
+    pub(crate) fn set_limits(&mut self, line_limit: usize, message_limit: u64) {
+        self.codec.set_line_limit(line_limit);
+        self.message_limit = message_limit;
+    }
+
+    pub(crate) fn session(&self) -> &Session {
+        &self.session
+    }
+
+    pub(crate) fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Whether every command so far has its reply, and no body is on its way to the outlet.
+    pub(crate) fn is_settled(&self) -> bool {
+        self.order.owed() == 0
+    }
+
+    pub(crate) fn is_in_body(&self) -> bool {
+        matches!(self.state, State::Carrying | State::Dropping(_))
+    }
+
+    /// Whether a body is being read that may yet be delivered.
+    pub(crate) fn is_carrying(&self) -> bool {
+        matches!(self.state, State::Carrying)
+    }
+
+    pub(crate) fn wants_input(&self) -> bool {
+        self.phase != Phase::Finishing
+            && !matches!(self.state, State::Opening(_))
+            && self.order.has_room()
+    }
+
+    /// The most confirmations that [`Self::answered`] may be given at once.
+    pub(crate) fn answers_wanted(&self) -> u64 {
+        self.order.until_held()
+    }
+
+    /// The outlet takes no more bodies, so the next one must open another.
+    pub(crate) fn mark_stale(&mut self) {
+        self.outlet = OutletState::Stale(self.outlet_port());
+    }
+
+    fn outlet_port(&self) -> Port {
+        let (OutletState::Ready(port) | OutletState::Stale(port)) = self.outlet;
+        port
+    }
+
+    fn outlet_is_ready(&self) -> bool {
+        matches!(self.outlet, OutletState::Ready(_))
+    }
+
+    /// The quick way for what a next hop gets unchanged. Takes any number of `DATA` lines and
+    /// bodies off `input`, to be sent on as they stand, and gives the number of bodies begun.
+    /// It leaves every other frame where it is.
+    pub(crate) fn relay(&mut self, input: &mut &[u8], upstream: &mut Upstream) -> u64 {
+        let mut in_body = match self.state {
+            State::Command if upstream.is_open() => false,
+            State::Carrying if upstream.is_open() => true,
+            _ => return 0,
+        };
+        let may_begin = self.phase == Phase::Serving && self.outlet_is_ready();
+        let (length, limit, mut begun) = (input.len(), self.message_limit, 0);
+        loop {
+            if may_begin {
+                let start = length - input.len();
+                self.codec.skip_short_messages(input, limit, |end| {
+                    begun += 1;
+                    upstream.end_in_run(start + end);
+                });
+            }
+            let (mut codec, mut rest) = (self.codec, *input);
+            let Some(frame) = codec.next(&mut rest) else { break };
+            let used = input.len() - rest.len();
+            match frame {
+                Frame::Command(Command::Data) if may_begin && used == DATA_LINE.len() => {
+                    (begun, in_body) = (begun + 1, true);
+                }
+                Frame::Body { chunk, last }
+                    if used <= chunk.len() + BODY_END.len() && codec.body_size() <= limit =>
+                {
+                    in_body = !last;
+                    if last {
+                        upstream.end_in_run(length - rest.len());
+                    }
+                }
+                _ => break,
+            }
+            (self.codec, *input) = (codec, rest);
+        }
+        self.state = if in_body { State::Carrying } else { State::Command };
+        self.order.begin(begun);
+        upstream.finish_run(length - input.len(), begun);
+        begun
+    }
+
+    /// Takes the next frame off `input`, for [`Self::command`] or [`Self::chunk`].
+    ///
+    /// A session moves to another outlet only when every earlier body is answered. That barrier
+    /// keeps one connection's messages in order.
+    #[inline]
+    pub(crate) fn decode<'a>(&mut self, input: &mut &'a [u8]) -> Decoded<'a> {
+        if !self.wants_input() {
+            return Decoded::Blocked;
+        }
+        let (mut codec, mut rest) = (self.codec, *input);
+        let frame = codec.next(&mut rest);
+        let is_barrier = match frame {
+            Some(Frame::Command(Command::To(_))) => true,
+            Some(Frame::Command(Command::Data)) => {
+                self.session.route().is_some() && !self.outlet_is_ready()
+            }
+            Some(Frame::Command(command)) => self.session.changes_replies(command),
+            _ => false,
+        };
+        if is_barrier && !self.is_settled() {
+            return Decoded::Blocked;
+        }
+        (self.codec, *input) = (codec, rest);
+        frame.map_or(Decoded::NeedsInput, Decoded::Frame)
+    }
+
+    pub(crate) fn command(
+        &mut self,
+        router: &Router<'_>,
+        command: Command<&[u8]>,
+        out: &mut impl Output,
+    ) -> Action<'static> {
+        match self.session.command(router, command) {
+            Decision::Reply(reply) => {
+                if let Command::To(destination) = command {
+                    out.event(Event::NotRouted { destination, reply: &reply });
+                }
+                self.reply(reply, out);
+                Action::None
+            }
+            Decision::Open(route) => self.open(router.name, route, out),
+            Decision::Carry(_) => self.begin_body(router, out),
+            Decision::DropBody(reply) => {
+                self.state = State::Dropping(Some(Box::new(reply)));
+                Action::None
+            }
+            Decision::End(_, reply) => {
+                self.mark_stale();
+                self.reply(reply, out);
+                Action::Close
+            }
+        }
+    }
+
+    fn open(&mut self, node: &Name, route: Route, out: &mut impl Output) -> Action<'static> {
+        self.state = State::Opening(OpenCause::To);
+        if self.phase == Phase::Serving {
+            let same_outlet = self.outlet == OutletState::Ready(route.port);
+            return Action::Open { route: Box::new(route), same_outlet };
+        }
+        match self.opened(node, route, shutting_down(), out) {
+            Opened::RefusedAndEnded => Action::Close,
+            _ => Action::None,
+        }
+    }
+
+    fn begin_body(&mut self, router: &Router<'_>, out: &mut impl Output) -> Action<'static> {
+        let refusal = if self.phase != Phase::Serving {
+            self.session.carried(router.name, self.outlet_port(), shutting_down())
+        } else if self.outlet_is_ready() {
+            self.carry();
+            return Action::BeginBody;
+        } else {
+            match self.session.reroute(router) {
+                Ok(route) => {
+                    self.state = State::Opening(OpenCause::Data);
+                    return Action::Reopen(Box::new(route));
+                }
+                Err(refusal) => refusal,
+            }
+        };
+        self.drop_body_after(refusal, out)
+    }
+
+    fn carry(&mut self) {
+        self.state = State::Carrying;
+        self.order.begin(1);
+    }
+
+    /// Settles an [`Action::Open`] or [`Action::Reopen`] with the port's `answer`.
+    pub(crate) fn opened(
+        &mut self,
+        node: &Name,
+        route: Route,
+        answer: Reply,
+        out: &mut impl Output,
+    ) -> Opened {
+        let ready = OutletState::Ready(route.port);
+        if let State::Opening(OpenCause::Data) = mem::replace(&mut self.state, State::Command) {
+            if let Err(refusal) = self.session.reopened(node, route, answer) {
+                _ = self.drop_body_after(refusal, out);
+                return Opened::Refused;
+            }
+            self.outlet = ready;
+            self.carry();
+            return Opened::AdoptAndBegin;
+        }
+        let (ended, reply) = self.session.opened(node, route, answer);
+        let opened = if reply.code.is_accepted() {
+            self.outlet = ready;
+            Opened::Adopt
+        } else if ended.is_some() {
+            self.mark_stale();
+            Opened::RefusedAndEnded
+        } else {
+            Opened::Refused
+        };
+        self.reply(reply, out);
+        opened
+    }
+
+    #[inline]
+    pub(crate) fn chunk<'a>(
+        &mut self,
+        node: &Name,
+        chunk: &'a [u8],
+        last: bool,
+        out: &mut impl Output,
+    ) -> Action<'a> {
+        let size = self.codec.body_size();
+        let action = match self.state {
+            State::Carrying if size <= self.message_limit => Action::Write { chunk, last, size },
+            State::Carrying => {
+                let limit = ByteSize(self.message_limit);
+                let refusal = Reply::from(Code::OverLimit)
+                    .because(format_args!("larger than the message limit of {limit}"));
+                out.event(Event::Oversize(&refusal));
+                self.refuse_body(node, refusal, out)
+            }
+            _ => Action::None,
+        };
+        if last && let State::Dropping(Some(reply)) = mem::replace(&mut self.state, State::Command)
+        {
+            self.reply(*reply, out);
+        }
+        action
+    }
+
+    /// Passes back what the outlet has answered.
+    #[inline]
+    pub(crate) fn answered(&mut self, node: &Name, answer: Answer, out: &mut impl Output) {
+        let port = self.outlet_port();
+        let count = match answer {
+            Answer::Confirmed(count) => {
+                out.confirm(Session::confirmation(port), count);
+                count
+            }
+            Answer::Refused(refusal) => {
+                let reply = self.session.carried(node, port, refusal);
+                let is_early = self.is_carrying() && self.order.owed() == 1;
+                if is_early && !self.session.takes_early(reply.code) {
+                    self.state = State::Dropping(Some(Box::new(reply)));
+                } else {
+                    out.reply(&reply);
+                    if is_early {
+                        self.state = State::Dropping(None);
+                    }
+                }
+                1
+            }
+        };
+        self.order.answer(count, |reply| out.reply(reply));
+    }
+
+    /// Answers the body in progress, if there is one, with this node's own `refusal`.
+    pub(crate) fn refuse_body(
+        &mut self,
+        node: &Name,
+        refusal: Reply,
+        out: &mut impl Output,
+    ) -> Action<'static> {
+        if !self.is_carrying() {
+            return Action::None;
+        }
+        self.drop_body_after(self.session.carried(node, self.outlet_port(), refusal), out)
+    }
+
+    fn drop_body_after(&mut self, reply: Reply, out: &mut impl Output) -> Action<'static> {
+        let action = match mem::replace(&mut self.state, State::Dropping(None)) {
+            State::Carrying => {
+                self.order.withdraw();
+                Action::AbortBody
+            }
+            _ => Action::None,
+        };
+        self.reply(reply, out);
+        action
+    }
+
+    fn reply(&mut self, reply: Reply, out: &mut impl Output) {
+        if let Some(reply) = self.order.push(reply) {
+            out.reply(&reply);
+        }
+    }
+
+    pub(crate) fn drain(&mut self) {
+        if self.phase == Phase::Serving {
+            self.phase = Phase::Draining;
+        }
+    }
+
+    /// Takes no more input: an unfinished body goes nowhere, and the session gets its `QUIT`.
+    pub(crate) fn finish(&mut self) -> Action<'static> {
+        self.phase = Phase::Finishing;
+        self.session.close();
+        self.mark_stale();
+        if let State::Carrying = mem::replace(&mut self.state, State::Command) {
+            self.order.withdraw();
+            return Action::AbortAndClose;
+        }
+        Action::Close
+    }
+}
+
+fn shutting_down() -> Reply {
+    Reply::from(Code::Unreachable).because(Failure::ShuttingDown)
+}

@@ -1,0 +1,155 @@
+//! Offering a session to a next hop: `VIA`, `WITH` and `TO` go out together, and their replies
+//! show what the peer knows and whether it takes the session.
+
+use std::time::Duration;
+
+use bytes::BytesMut;
+
+use super::{failure::Failure, session::Route, timeouts::hop_timeout};
+use crate::protocol::{Code, Command, Name, Reply, Via, Vocabulary, With, write_command};
+
+/// A session as one node asks the next for it.
+#[derive(Debug)]
+pub(crate) struct Offer<'a> {
+    pub(crate) route: &'a Route,
+    /// The nodes passed, this one last.
+    via: Via,
+    /// How long this node waits for the answer.
+    pub(crate) timeout: Duration,
+    /// How much sooner the next node must give up, for its reply to get here in time.
+    margin: Duration,
+}
+
+impl<'a> Offer<'a> {
+    pub(crate) fn new(node: &Name, route: &'a Route, answer_timeout: Duration) -> Self {
+        let [own, next] = [0, 1].map(|more| hop_timeout(answer_timeout, route.via.hops() + more));
+        let timeout = route.with.within.map_or(own, |within| within.min(own));
+        Self { route, via: route.via.through(node), timeout, margin: own.saturating_sub(next) }
+    }
+
+    /// The refusal of an offer whose `VIA` the next node could not read. That is no fault of the
+    /// link, so it is not tried.
+    pub(crate) fn overflow(&self, line_limit: usize) -> Option<Reply> {
+        ("VIA:".len() + self.via.as_str().len() > line_limit).then(via_too_long)
+    }
+
+    /// Writes the offer to a peer on a plain link, which need not answer.
+    pub(crate) fn write_plain(&self, out: &mut BytesMut) -> Reply {
+        write_command(Command::To(&self.route.destination), out);
+        Code::Forwarded.into()
+    }
+
+    /// Writes the offer to a peer outside the file, which hears only what released nodes say.
+    pub(crate) fn write_to_outsider(&self, out: &mut BytesMut) -> Handshake {
+        self.write(None, out)
+    }
+
+    /// Writes the offer to a neighbour, with `left` of the timeout to go.
+    pub(crate) fn write_to_neighbour(&self, left: Duration, out: &mut BytesMut) -> Handshake {
+        let within = Some(left.saturating_sub(self.margin).max(left / 2));
+        self.write(Some(With { within }), out)
+    }
+
+    fn write(&self, with: Option<With>, out: &mut BytesMut) -> Handshake {
+        write_command(Command::Via(self.via.as_str()), out);
+        if let Some(with) = &with {
+            write_command(Command::With(&with.to_string()), out);
+        }
+        write_command(Command::To(&self.route.destination), out);
+        Handshake {
+            awaited: Awaited::Via { then_with: with.is_some() },
+            vocabulary: Vocabulary::Statement,
+            via_was_refused: false,
+        }
+    }
+}
+
+fn via_too_long() -> Reply {
+    Reply::from(Code::OverLimit).because("the VIA line is too long for the next hop")
+}
+
+/// The replies to an offer that has been written.
+#[derive(Debug)]
+pub(crate) struct Handshake {
+    awaited: Awaited,
+    vocabulary: Vocabulary,
+    /// A 403 to `VIA` means a full node if the connection then ends, and else a long line.
+    via_was_refused: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Awaited {
+    Via { then_with: bool },
+    With,
+    To,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    /// A line before `TO` is answered, so the peer is alive.
+    Alive,
+    Answered(Reply),
+}
+
+impl Handshake {
+    /// What the peer has shown that it knows.
+    pub(crate) fn vocabulary(&self) -> Vocabulary {
+        self.vocabulary
+    }
+
+    /// Whether the peer has taken `VIA` for nonsense, and so will drop the list of nodes.
+    pub(crate) fn hides_loops(&self) -> bool {
+        self.vocabulary == Vocabulary::Statement
+            && !self.via_was_refused
+            && !matches!(self.awaited, Awaited::Via { .. })
+    }
+
+    /// Takes one reply off `input`; `None` asks for more bytes.
+    pub(crate) fn decode(
+        &mut self,
+        input: &mut &[u8],
+        limit: usize,
+    ) -> Option<Result<Step, Failure>> {
+        let vocabulary = match self.awaited {
+            Awaited::With if self.vocabulary == Vocabulary::Via => Vocabulary::With,
+            _ => self.vocabulary,
+        };
+        let reply = vocabulary.decode(input, limit).transpose()?;
+        Some(reply.map_err(Failure::from).and_then(|reply| self.step(reply)))
+    }
+
+    fn step(&mut self, reply: Reply) -> Result<Step, Failure> {
+        match (self.awaited, reply.code) {
+            (Awaited::Via { then_with }, code) => {
+                match code {
+                    Code::Forwarded => self.vocabulary = Vocabulary::Via,
+                    Code::UnknownCommand => {}
+                    Code::OverLimit => self.via_was_refused = true,
+                    code => return Err(Failure::out_of_place(code, "VIA")),
+                }
+                self.awaited = if then_with { Awaited::With } else { Awaited::To };
+            }
+            (Awaited::With, code) => {
+                let knows_it = matches!(code, Code::Forwarded | Code::Unsupported);
+                if knows_it && self.vocabulary == Vocabulary::Via {
+                    self.vocabulary = Vocabulary::With;
+                }
+                self.awaited = Awaited::To;
+            }
+            (Awaited::To, _) if self.via_was_refused && reply.code.is_accepted() => {
+                return Err(Failure::OverLimit);
+            }
+            (Awaited::To, _) if self.via_was_refused => return Ok(Step::Answered(via_too_long())),
+            (Awaited::To, Code::SessionEnded) => {
+                return Err(Failure::out_of_place(reply.code, "TO"));
+            }
+            (Awaited::To, _) => return Ok(Step::Answered(reply)),
+        }
+        Ok(Step::Alive)
+    }
+
+    /// What `failure` of the connection means at this point.
+    pub(crate) fn explain(&self, failure: Failure) -> Failure {
+        if self.via_was_refused { Failure::OverLimit } else { failure }
+    }
+}

@@ -1,0 +1,67 @@
+use std::time::Duration;
+
+use bytes::BytesMut;
+
+use crate::{
+    engine::{Failure, Offer, Route, Step},
+    protocol::{Name, Port, Via, Vocabulary, With},
+};
+
+const TEN: Duration = Duration::from_secs(10);
+
+fn route(via: &str, with: With) -> Route {
+    let via = Via::parse(via.as_bytes()).unwrap();
+    Route { destination: "FAR".into(), via, with, port: Port::new(1).unwrap() }
+}
+
+fn offer(route: &Route) -> Offer<'_> {
+    Offer::new(&Name::parse(b"RED").unwrap(), route, TEN)
+}
+
+/// What a neighbour's `replies` come to.
+fn outcome(replies: &str) -> Result<(String, Vocabulary), String> {
+    let route = route("", With::default());
+    let mut handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+    let mut input = replies.as_bytes();
+    loop {
+        let closed = Err(handshake.explain(Failure::Lost("closed".into())));
+        match handshake.decode(&mut input, 99).unwrap_or(closed) {
+            Ok(Step::Alive) => {}
+            Ok(Step::Answered(reply)) => return Ok((reply.to_string(), handshake.vocabulary())),
+            Err(failure) => return Err(failure.to_string()),
+        }
+    }
+}
+
+#[test]
+fn the_replies_show_what_a_peer_knows() {
+    let too_long = "403 -- the VIA line is too long for the next hop";
+    for (replies, due) in [
+        ("100\n100\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::With))),
+        ("100\n300\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::Via))),
+        ("300 What?\n300 What?\n100 OK\n", Ok(("100", Vocabulary::Statement))),
+        ("403\n100\n403\n", Ok((too_long, Vocabulary::Statement))),
+        ("403\n", Err("the peer is over a limit")),
+        ("301\n", Err("the peer answered VIA with 301")),
+        ("100\n100\n200\n", Err("the peer answered TO with 200")),
+    ] {
+        let due = due.map(|(line, knows)| (line.to_owned(), knows)).map_err(String::from);
+        assert_eq!(outcome(replies), due);
+    }
+}
+
+#[test]
+fn a_neighbour_is_told_the_time_that_is_left_and_an_outsider_is_not() {
+    let route = route("A", With { within: Some(Duration::from_secs(4)) });
+    let (offer, mut out) = (offer(&route), BytesMut::new());
+    assert_eq!(offer.timeout, Duration::from_secs(4));
+    _ = offer.write_to_outsider(&mut out);
+    _ = offer.write_to_neighbour(Duration::from_secs(3), &mut out);
+    assert_eq!(out, "VIA:A RED\nTO:FAR\nVIA:A RED\nWITH:within=2555\nTO:FAR\n");
+}
+
+#[test]
+fn a_via_that_would_not_fit_is_refused_before_it_is_sent() {
+    let route = route("ABCDEFGH", With::default());
+    assert_eq!([15, 16].map(|limit| offer(&route).overflow(limit).is_some()), [true, false]);
+}

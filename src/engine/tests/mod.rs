@@ -1,0 +1,30 @@
+mod downstream;
+mod handshake;
+mod session;
+mod upstream;
+
+use super::{Dialect, Ingress};
+use crate::{
+    Network,
+    protocol::{Caller, Port, Reply, Vocabulary},
+};
+
+/// RED alone, where `BACK` is behind port 1 and `ON` behind port 2.
+fn red() -> Network {
+    let file = r#"
+        limits.hops = 2
+        [nodes.RED]
+        address = "127.0.0.1:7100"
+        terminals = [1, 2]
+        routes = [{ to = "BACK", port = 1 }, { to = "ON", port = 2 }]
+    "#;
+    Network::parse(file).unwrap()
+}
+
+fn port_1(dialect: Dialect) -> Ingress {
+    Ingress { port: Port::new(1).unwrap(), dialect, caller: Caller::Client }
+}
+
+fn reply(line: &str) -> Reply {
+    Vocabulary::With.decode(&mut format!("{line}\n").as_bytes(), 999).unwrap().unwrap()
+}

@@ -1,0 +1,100 @@
+use bytes::BytesMut;
+use proptest::{collection::vec, prelude::*};
+
+use super::{port_1, red, reply};
+use crate::{
+    engine::{Action, Answer, Dialect, Downstream, Ending, Failure, Topology, Upstream},
+    protocol::{Command, Vocabulary},
+    testing::seeded,
+};
+
+/// A session with one body sent whole, and a second begun.
+fn in_second_body(vocabulary: Vocabulary) -> Upstream {
+    let (mut upstream, mut out) = (Upstream::new(Some(vocabulary), 0), BytesMut::new());
+    for last in [true, false] {
+        upstream.begin_body(&mut out);
+        upstream.write_body(b"x", last, &mut out);
+    }
+    upstream.on_written(out.len() as u64);
+    upstream
+}
+
+fn hear(upstream: &mut Upstream, line: &str) -> Result<Answer, Failure> {
+    upstream.decode(&mut format!("{line}\n").as_bytes(), 9, 99).unwrap()
+}
+
+#[test]
+fn only_some_refusals_may_come_before_a_bodys_end() {
+    for (vocabulary, line, is_legal) in [
+        (Vocabulary::Via, "400", true),
+        (Vocabulary::Via, "403", true),
+        (Vocabulary::Via, "402", false),
+        (Vocabulary::With, "402", true),
+        (Vocabulary::With, "401", false),
+        (Vocabulary::With, "100", false),
+    ] {
+        let mut upstream = in_second_body(vocabulary);
+        assert_eq!(hear(&mut upstream, "101"), Ok(Answer::Confirmed(1)));
+        assert_eq!(hear(&mut upstream, line).is_ok(), is_legal, "{line}");
+        assert_eq!(upstream.wants_shutdown(), is_legal, "{line}");
+    }
+    for line in ["200", "300", "404", "HTTP"] {
+        assert!(hear(&mut in_second_body(Vocabulary::Via), line).is_err(), "{line}");
+    }
+}
+
+#[test]
+fn the_words_of_a_peer_that_does_not_know_via_are_no_path() {
+    let answer = hear(&mut in_second_body(Vocabulary::Statement), "402 Sorry, no");
+    assert_eq!(answer, Ok(Answer::Refused(reply("402 -- Sorry, no"))));
+}
+
+#[test]
+fn only_a_session_that_ends_between_bodies_gives_its_connection_back() {
+    let mut cut = in_second_body(Vocabulary::Via);
+    cut.abort_body();
+    let (mut whole, mut plain) = (Upstream::new(Some(Vocabulary::Via), 0), Upstream::new(None, 0));
+    let mut out = BytesMut::new();
+    [&mut cut, &mut whole, &mut plain].into_iter().for_each(|upstream| upstream.quit(&mut out));
+    assert_eq!(out, "QUIT\nQUIT\n");
+    let due = [Ending::Close, Ending::Reuse(Vocabulary::Via), Ending::Linger];
+    assert_eq!([cut, whole, plain].map(Upstream::into_ending), due);
+}
+
+proptest! {
+    #![proptest_config(seeded(500))]
+
+    #[test]
+    fn a_body_is_401_exactly_when_its_last_byte_was_written(
+        sizes in vec(0..700_usize, 1..12),
+        written in 0..4000_usize,
+        as_a_run in any::<bool>(),
+    ) {
+        let (mut upstream, mut out) = (Upstream::new(Some(Vocabulary::Via), 7), BytesMut::new());
+        let mut queued = Upstream::new(Some(Vocabulary::Via), 7);
+        let mut ends = Vec::new();
+        for &size in &sizes {
+            queued.begin_body(&mut out);
+            queued.write_body(&vec![b'x'; size], true, &mut out);
+            ends.push(out.len());
+        }
+        if as_a_run {
+            let (network, replies) = (red(), &mut Vec::new());
+            let (router, mut client) = (network.router(0), Downstream::new(port_1(Dialect::Full), 64, 999));
+            let Action::Open { route, .. } = client.command(&router, Command::To(b"ON"), replies) else {
+                panic!("there is a route")
+            };
+            _ = client.opened(router.name, *route, reply("100"), replies);
+            prop_assert_eq!(client.relay(&mut &out[..], &mut upstream), sizes.len() as u64);
+        } else {
+            upstream = queued;
+        }
+        upstream.on_written(7 + written as u64);
+        upstream.fail(Failure::ShuttingDown);
+        for end in ends {
+            let due = if end <= written { "401 -- shutting down" } else { "400 -- shutting down" };
+            prop_assert_eq!(upstream.answer_by_counts(), Some(Answer::Refused(reply(due))));
+        }
+        prop_assert_eq!(upstream.answer_by_counts(), None);
+    }
+}

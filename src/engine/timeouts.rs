@@ -1,0 +1,64 @@
+//! How long each wait may last, and which deadline comes first. The caller reads the clock.
+
+use std::time::{Duration, Instant};
+
+/// How long a node that is `hops` links from the sender waits, out of `timeout`.
+///
+/// Each hop waits less than the one before, so the node beside a fault is the one that reports
+/// it. The share never falls to a half, however long the path.
+pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
+    timeout.mul_f64(0.5 + 4.0 / (8.0 + hops as f64))
+}
+
+/// Something that a connection can be waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Wait {
+    /// For a new connection to a terminal to say anything.
+    FirstLine,
+    BodyBytes,
+    ClientToRead,
+    PeerToRead,
+    PeerToAnswer,
+}
+
+impl Wait {
+    pub(crate) const ALL: [Self; 5] = [
+        Self::FirstLine,
+        Self::BodyBytes,
+        Self::ClientToRead,
+        Self::PeerToRead,
+        Self::PeerToAnswer,
+    ];
+}
+
+/// The deadline of each wait that is in force. Any progress starts a wait afresh.
+#[derive(Debug, Default)]
+pub(crate) struct Deadlines([Option<LastProgress>; Wait::ALL.len()]);
+
+#[derive(Clone, Copy, Debug)]
+struct LastProgress {
+    counter: u64,
+    deadline: Instant,
+}
+
+impl Deadlines {
+    /// `counter` moves with progress. `deadline` is asked only if it has moved.
+    #[inline]
+    pub(crate) fn update(&mut self, wait: Wait, counter: u64, deadline: impl FnOnce() -> Instant) {
+        let last = &mut self.0[wait as usize];
+        if last.is_none_or(|last| last.counter != counter) {
+            *last = Some(LastProgress { counter, deadline: deadline() });
+        }
+    }
+
+    #[inline]
+    pub(crate) fn cancel(&mut self, wait: Wait) {
+        self.0[wait as usize] = None;
+    }
+
+    #[inline]
+    pub(crate) fn first(&self) -> Option<(Instant, Wait)> {
+        let in_force = self.0.iter().zip(Wait::ALL);
+        in_force.filter_map(|(last, wait)| Some(((*last)?.deadline, wait))).min_by_key(|due| due.0)
+    }
+}

@@ -1,0 +1,30 @@
+//! The ways to get a [`Network`] from a file.
+
+use std::path::Path;
+
+use bytesize::ByteSize;
+
+use super::{build, model::Network};
+use crate::text::{FileError, Source};
+
+impl Network {
+    const LARGEST_FILE: ByteSize = ByteSize::mib(64);
+
+    /// Reads and checks a network file. Relative paths in it start at its folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
+        let path = path.as_ref();
+        let source = Source::open(path, Self::LARGEST_FILE)?;
+        build::network(source, path.parent().unwrap_or(path))
+    }
+
+    /// Checks the text of a network file. Relative paths in it start at the current folder.
+    pub fn parse(text: &str) -> Result<Self, FileError> {
+        build::network(Source::read("network", text.as_bytes(), Self::LARGEST_FILE)?, Path::new(""))
+    }
+
+    /// The built-in copy of `config/demo.toml`.
+    pub(crate) fn demo() -> Result<Self, FileError> {
+        let text = include_bytes!("../../config/demo.toml");
+        build::network(Source::new("demo.toml", text.to_vec())?, Path::new(""))
+    }
+}

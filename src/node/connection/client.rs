@@ -1,0 +1,134 @@
+//! The client's side of a connection: where replies, and a terminal's frames, are written.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytesize::ByteSize;
+
+use crate::{
+    app::Receiver,
+    engine::{Event, Output, Verdict},
+    protocol::{Code, Command, Port, Reply},
+    telemetry::{ConnectionMetrics, RateLimitedLog, Topic},
+    transport::{BufferedStream, Progress},
+};
+
+/// With this many bytes of replies unsent, the client gets nothing more done until it reads.
+pub(super) const MOST_UNSENT: usize = 64 * 1024;
+
+pub(super) struct Client {
+    pub(super) stream: BufferedStream,
+    pub(super) port: Port,
+    pub(super) log: Arc<RateLimitedLog>,
+    /// On a terminal port.
+    pub(super) receiver: Option<Box<Receiver>>,
+    pub(super) metrics: Option<Box<ConnectionMetrics>>,
+    /// Writing has failed. What the client had already sent is still carried out.
+    pub(super) write_closed: bool,
+}
+
+impl Client {
+    pub(super) fn measure(&mut self, count: impl FnOnce(&mut ConnectionMetrics)) {
+        if let Some(metrics) = &mut self.metrics {
+            count(metrics);
+        }
+    }
+
+    /// Whether the client is reading its replies.
+    pub(super) fn keeps_up(&self) -> bool {
+        let frame = self.receiver.as_ref().map_or(0, |receiver| receiver.unwritten(&self.stream));
+        self.stream.unsent() < MOST_UNSENT + frame
+    }
+
+    /// Counts `command`, and logs what three digits cannot tell a person at a keyboard.
+    /// Gives it back, unless it is a receiver's answer.
+    pub(super) fn on_command<'a>(
+        &mut self,
+        cx: &Context<'_>,
+        mut command: Command<&'a [u8]>,
+    ) -> Option<Command<&'a [u8]>> {
+        if let Some(receiver) = &mut self.receiver {
+            command = receiver.on_command(cx, command)?;
+        }
+        match command {
+            Command::Unknown { after_full_stop: true } => self.log.warn(
+                Topic::MidLineEnd,
+                self.port,
+                "hint: a line that ends in a full stop ends the body, so the next line was read as \
+                 a command and got 300; type \\. for a full stop",
+            ),
+            Command::TooLong(start) => {
+                let limit = ByteSize(start.len() as u64);
+                let event = format!("refused a line over the line limit of {limit}");
+                self.log.warn(Topic::LongLine, self.port, event);
+            }
+            _ => {}
+        }
+        self.measure(|metrics| metrics.commands(command, 1));
+        Some(command)
+    }
+
+    /// Progress is anything that makes room for other work.
+    pub(super) fn poll_write(&mut self, cx: &mut Context<'_>) -> Progress {
+        let was_full = !self.keeps_up();
+        if self.write_closed {
+            self.stream.discard_unsent();
+        }
+        let failed = matches!(self.stream.poll_flush(cx), Poll::Ready(Err(_)));
+        let mut progress = Progress::made_if(failed);
+        if let Some(receiver) = &mut self.receiver {
+            if failed {
+                // It may still confirm the frame that went out whole, and takes no other.
+                receiver.stop_receiving();
+            }
+            progress |= receiver.serve(&mut self.stream);
+        }
+        if failed {
+            self.close_writing();
+        }
+        progress |= Progress::made_if(was_full && self.keeps_up());
+        progress
+    }
+
+    pub(super) fn close_writing(&mut self) {
+        (self.write_closed, self.receiver) = (true, None);
+        self.stream.discard_unsent();
+    }
+}
+
+impl Output for Client {
+    fn reply(&mut self, reply: &Reply) {
+        reply.encode(self.stream.queue());
+        self.measure(|metrics| metrics.replies(reply.code, 1));
+    }
+
+    #[inline]
+    fn confirm(&mut self, code: Code, count: u64) {
+        self.measure(|metrics| {
+            metrics.replies(code, count);
+            metrics.confirmed(count);
+        });
+        let queue = self.stream.queue();
+        let start = queue.len();
+        queue.resize(start + 4 * count as usize, 0);
+        queue[start..].as_chunks_mut().0.fill(code.line());
+    }
+
+    fn event(&mut self, event: Event<'_>) {
+        match event {
+            Event::NotRouted { destination, reply } => {
+                if reply.code == Code::Loop {
+                    let event = format!("refused a session: {}", Verdict(reply));
+                    self.log.warn(Topic::Loop, self.port, event);
+                }
+                self.measure(|metrics| metrics.routed(destination, reply.code));
+            }
+            Event::Oversize(refusal) => {
+                let reason = refusal.reason().unwrap_or_default();
+                self.log.warn(Topic::Oversize, self.port, format_args!("refused a body: {reason}"));
+            }
+        }
+    }
+}

@@ -1,0 +1,448 @@
+//! The loop of a connection's task: input to the engine, its actions to the outlet, answers back.
+
+use std::{
+    future::poll_fn,
+    mem,
+    net::SocketAddr,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
+
+use super::{
+    client::{Client, MOST_UNSENT},
+    outlet::{self, Offered, Outlet},
+    timer::Timer,
+};
+use crate::{
+    app::Receiver,
+    engine::{
+        Action, Decoded, Downstream, Failure, Opened, Phase, ReceiverState, Route, Session, Wait,
+        hop_timeout,
+    },
+    node::{
+        config::{PortTarget, RuntimeConfig},
+        registry::ConnectionPermit,
+        state::Node,
+    },
+    protocol::{Code, Command, Frame, Port, Reply},
+    telemetry::{ConnectionMetrics, Topic},
+    transport::{BoxFuture, Input, Progress, Stream},
+};
+
+/// After so many rounds with no wait, other tasks get the thread.
+const ROUNDS_IN_A_TURN: usize = 16;
+
+/// A client that has said nothing for this long has no input in flight to cause a reset.
+pub(in crate::node) const QUIET: Duration = Duration::from_millis(100);
+
+/// A connection that has been let in.
+pub(in crate::node) struct Admitted {
+    pub(in crate::node) node: Arc<Node>,
+    pub(in crate::node) config: Arc<RuntimeConfig>,
+    pub(in crate::node) permit: ConnectionPermit,
+    pub(in crate::node) port: Port,
+    pub(in crate::node) from: Option<SocketAddr>,
+}
+
+/// Serves `stream` on a task of its own.
+pub(in crate::node) fn spawn(admitted: Admitted, stream: Stream) {
+    let node = admitted.node.clone();
+    // Boxed, so that the task holds the state once and not again in each stage of the future.
+    let mut connection = Box::new(Connection::new(admitted, stream));
+    node.context.shutdown.tasks.spawn(async move {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        connection.admitted.permit.set_waker(waker);
+        if poll_fn(|cx| connection.poll(cx)).await == Ending::Graceful {
+            connection.close().await;
+        }
+    });
+}
+
+struct Connection {
+    admitted: Admitted,
+    state: Downstream,
+    client: Client,
+    outlet: Outlet,
+    /// How far the outlet's session has come from its sender.
+    hops: usize,
+    /// Input rests until this pending operation is over.
+    opening: Option<BoxFuture<Offered>>,
+    timer: Timer,
+}
+
+#[derive(PartialEq, Eq)]
+enum Ending {
+    Graceful,
+    Abrupt,
+}
+
+impl Connection {
+    fn new(admitted: Admitted, stream: Stream) -> Self {
+        let Admitted { node, config, permit, port, .. } = &admitted;
+        let (context, limits) = (&node.context, &config.limits);
+        let receiver = match config.behind(*port) {
+            Some(PortTarget::Terminal(terminal)) => {
+                Some(Box::new(Receiver::new(terminal.clone(), permit.serial)))
+            }
+            _ => None,
+        };
+        let telemetry = context.telemetry.as_ref();
+        let metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, *port));
+        Self {
+            state: Downstream::new(config.ingress(*port), limits.line, limits.message),
+            client: Client {
+                stream: context.metered(*port, stream),
+                port: *port,
+                log: context.log.clone(),
+                receiver,
+                metrics: metrics.map(Box::new),
+                write_closed: false,
+            },
+            outlet: Outlet::None,
+            hops: 0,
+            opening: None,
+            timer: Timer::default(),
+            admitted,
+        }
+    }
+
+    /// The permit is held until the socket is closed.
+    fn close(self: Box<Self>) -> BoxFuture<()> {
+        let (stream, permit) = (self.client.stream, self.admitted.permit);
+        Box::pin(async move {
+            stream.close(QUIET).await;
+            drop(permit);
+        })
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Ending> {
+        if self.admitted.node.context.shutdown.is_stopped() {
+            self.abort();
+            return Poll::Ready(Ending::Abrupt);
+        }
+        for _ in 0..ROUNDS_IN_A_TURN {
+            let mut progress = self.poll_opening(cx);
+            self.follow_node();
+            progress |= self.poll_answers(cx);
+            progress |= self.poll_input(cx);
+            progress |= self.outlet.poll_write(cx);
+            progress |= self.client.poll_write(cx);
+            if progress == Progress::Made {
+                continue;
+            }
+            if self.is_finished() {
+                let is_abrupt = self.client.write_closed;
+                return Poll::Ready(if is_abrupt { Ending::Abrupt } else { Ending::Graceful });
+            }
+            if self.poll_deadlines(cx) == Progress::Stalled {
+                return Poll::Pending;
+            }
+        }
+        // A flood in one direction must not hide a silence in the other.
+        _ = self.poll_deadlines(cx);
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    fn is_finished(&self) -> bool {
+        self.state.phase() == Phase::Finishing
+            && matches!(self.outlet, Outlet::None)
+            && self.client.stream.is_flushed()
+    }
+
+    /// Notices a drain or a reload.
+    fn follow_node(&mut self) {
+        let Admitted { node, config, port, from, .. } = &mut self.admitted;
+        if node.context.shutdown.is_draining() {
+            self.state.drain();
+        }
+        let Some(new) = node.config_after(config).filter(|_| self.opening.is_none()) else {
+            return;
+        };
+        let before = mem::replace(config, new);
+        self.state.set_limits(config.limits.line, config.limits.message);
+        let session = self.state.session();
+        let is_kept = |route: &Route| {
+            session.reroute(&config.router()).is_ok_and(|new| new.port == route.port)
+                && config.keeps_outlet(&before, route.port)
+        };
+        if !session.route().is_none_or(is_kept) {
+            self.state.mark_stale();
+        }
+        if !config.keeps_caller(&before, *port, from.map(|from| from.ip())) {
+            self.refuse_body(Code::Unreachable, "a reload has closed this port to the sender");
+            self.finish();
+        }
+    }
+
+    fn wants_input(&self) -> bool {
+        self.state.wants_input() && self.client.keeps_up() && self.outlet.has_room()
+    }
+
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Progress {
+        if !self.wants_input() {
+            return Progress::Stalled;
+        }
+        let Self { state, client, outlet, .. } = self;
+        let (mut relayed, mut bodies) = (false, 0);
+        let input = match outlet.upstream_mut() {
+            Some(upstream) => client.stream.poll_relay(cx, &mut upstream.stream, |input| {
+                let before = input.len();
+                bodies = state.relay(input, &mut upstream.state);
+                relayed = input.len() < before;
+            }),
+            None => client.stream.poll_input(cx),
+        };
+        self.count_bodies(bodies);
+        match input {
+            Poll::Ready(Ok(Some(input))) => {
+                let mut progress = self.take_frames(cx, input);
+                progress |= Progress::made_if(relayed);
+                progress
+            }
+            Poll::Pending if self.state.phase() == Phase::Serving || self.has_work_in_flight() => {
+                Progress::Stalled
+            }
+            Poll::Pending | Poll::Ready(Ok(None) | Err(_)) => {
+                self.finish();
+                Progress::Made
+            }
+        }
+    }
+
+    fn count_bodies(&mut self, bodies: u64) {
+        if bodies > 0 {
+            self.client.measure(|metrics| metrics.commands(Command::Data, bodies));
+        }
+    }
+
+    fn has_work_in_flight(&self) -> bool {
+        !self.state.is_settled() || self.client.receiver.as_deref().is_some_and(Receiver::is_needed)
+    }
+
+    /// Acts on the frames of `input`, and keeps what must wait.
+    fn take_frames(&mut self, cx: &mut Context<'_>, mut input: Input) -> Progress {
+        let length = input.bytes().len();
+        let needs_input = input.parse(|rest| {
+            loop {
+                if !self.outlet.is_open() {
+                    self.state.mark_stale();
+                }
+                let frame = match self.state.decode(rest) {
+                    Decoded::Frame(frame) => frame,
+                    stop => return stop == Decoded::NeedsInput,
+                };
+                self.take_frame(cx, frame);
+                let has_room = match &mut self.outlet {
+                    // What is already read may as well be queued.
+                    Outlet::Upstream(upstream) => {
+                        let run = *rest;
+                        let bodies = self.state.relay(rest, &mut upstream.state);
+                        upstream.stream.send(cx, &run[..run.len() - rest.len()]);
+                        self.count_bodies(bodies);
+                        true
+                    }
+                    outlet => outlet.has_room(),
+                };
+                if !has_room || !self.client.keeps_up() {
+                    return false;
+                }
+            }
+        });
+        let progress = Progress::made_if(needs_input || input.bytes().len() < length);
+        match needs_input {
+            true => self.client.stream.keep_fragment(input),
+            false => self.client.stream.keep(input),
+        }
+        progress
+    }
+
+    fn take_frame(&mut self, cx: &Context<'_>, frame: Frame<&[u8]>) {
+        let Self { admitted: Admitted { config, .. }, state, client, .. } = self;
+        let action = match frame {
+            Frame::Body { chunk, last } => state.chunk(config.name(), chunk, last, client),
+            Frame::Command(command) => match client.on_command(cx, command) {
+                Some(command) => state.command(&config.router(), command, client),
+                None => Action::None,
+            },
+        };
+        self.act(action);
+    }
+
+    fn act(&mut self, action: Action<'_>) {
+        match action {
+            Action::None => {}
+            Action::Open { route, same_outlet } => {
+                let last = if same_outlet { self.outlet.take_shared() } else { Outlet::None };
+                self.open(route, last);
+            }
+            Action::Reopen(route) => {
+                self.outlet.release();
+                self.open(route, Outlet::None);
+            }
+            Action::BeginBody => self.outlet.begin_body(),
+            Action::Write { chunk, last, size } => self.outlet.write_body(chunk, last, size),
+            Action::AbortBody => self.outlet.abort_body(),
+            Action::Close => self.close_session(),
+            Action::AbortAndClose => {
+                self.outlet.abort_body();
+                self.close_session();
+            }
+        }
+    }
+
+    fn open(&mut self, route: Box<Route>, last: Outlet) {
+        let Admitted { node, config, permit, .. } = &self.admitted;
+        let opening = outlet::open(node.clone(), config.clone(), permit.serial, route, last);
+        self.opening = Some(Box::pin(opening));
+    }
+
+    fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
+        let offered = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
+        let Some(Poll::Ready(Offered { route, answer, outlet })) = offered else {
+            return Progress::Stalled;
+        };
+        self.opening = None;
+        let (node, port, hops) = (self.admitted.config.name(), route.port, route.via.hops());
+        tracing::debug!(%node, port = port.number(), "TO:{} is answered {answer}", route.destination);
+        self.client.measure(|metrics| {
+            let accepted = answer.code.is_accepted();
+            let code = if accepted { Session::confirmation(port) } else { answer.code };
+            metrics.routed(route.destination.as_bytes(), code);
+            if accepted {
+                metrics.session_opened(&route);
+            }
+        });
+        match self.state.opened(node, route, answer, &mut self.client) {
+            Opened::Refused => {}
+            Opened::RefusedAndEnded => self.close_session(),
+            opened @ (Opened::Adopt | Opened::AdoptAndBegin) => {
+                self.outlet.release();
+                (self.outlet, self.hops) = (outlet, hops);
+                if opened == Opened::AdoptAndBegin {
+                    self.outlet.begin_body();
+                }
+            }
+        }
+        Progress::Made
+    }
+
+    /// Passes back what the outlet has answered, and lets go of one that has nothing more to do.
+    fn poll_answers(&mut self, cx: &mut Context<'_>) -> Progress {
+        let Self { admitted: Admitted { config, .. }, state, client, outlet, .. } = self;
+        let mut progress = Progress::Stalled;
+        while client.keeps_up() {
+            let most = state.answers_wanted().min(MOST_UNSENT as u64 / 4);
+            match outlet.poll_answer(cx, most, config.limits.reply_line()) {
+                Poll::Ready(Some(answer)) => state.answered(config.name(), answer, client),
+                Poll::Ready(None) => outlet.release(),
+                Poll::Pending => break,
+            }
+            if state.is_settled() && state.session().route().is_none() {
+                outlet.release();
+            }
+            progress = Progress::Made;
+        }
+        progress
+    }
+
+    /// Sends `QUIT` where the session went.
+    fn close_session(&mut self) {
+        self.client.measure(ConnectionMetrics::session_closed);
+        if self.state.is_settled() { self.outlet.release() } else { self.outlet.quit() }
+    }
+
+    /// Answers the body in progress, if there is one, and delivers none of it.
+    fn refuse_body(&mut self, code: Code, reason: impl std::fmt::Display) {
+        let (node, refusal) = (self.admitted.config.name(), Reply::from(code).because(reason));
+        let action = self.state.refuse_body(node, refusal, &mut self.client);
+        self.act(action);
+    }
+
+    fn finish(&mut self) {
+        self.client.receiver.iter_mut().for_each(|receiver| receiver.stop_receiving());
+        self.opening = None;
+        let action = self.state.finish();
+        self.act(action);
+    }
+
+    /// Tells a sender in mid-body, if the socket takes it at once, that it may safely send again.
+    fn abort(&mut self) {
+        self.refuse_body(Code::Unreachable, Failure::ShuttingDown);
+        if let Some(upstream) = self.outlet.upstream_mut() {
+            upstream.fail(Failure::ShuttingDown);
+        }
+        _ = self.poll_answers(&mut Context::from_waker(Waker::noop()));
+        self.client.stream.flush_now();
+    }
+
+    /// If the connection is in this wait: a counter that moves with progress.
+    #[inline(always)]
+    fn progress(&self, wait: Wait) -> Option<u64> {
+        let Client { stream, receiver, .. } = &self.client;
+        match wait {
+            Wait::FirstLine => {
+                (receiver.as_ref()?.is_candidate() && stream.received() == 0).then_some(0)
+            }
+            Wait::BodyBytes => {
+                (self.state.is_in_body() && self.wants_input()).then(|| stream.received())
+            }
+            Wait::ClientToRead => (!stream.is_flushed()).then(|| stream.written()),
+            // While the client is not reading, neither is this node, and the peer is not to blame.
+            Wait::PeerToRead | Wait::PeerToAnswer => {
+                self.outlet.upstream()?.progress(wait).filter(|_| self.client.keeps_up())
+            }
+        }
+    }
+
+    /// Sets the timer for the first deadline, or acts on one that has passed.
+    fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> Progress {
+        let (limits, hops) = (&self.admitted.config.limits, self.hops);
+        let timeout = |wait| match wait {
+            Wait::FirstLine => ReceiverState::SILENCE,
+            Wait::BodyBytes | Wait::ClientToRead => limits.stall_timeout,
+            Wait::PeerToRead => hop_timeout(limits.stall_timeout, hops),
+            Wait::PeerToAnswer => hop_timeout(limits.delivery_timeout, hops),
+        };
+        let progress = Wait::ALL.map(|wait| self.progress(wait));
+        let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, timeout) else {
+            return Progress::Stalled;
+        };
+        self.give_up(cx, wait, timeout(wait));
+        Progress::Made
+    }
+
+    fn give_up(&mut self, cx: &Context<'_>, wait: Wait, waited: Duration) {
+        let Client { log, port, receiver, .. } = &mut self.client;
+        let report = |what| {
+            log.warn(
+                Topic::Stall,
+                *port,
+                format_args!("{what} for the stall_timeout of {waited:.1?}"),
+            )
+        };
+        let mut fail = |failure| self.outlet.upstream_mut().map(|upstream| upstream.fail(failure));
+        match wait {
+            Wait::FirstLine => receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx)),
+            Wait::PeerToRead => _ = fail(Failure::WriteTimeout(waited)),
+            Wait::PeerToAnswer => _ = fail(Failure::DeliveryTimeout(waited)),
+            Wait::BodyBytes if self.state.is_carrying() => {
+                report("refused a body that stood still");
+                self.refuse_body(
+                    Code::OverLimit,
+                    format_args!("the body stalled for {waited:.1?}"),
+                );
+            }
+            Wait::BodyBytes => {
+                report("closed a connection whose refused body stood still");
+                self.finish();
+            }
+            Wait::ClientToRead => {
+                report("closed a connection that read nothing");
+                self.client.close_writing();
+                self.finish();
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Where a session leads: a next hop, or an application or terminal of this node.
+
+use std::{
+    mem,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use crate::{
+    app::{App, Deliveries, Envelope, SinkContext},
+    engine::{Answer, Route},
+    node::{
+        config::{PortTarget, RuntimeConfig},
+        state::Node,
+    },
+    peer::{Request, Upstream},
+    protocol::{Code, Reply},
+    transport::Progress,
+};
+
+/// An outlet stays after its session has ended, until every body on it is answered.
+#[derive(Default)]
+pub(super) enum Outlet {
+    /// There is no session, or its link has gone and the next body must dial again.
+    #[default]
+    None,
+    Local(Box<Deliveries>),
+    Upstream(Box<Upstream>),
+}
+
+/// A port's answer to a `TO`.
+pub(super) struct Offered {
+    pub(super) route: Route,
+    pub(super) answer: Reply,
+    /// `None` unless the answer accepts.
+    pub(super) outlet: Outlet,
+}
+
+/// Offers `route` to its port. `last` is what [`Outlet::take_shared`] gave.
+pub(super) async fn open(
+    node: Arc<Node>,
+    config: Arc<RuntimeConfig>,
+    client: u64,
+    route: Box<Route>,
+    last: Outlet,
+) -> Offered {
+    let (app, acceptance) = match config.behind(route.port) {
+        Some(PortTarget::Link(peer, _)) => {
+            let follows = if let Outlet::Upstream(last) = last { Some(last) } else { None };
+            let (answer, outlet) = match peer.open(Request { route: &route, client, follows }).await
+            {
+                Ok((answer, upstream)) => (answer, upstream.map_or(Outlet::None, Outlet::Upstream)),
+                Err(failure) => (Reply::from(Code::Unreachable).because(failure), Outlet::None),
+            };
+            return Offered { route: *route, answer, outlet };
+        }
+        Some(PortTarget::Terminal(terminal)) => (App::Terminal(terminal.clone()), Code::Forwarded),
+        None => (config.app.clone(), Code::Delivered),
+    };
+    let name = config.name();
+    let context = SinkContext {
+        envelope: Envelope {
+            node: name.clone(),
+            destination: route.destination.clone(),
+            path: route.via.through(name),
+        },
+        port: route.port,
+        limits: config.limits.clone(),
+        held: node.held.clone(),
+        log: node.context.log.clone(),
+    };
+    let mut deliveries = Box::new(Deliveries::new(app, context));
+    let (answer, outlet) = match deliveries.open(matches!(last, Outlet::Local(_))).await {
+        Ok(()) => (acceptance.into(), Outlet::Local(deliveries)),
+        Err(refusal) => (refusal, Outlet::None),
+    };
+    Offered { route: *route, answer, outlet }
+}
+
+impl Outlet {
+    pub(super) fn upstream(&self) -> Option<&Upstream> {
+        if let Self::Upstream(upstream) = self { Some(upstream) } else { None }
+    }
+
+    pub(super) fn upstream_mut(&mut self) -> Option<&mut Upstream> {
+        if let Self::Upstream(upstream) = self { Some(upstream) } else { None }
+    }
+
+    /// For a new session on the same port: takes an outlet that hears `QUIT` and the new `TO` on
+    /// one connection, as a plain link and a terminal do.
+    pub(super) fn take_shared(&mut self) -> Self {
+        match self {
+            Self::Upstream(upstream) if !upstream.state.is_plain() => Self::None,
+            _ => mem::take(self),
+        }
+    }
+
+    /// Whether it can begin another body.
+    pub(super) fn is_open(&self) -> bool {
+        match self {
+            Self::None => false,
+            Self::Local(_) => true,
+            Self::Upstream(upstream) => upstream.state.is_open(),
+        }
+    }
+
+    /// Whether more input may be read for it.
+    pub(super) fn has_room(&self) -> bool {
+        match self {
+            Self::None => true,
+            Self::Local(deliveries) => deliveries.has_room(),
+            Self::Upstream(upstream) => !upstream.is_congested(),
+        }
+    }
+
+    pub(super) fn begin_body(&mut self) {
+        match self {
+            Self::None => {}
+            Self::Local(deliveries) => deliveries.begin_body(),
+            Self::Upstream(upstream) => upstream.begin_body(),
+        }
+    }
+
+    pub(super) fn write_body(&mut self, chunk: &[u8], last: bool, size: u64) {
+        match self {
+            Self::None => {}
+            Self::Local(deliveries) => deliveries.write_body(chunk, last, size),
+            Self::Upstream(upstream) => upstream.write_body(chunk, last),
+        }
+    }
+
+    pub(super) fn abort_body(&mut self) {
+        match self {
+            Self::None => {}
+            Self::Local(deliveries) => deliveries.abort_body(),
+            Self::Upstream(upstream) => upstream.state.abort_body(),
+        }
+    }
+
+    pub(super) fn poll_write(&mut self, cx: &mut Context<'_>) -> Progress {
+        match self {
+            Self::None => Progress::Stalled,
+            Self::Local(deliveries) => deliveries.poll_work(cx),
+            Self::Upstream(upstream) => upstream.poll_write(cx),
+        }
+    }
+
+    /// The answer to the oldest body, or to at most `most` that were all accepted. `None` says
+    /// that the outlet has nothing more to do.
+    pub(super) fn poll_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        most: u64,
+        line_limit: usize,
+    ) -> Poll<Option<Answer>> {
+        match self {
+            Self::None => Poll::Pending,
+            Self::Local(deliveries) => deliveries.next_answer(most).map(Some),
+            Self::Upstream(upstream) => upstream.poll_answer(cx, most, line_limit),
+        }
+    }
+
+    /// Sends `QUIT` behind bodies that are yet to be answered.
+    pub(super) fn quit(&mut self) {
+        self.upstream_mut().into_iter().for_each(Upstream::quit);
+    }
+
+    /// Ends the session of an outlet that has answered every body.
+    pub(super) fn release(&mut self) {
+        match mem::take(self) {
+            Self::None => {}
+            Self::Local(deliveries) => deliveries.close(),
+            Self::Upstream(upstream) => upstream.release(),
+        }
+    }
+}

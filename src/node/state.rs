@@ -1,0 +1,94 @@
+//! One running node: its current configuration, its connections, and its shutdown.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use super::{
+    config::{RuntimeConfig, Setup},
+    registry::ConnectionRegistry,
+};
+use crate::{app::Budget, peer::NodeContext, telemetry::Telemetry, transport::Dialler};
+
+pub(crate) struct Node {
+    pub(super) context: Arc<NodeContext>,
+    pub(super) registry: Arc<ConnectionRegistry>,
+    pub(super) held: Arc<Budget>,
+    config: Mutex<Arc<RuntimeConfig>>,
+    /// The version of `config`, so that a connection can look for a new one without a lock.
+    version: AtomicU64,
+}
+
+impl Node {
+    pub(crate) fn new(
+        setup: Setup,
+        dialler: impl Dialler + 'static,
+        telemetry: Option<Arc<Telemetry>>,
+    ) -> Arc<Self> {
+        let context = Arc::new(NodeContext::new(setup.spec.name.clone(), dialler, telemetry));
+        Arc::new(Self {
+            config: Mutex::new(Arc::new(RuntimeConfig::new(setup, &context, None))),
+            context,
+            registry: Arc::default(),
+            held: Arc::default(),
+            version: AtomicU64::new(0),
+        })
+    }
+
+    pub(super) fn config(&self) -> Arc<RuntimeConfig> {
+        self.config.lock().clone()
+    }
+
+    /// The configuration, if a reload has replaced `known`.
+    #[inline]
+    pub(super) fn config_after(&self, known: &RuntimeConfig) -> Option<Arc<RuntimeConfig>> {
+        (self.version.load(Ordering::Acquire) != known.version).then(|| self.config())
+    }
+
+    /// Takes new routes, ports and limits. Each connection moves over between two commands.
+    pub(crate) fn reconfigure(&self, setup: Setup) {
+        let mut config = self.config.lock();
+        *config = Arc::new(RuntimeConfig::new(setup, &self.context, Some(&config)));
+        self.version.store(config.version, Ordering::Release);
+        drop(config);
+        self.registry.wake_all();
+    }
+
+    /// Lets bodies in flight finish and be answered, for at most `drain_timeout`, then stops.
+    pub(crate) async fn drain(&self) {
+        /// Time for the connections that are aborted to say so.
+        const ABORT_TIME: Duration = Duration::from_millis(50);
+        let NodeContext { name, shutdown, .. } = &*self.context;
+        shutdown.drain();
+        self.registry.wake_all();
+        let wait = self.config().limits.drain_timeout.saturating_sub(ABORT_TIME);
+        if timeout(wait, shutdown.tasks.wait()).await.is_err() {
+            tracing::warn!(node = %name, "drain_timeout is over: closing the connections that remain");
+        }
+        self.stop();
+        _ = timeout(ABORT_TIME, shutdown.tasks.wait()).await;
+    }
+
+    /// Ends every connection now.
+    pub(crate) fn stop(&self) {
+        self.context.shutdown.stop();
+        self.registry.wake_all();
+        self.context.pool.clear();
+    }
+}
+
+/// Stops its node when dropped.
+pub(crate) struct Running(pub(crate) Arc<Node>);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}

@@ -1,0 +1,53 @@
+//! What all the peers of one node share.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use super::pool::Pool;
+use crate::{
+    protocol::{Name, Port},
+    telemetry::{PortMetrics, RateLimitedLog, Telemetry},
+    transport::{BufferedStream, Dialler, Meter, Shutdown, Stream},
+};
+
+/// Connections to plain peers that are being closed. Those may take long over what they were sent.
+const MOST_LINGERING: usize = 4096;
+
+/// The parts of a node that no reload changes.
+pub(crate) struct NodeContext {
+    pub(crate) name: Name,
+    pub(crate) log: Arc<RateLimitedLog>,
+    pub(crate) telemetry: Option<Arc<Telemetry>>,
+    pub(crate) shutdown: Shutdown,
+    pub(crate) pool: Pool,
+    pub(super) dialler: Box<dyn Dialler>,
+    pub(super) lingering: Arc<Semaphore>,
+}
+
+impl NodeContext {
+    pub(crate) fn new(
+        name: Name,
+        dialler: impl Dialler + 'static,
+        telemetry: Option<Arc<Telemetry>>,
+    ) -> Self {
+        Self {
+            log: Arc::new(RateLimitedLog::new(name.clone(), telemetry.clone())),
+            name,
+            telemetry,
+            shutdown: Shutdown::new(),
+            pool: Pool::default(),
+            dialler: Box::new(dialler),
+            lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
+        }
+    }
+
+    pub(crate) fn metrics(&self, port: Port) -> Option<Arc<PortMetrics>> {
+        self.telemetry.as_ref()?.metrics(&self.name, port)
+    }
+
+    /// `stream`, with its bytes counted for `port` if the node has telemetry.
+    pub(crate) fn metered(&self, port: Port, stream: Stream) -> BufferedStream {
+        BufferedStream::metered(stream, self.metrics(port).map(|meter| meter as Arc<dyn Meter>))
+    }
+}

@@ -1,0 +1,207 @@
+//! Opening a session at a peer: a connection, then the engine's handshake on it.
+
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout_at};
+
+use super::{
+    link::{Peer, PeerConfig},
+    upstream::{Upstream, lost},
+};
+use crate::{
+    engine::{Dialect, Failure, Handshake, Offer, Route, Step},
+    protocol::{Code, Command, Reply, Vocabulary, write_command},
+    telemetry::Topic,
+    transport::{BufferedStream, within},
+};
+
+/// A session that somebody wants at a peer.
+pub(crate) struct Request<'a> {
+    pub(crate) route: &'a Route,
+    /// Tells the caller from others, so that its sessions on a plain link stay in order.
+    pub(crate) client: u64,
+    /// The caller's last session on this plain link, whose connection the new one follows on.
+    pub(crate) follows: Option<Box<Upstream>>,
+}
+
+/// A connection on which an offer has been answered.
+struct Answered {
+    reply: Reply,
+    stream: BufferedStream,
+    vocabulary: Option<Vocabulary>,
+}
+
+impl Peer {
+    /// Offers a session. Gives the peer's answer, with the upstream if it has accepted.
+    pub(crate) async fn open(
+        self: &Arc<Self>,
+        Request { route, client, follows }: Request<'_>,
+    ) -> Result<(Reply, Option<Box<Upstream>>), Failure> {
+        let (config, key) = self.settings();
+        let limits = &config.limits;
+        let offer = Offer::new(&self.node.name, route, limits.answer_timeout);
+        let mut attempt = Attempt { peer: self, config: &config, offer, start: Instant::now() };
+        let half = attempt.offer.timeout / 2;
+
+        let outcome = if config.spec.dialect == Dialect::Plain {
+            self.wait_for_last_session(client, half).await;
+            attempt.make(follows.and_then(|last| last.into_stream())).await
+        } else if let Some(refusal) = attempt.offer.overflow(limits.line) {
+            return Ok((refusal, None));
+        } else {
+            let most = limits.hops.min(limits.connections.div_ceil(4));
+            match self.loop_guard.enter(&route.destination, most, half).await {
+                Ok(_pending) => attempt.make(self.node.pool.take(key)).await,
+                Err(refusal) => {
+                    let event = refusal.reason().unwrap_or_default();
+                    self.node.log.warn(Topic::Loop, self.port, event);
+                    return Ok((refusal, None));
+                }
+            }
+        };
+
+        self.note_use(outcome.as_ref().err());
+        let Answered { reply, stream, vocabulary } = outcome.inspect_err(|failure| {
+            self.node.metrics(self.port).inspect(|metrics| metrics.dial_failures.inc());
+            let address = &config.spec.address;
+            self.node.log.warn(
+                Topic::Dial,
+                self.port,
+                format_args!("cannot reach {address}: {failure}"),
+            );
+        })?;
+        if !reply.code.is_accepted() {
+            self.node.pool.put(key, stream);
+            return Ok((reply, None));
+        }
+        Ok((reply, Some(Box::new(Upstream::new(self.clone(), key, client, stream, vocabulary)))))
+    }
+
+    /// Asks the neighbour for a sign of life, so that the map can show an idle link down.
+    pub(crate) async fn probe(self: Arc<Self>) {
+        let (config, _) = self.settings();
+        let greeting = async {
+            let mut stream = BufferedStream::new(self.connect(&config).await?);
+            if config.spec.dialect == Dialect::Plain {
+                return Ok(());
+            }
+            write_command(Command::Via(""), stream.queue());
+            stream.flush().await.map_err(lost)?;
+            let limit = config.limits.reply_line();
+            let reply = std::future::poll_fn(|cx| {
+                poll_reply(&mut stream, cx, Vocabulary::Statement, limit)
+            });
+            match within(config.limits.connect_timeout, "no answer", reply).await.map_err(lost)? {
+                Reply { code: Code::OverLimit, .. } => Err(Failure::OverLimit),
+                _ => Ok(()),
+            }
+        };
+        self.note_use(greeting.await.err().as_ref());
+    }
+}
+
+/// One offer, on an idle connection if that works and else on a new one.
+struct Attempt<'a> {
+    peer: &'a Peer,
+    config: &'a PeerConfig,
+    offer: Offer<'a>,
+    start: Instant,
+}
+
+impl Attempt<'_> {
+    async fn make(&mut self, idle: Option<BufferedStream>) -> Result<Answered, Failure> {
+        let Self { peer, config, .. } = *self;
+        let timeout = self.offer.timeout;
+        if let Some(stream) = idle {
+            // A peer answers VIA at once, so silence means that it has gone or moved.
+            match self.exchange(stream, config.limits.connect_timeout.min(timeout / 2)).await {
+                Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))
+                | Err(Stage::Later(Failure::Protocol(why))) => return Err(Failure::Protocol(why)),
+                Err(Stage::Later(failure @ Failure::OfferTimeout(_))) => return Err(failure),
+                Err(_) => peer.node.pool.forget(peer.settings().1),
+                Ok(answered) => return Ok(answered),
+            }
+        }
+        let stream = self.by(self.start + timeout, peer.connect(config)).await?;
+        let answered = self.exchange(peer.node.metered(peer.port, stream), timeout).await;
+        answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
+    }
+
+    async fn exchange(
+        &self,
+        mut stream: BufferedStream,
+        sign_of_life: Duration,
+    ) -> Result<Answered, Stage> {
+        let (offer, spec) = (&self.offer, &self.config.spec);
+        let (sent_at, deadline) = (Instant::now(), self.start + offer.timeout);
+        let mut handshake = match (spec.dialect, &spec.neighbour) {
+            (Dialect::Plain, _) => {
+                let reply = offer.write_plain(stream.queue());
+                let written = async { stream.flush().await.map_err(lost) };
+                self.by(deadline, written).await.map_err(Stage::BeforeSignOfLife)?;
+                return Ok(Answered { reply, stream, vocabulary: None });
+            }
+            (Dialect::Full, None) => offer.write_to_outsider(stream.queue()),
+            (Dialect::Full, Some(_)) => {
+                offer.write_to_neighbour(deadline - sent_at, stream.queue())
+            }
+        };
+
+        let first = self.step(&mut stream, &mut handshake);
+        let first = self.by(deadline.min(sent_at + sign_of_life), first).await;
+        let mut step = first.map_err(Stage::BeforeSignOfLife)?;
+        self.peer.loop_guard.set_peer_hides_loops(handshake.hides_loops());
+        loop {
+            if let Step::Answered(reply) = step {
+                return Ok(Answered { reply, stream, vocabulary: Some(handshake.vocabulary()) });
+            }
+            // A peer that was not told what time is left takes its whole share from now. Giving up
+            // before it does would blame this link for a fault further on.
+            let start =
+                if handshake.vocabulary() == Vocabulary::With { self.start } else { sent_at };
+            let next = self.step(&mut stream, &mut handshake);
+            step = self.by(start + offer.timeout, next).await.map_err(Stage::Later)?;
+        }
+    }
+
+    async fn step(
+        &self,
+        stream: &mut BufferedStream,
+        handshake: &mut Handshake,
+    ) -> Result<Step, Failure> {
+        let limit = self.config.limits.reply_line();
+        stream.flush().await.map_err(lost)?;
+        let step = stream.decode(|input| handshake.decode(input, limit)).await;
+        step.map_err(|error| handshake.explain(lost(error)))?
+    }
+
+    async fn by<T>(
+        &self,
+        deadline: Instant,
+        work: impl Future<Output = Result<T, Failure>>,
+    ) -> Result<T, Failure> {
+        timeout_at(deadline, work).await.unwrap_or(Err(Failure::OfferTimeout(self.offer.timeout)))
+    }
+}
+
+/// When an exchange failed.
+enum Stage {
+    BeforeSignOfLife(Failure),
+    Later(Failure),
+}
+
+/// The next reply line, of at most `limit` bytes. The end of the stream is an error.
+pub(crate) fn poll_reply(
+    stream: &mut BufferedStream,
+    cx: &mut Context<'_>,
+    vocabulary: Vocabulary,
+    limit: usize,
+) -> Poll<io::Result<Reply>> {
+    let reply = stream.poll_decode(cx, |input| vocabulary.decode(input, limit).transpose());
+    reply.map(|reply| reply?.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error)))
+}

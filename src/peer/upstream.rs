@@ -1,0 +1,152 @@
+//! A session's connection to the next hop: the engine's state for it, joined to a stream.
+
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use super::{link::Peer, pool::PoolKey};
+use crate::{
+    engine::{self, Answer, Ending, Failure, Wait},
+    protocol::Vocabulary,
+    telemetry::Topic,
+    transport::{BufferedStream, Progress, describe_failure},
+};
+
+/// A session that a peer has accepted.
+pub(crate) struct Upstream {
+    pub(crate) state: engine::Upstream,
+    pub(crate) stream: BufferedStream,
+    peer: Arc<Peer>,
+    key: PoolKey,
+    client: u64,
+}
+
+pub(super) fn lost(error: io::Error) -> Failure {
+    Failure::Lost(describe_failure(&error).into())
+}
+
+impl Upstream {
+    pub(super) fn new(
+        peer: Arc<Peer>,
+        key: PoolKey,
+        client: u64,
+        stream: BufferedStream,
+        vocabulary: Option<Vocabulary>,
+    ) -> Self {
+        let state = engine::Upstream::new(vocabulary, stream.written());
+        Self { state, stream, peer, key, client }
+    }
+
+    /// Whether it takes bodies, and the socket has yet to take what it was given.
+    pub(crate) fn is_congested(&self) -> bool {
+        self.state.is_open() && !self.stream.is_flushed()
+    }
+
+    /// If the session is in `wait`: a counter that moves with progress.
+    pub(crate) fn progress(&self, wait: Wait) -> Option<u64> {
+        self.state.progress(wait, (!self.stream.is_flushed()).then(|| self.stream.written()))
+    }
+
+    pub(crate) fn begin_body(&mut self) {
+        self.state.begin_body(self.stream.queue());
+    }
+
+    pub(crate) fn write_body(&mut self, chunk: &[u8], last: bool) {
+        self.state.write_body(chunk, last, self.stream.queue());
+    }
+
+    pub(crate) fn quit(&mut self) {
+        self.state.quit(self.stream.queue());
+    }
+
+    pub(crate) fn fail(&mut self, failure: Failure) {
+        self.state.on_written(self.stream.written());
+        self.state.fail(failure);
+        self.stream.discard_unsent();
+    }
+
+    pub(crate) fn poll_write(&mut self, cx: &mut Context<'_>) -> Progress {
+        let outcome = if self.state.wants_shutdown() {
+            self.stream.poll_shutdown(cx)
+        } else if self.stream.is_flushed() {
+            return Progress::Stalled;
+        } else {
+            self.stream.poll_flush(cx)
+        };
+        let completed = self.state.on_written(self.stream.written());
+        match outcome {
+            Poll::Pending => return Progress::made_if(completed > 0),
+            Poll::Ready(Ok(())) => self.state.on_shutdown(),
+            Poll::Ready(Err(error)) => self.fail(lost(error)),
+        }
+        Progress::Made
+    }
+
+    /// The answer to the next body, or to at most `most` that were all accepted.
+    ///
+    /// With nothing owed it watches for the peer to close. `None` says that the session is over.
+    pub(crate) fn poll_answer(
+        &mut self,
+        cx: &mut Context<'_>,
+        most: u64,
+        line_limit: usize,
+    ) -> Poll<Option<Answer>> {
+        let Self { state, stream, .. } = self;
+        state.on_written(stream.written());
+        if let Some(answer) = state.confirm_written(most) {
+            return Poll::Ready(Some(answer));
+        }
+        if !state.is_open() && state.is_settled() {
+            return Poll::Ready(None);
+        }
+        // A peer that has gone may have answered first.
+        match stream.poll_decode(cx, |input| state.decode(input, most, line_limit)) {
+            Poll::Ready(Ok(Ok(answer))) => return Poll::Ready(Some(answer)),
+            Poll::Ready(Ok(Err(failure))) => self.fail(failure),
+            Poll::Ready(Err(error)) => self.fail(lost(error)),
+            Poll::Pending if state.failure().is_none() => return Poll::Pending,
+            Poll::Pending => {}
+        }
+        self.stream.sever();
+        let answer = self.state.answer_by_counts();
+        if let (Some(Answer::Refused(refusal)), Some(failure)) = (&answer, self.state.failure()) {
+            let code = refusal.code;
+            self.peer.node.log.warn(
+                Topic::Link,
+                self.peer.port,
+                format_args!("answered {code} to a body, because its link failed: {failure}"),
+            );
+            self.peer.note_use(Some(failure));
+        }
+        Poll::Ready(answer)
+    }
+
+    /// The connection of a plain link, with `QUIT` queued, for the next `TO` to follow on.
+    pub(super) fn into_stream(mut self) -> Option<BufferedStream> {
+        let was_open = self.state.is_open();
+        self.quit();
+        was_open.then_some(self.stream)
+    }
+
+    /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
+    pub(crate) fn release(mut self) {
+        self.quit();
+        let Self { state, mut stream, peer, key, client } = self;
+        let client = state.has_sent_bodies().then_some(client);
+        match state.into_ending() {
+            Ending::Reuse(vocabulary) => peer.recycle(stream, vocabulary, key),
+            Ending::Linger => peer.linger_close(stream, client),
+            Ending::Close => {
+                stream.discard_unsent();
+                let wait = peer.settings().0.limits.answer_timeout;
+                peer.node.shutdown.background_close(stream, move |stream| stream.close(wait));
+            }
+            Ending::Failed(failure) => {
+                let (node, port) = (&peer.node.name, peer.port.number());
+                tracing::debug!(%node, port, "link closed: {failure}");
+            }
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Bounded waits, and the process's limit on open files.
+
+use std::{io, time::Duration};
+
+use rustix::{
+    io::Errno,
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
+use tokio::time::timeout;
+
+/// Bounds `work`. The error says what there was a `lack` of.
+pub(crate) async fn within<T>(
+    wait: Duration,
+    lack: &str,
+    work: impl Future<Output = io::Result<T>>,
+) -> io::Result<T> {
+    let late = |_| io::Error::new(io::ErrorKind::TimedOut, format!("{lack} within {wait:.1?}"));
+    timeout(wait, work).await.map_err(late)?
+}
+
+/// Lifts the soft limit on open files as far as the system lets it.
+pub(crate) fn raise_descriptor_limit() {
+    /// macOS reports no hard limit, and refuses more than this.
+    const PORTABLE: Option<u64> = Some(10_240);
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    let raise = |to| setrlimit(Resource::Nofile, Rlimit { current: to, maximum });
+    if raise(maximum).is_err() && current < PORTABLE {
+        // A limit that stays low shows up later, as an error that names it.
+        _ = raise(PORTABLE);
+    }
+}
+
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
