@@ -3,13 +3,18 @@
 use std::{
     net::{SocketAddr, TcpStream},
     process::Command,
+    sync::LazyLock,
 };
 
 use crate::{
     client::{Halves, connect},
     sink,
-    support::{Lab, Process, chain, eventually},
+    support::{Lab, Process, build_released, chain, eventually},
 };
+
+/// The released binary, unless there is no git history to build it from.
+pub(crate) static RELEASED: LazyLock<Option<String>> =
+    LazyLock::new(|| build_released(&["--release"]).ok());
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -17,6 +22,8 @@ pub(crate) enum Kind {
     Outernet,
     OuternetWithAdmin,
     OuternetWithTls,
+    Released,
+    ReleasedWithTls,
     Haproxy,
     Nats,
 }
@@ -28,6 +35,8 @@ impl Kind {
             Self::Outernet => "Outernet",
             Self::OuternetWithTls => "Outernet, TLS",
             Self::OuternetWithAdmin => "Outernet, --admin",
+            Self::Released => "last release",
+            Self::ReleasedWithTls => "last release, TLS",
             Self::Haproxy => "HAProxy",
             Self::Nats => "NATS",
         }
@@ -48,7 +57,10 @@ impl Relay {
         let processes = match kind {
             Kind::Direct => Vec::new(),
             Kind::Outernet | Kind::OuternetWithAdmin | Kind::OuternetWithTls => {
-                outernet(&lab, kind, hops)
+                outernet(&lab, "outernet", kind, hops)
+            }
+            Kind::Released | Kind::ReleasedWithTls => {
+                outernet(&lab, RELEASED.as_ref()?, kind, hops)
             }
             Kind::Haproxy => {
                 (0..hops).rev().map(|hop| haproxy(&lab, hop, hops)).collect::<Option<_>>()?
@@ -80,10 +92,14 @@ impl Relay {
     }
 }
 
-fn outernet(lab: &Lab, kind: Kind, hops: u8) -> Vec<Process> {
+fn outernet(lab: &Lab, program: &str, kind: Kind, hops: u8) -> Vec<Process> {
     let name = |hop| char::from(b'A' + hop);
     let (last, sink) = (name(hops - 1), sink::address());
-    let tls = if kind == Kind::OuternetWithTls { "tls.dir = 'certs'" } else { "" };
+    let tls = if matches!(kind, Kind::OuternetWithTls | Kind::ReleasedWithTls) {
+        "tls.dir = 'certs'"
+    } else {
+        ""
+    };
     let exit = format!(
         "nodes.{last}.ports.2.peer = '{sink}'\nnodes.{last}.routes = [{{ to = 'SINK', port = 2 }}]"
     );
@@ -98,7 +114,8 @@ fn outernet(lab: &Lab, kind: Kind, hops: u8) -> Vec<Process> {
             String::new()
         }
     };
-    (0..hops).map(|hop| lab.up_node(&format!("{} {}", name(hop), admin(hop)))).collect()
+    let up = |hop| format!("exec {program} up net.toml --node {} {}", name(hop), admin(hop));
+    (0..hops).map(|hop| lab.start(&up(hop))).collect()
 }
 
 fn haproxy(lab: &Lab, hop: u8, hops: u8) -> Option<Process> {

@@ -9,9 +9,9 @@ use std::{
 
 use crate::{
     client::random_bytes,
-    contenders::{Kind, Relay},
+    contenders::{Kind, RELEASED, Relay},
     support::{BINARY, Lab},
-    table::{self, figure, interleave, percentile},
+    table::{self, figure, interleave_present, percentile},
     work::{MIB, confirmed, rate, round_trips},
 };
 
@@ -25,10 +25,14 @@ fn each(count: usize, line: impl FnMut(usize) -> String) -> String {
 
 /// Runs `outernet` on `file`, and watches its peak memory until it exits.
 fn cost_of(command: &[&str], file: &str) -> Cost {
+    cost_with(BINARY, command, file)
+}
+
+fn cost_with(program: &str, command: &[&str], file: &str) -> Cost {
     let lab = Lab::new();
     lab.write("file", file);
     let (output, start) = (File::options().write(true).open("/dev/null").unwrap(), Instant::now());
-    let mut child = Command::new(BINARY)
+    let mut child = Command::new(program)
         .args(command)
         .arg(lab.path("file"))
         .stdin(Stdio::null())
@@ -80,20 +84,31 @@ fn portal_batch(queries: usize) -> String {
 }
 
 pub(crate) fn replay() {
+    let compare = |work: String, command: &[&str], file: &str, amount: f64| {
+        let speeds = interleave_present(&[Some(BINARY), RELEASED.as_deref()], |program| {
+            Some(amount / cost_with((*program)?, command, file)[0])
+        });
+        table::print(&work, &["Outernet", "last release"], &speeds, "last release");
+    };
     let formats = ["outernet", "mta", "portal"];
     let large = [outernet_batch(1000, 800_000), mta_batch(1_550_000), portal_batch(6_800_000)];
-    let speeds = interleave(&large, |file| {
-        (file.len() as f64 / 1e6 / cost_of(&["replay", "--offline"], file)[0]).into()
-    });
-    table::print("`replay --offline`, 100 MB, MB/s", &formats, &speeds, "");
+    for (format, file) in formats.into_iter().zip(large) {
+        let work = format!("`replay --offline`, 100 MB of {format}, MB/s");
+        compare(work, &["replay", "--offline"], &file, file.len() as f64 / 1e6);
+    }
     let small = [
         (outernet_batch(1000, 4000), 12_000.0),
         (mta_batch(5000), 5000.0),
         (portal_batch(10_000), 10_000.0),
     ];
-    let speeds =
-        interleave(&small, |(file, commands)| (commands / cost_of(&["replay"], file)[0]).into());
-    table::print("`replay` over sockets, commands/s", &formats, &speeds, "");
+    for (format, (file, commands)) in formats.into_iter().zip(small) {
+        compare(
+            format!("`replay` over sockets, {format}, commands/s"),
+            &["replay"],
+            &file,
+            commands,
+        );
+    }
 }
 
 /// `nodes` nodes, each on a loopback address of its own, with node `n` linked to `parent(n)`.

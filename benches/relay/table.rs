@@ -31,6 +31,16 @@ pub(crate) fn interleave<E, T>(entrants: &[E], mut measure: impl FnMut(&E) -> T)
     results
 }
 
+/// [`interleave`] for entrants that may not be installed.
+pub(crate) fn interleave_present<E>(
+    entrants: &[E],
+    measure: impl FnMut(&E) -> Option<f64>,
+) -> Vec<Vec<Sample>> {
+    let samples =
+        |rounds: Vec<Option<f64>>| rounds.into_iter().flatten().map(Sample::from).collect();
+    interleave(entrants, measure).into_iter().map(samples).collect()
+}
+
 pub(crate) fn percentile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
     let mut values: Vec<_> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);

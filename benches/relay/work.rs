@@ -12,13 +12,14 @@ use socket2::SockRef;
 
 use crate::{
     client::{self, Load, RUN, connect, message, random_bytes, runtime},
-    contenders::{Kind, Relay},
+    contenders::{Kind, RELEASED, Relay},
     support::{Lab, Peer},
-    table::{self, Sample, interleave, percentile},
+    table::{self, Sample, interleave, interleave_present, percentile},
 };
 
 pub(crate) const MIB: usize = 1 << 20;
-const RELAYS: [Kind; 4] = [Kind::Direct, Kind::Outernet, Kind::OuternetWithAdmin, Kind::Haproxy];
+const RELAYS: [Kind; 5] =
+    [Kind::Direct, Kind::Outernet, Kind::OuternetWithAdmin, Kind::Released, Kind::Haproxy];
 
 /// Starts each kind of relay, and prints one figure of its measurements for each of `works`.
 fn compare<const N: usize>(
@@ -164,7 +165,8 @@ pub(crate) fn tls() {
     let (bulk, small) =
         (confirmed(random_bytes(MIB), 1, 64), confirmed(random_bytes(64), 2048, 65_536));
     let works = ["Two nodes, 1 MiB bodies, MiB/s", "Two nodes, 64-byte messages, per second"];
-    compare(works, &[Kind::Outernet, Kind::OuternetWithTls], 2, Kind::Outernet, |relay| {
+    let kinds = [Kind::Outernet, Kind::Released, Kind::OuternetWithTls, Kind::ReleasedWithTls];
+    compare(works, &kinds, 2, Kind::Outernet, |relay| {
         [rate(relay, &bulk, 1, MIB), rate(relay, &small, 1, 64)]
     });
 }
@@ -172,8 +174,8 @@ pub(crate) fn tls() {
 pub(crate) fn inbox() {
     const SENDERS: usize = 32;
     let load = Arc::new(Load::new(&message(random_bytes(64)), 1, 1, b"101\n"));
-    let through_node = |lab: &Lab| {
-        let _node = lab.up();
+    let through_node = |lab: &Lab, program: &str| {
+        let _node = lab.start(&format!("exec {program} up net.toml"));
         runtime().block_on(async {
             let mut sessions = Vec::new();
             for _ in 0..SENDERS {
@@ -203,10 +205,15 @@ pub(crate) fn inbox() {
         });
         stored / start.elapsed().as_secs_f64()
     };
-    let results = interleave(&[None, Some(1), Some(SENDERS)], |threads| {
+    let names = ["Outernet", "last release", "write and sync", "the same, 32 threads"];
+    let results = interleave_present(&[0, 1, 2, 3], |entrant| {
         let lab = Lab::chain(1, "nodes.A.app.inbox = 'in'");
-        threads.map_or_else(|| through_node(&lab), |threads| bare(&lab, threads)).into()
+        Some(match entrant {
+            0 => through_node(&lab, "outernet"),
+            1 => through_node(&lab, RELEASED.as_ref()?),
+            2 => bare(&lab, 1),
+            _ => bare(&lab, SENDERS),
+        })
     });
-    let names = ["Outernet", "write and sync", "the same, 32 threads"];
-    table::print("Synced inbox, 32 senders, per second", &names, &results, names[1]);
+    table::print("Synced inbox, 32 senders, per second", &names, &results, names[2]);
 }
