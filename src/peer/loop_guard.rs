@@ -3,11 +3,7 @@
 //! Such a peer drops the list of nodes, so each turn of the loop looks like a new sender. What
 //! gives it away is that offers for one destination pile up, and none of them is answered.
 
-use std::{
-    collections::HashMap,
-    sync::atomic::{AtomicBool, Ordering},
-    time::Duration,
-};
+use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
@@ -17,7 +13,8 @@ use crate::protocol::{Code, Reply};
 /// Counts the unanswered offers to one peer, by destination.
 #[derive(Default)]
 pub(super) struct LoopGuard {
-    peer_hides_loops: AtomicBool,
+    /// `None` until the peer has answered a `VIA`.
+    peer_hides_loops: Mutex<Option<bool>>,
     /// The value is the count, and its watchers are told only when it falls.
     pending: Mutex<HashMap<Box<str>, watch::Sender<usize>>>,
 }
@@ -30,7 +27,7 @@ pub(super) struct PendingOffer<'a> {
 
 impl LoopGuard {
     pub(super) fn set_peer_hides_loops(&self, hides: bool) {
-        self.peer_hides_loops.store(hides, Ordering::Relaxed);
+        *self.peer_hides_loops.lock() = Some(hides);
     }
 
     /// Counts an offer. With `most` unanswered already, one of them must be answered within
@@ -41,11 +38,12 @@ impl LoopGuard {
         most: usize,
         wait: Duration,
     ) -> Result<Option<PendingOffer<'a>>, Reply> {
-        if !self.peer_hides_loops.load(Ordering::Relaxed) {
+        let hides_loops = *self.peer_hides_loops.lock();
+        if hides_loops == Some(false) {
             return Ok(None);
         }
         let answers = (self.pending.lock().get(destination))
-            .filter(|count| *count.borrow() >= most)
+            .filter(|count| hides_loops.is_some() && *count.borrow() >= most)
             .map(watch::Sender::subscribe);
         if let Some(mut answers) = answers
             && timeout(wait, answers.changed()).await.is_err()
