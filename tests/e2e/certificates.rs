@@ -1,0 +1,1 @@
+//! Certificates that are missing, wrong, expiring or made by another tool.

@@ -1,0 +1,1 @@
+//! Network files and batch files, as people write, paste and grow them.

@@ -1,0 +1,1 @@
+//! A slow party harms nobody else.

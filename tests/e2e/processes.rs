@@ -1,0 +1,1 @@
+//! The node as a process: its programs, signals, output and inbox folder.
