@@ -10,7 +10,9 @@ use super::{
     application::App,
     sink::{Outcome, Sink, SinkContext},
 };
-use crate::{engine::Answer, protocol::Reply, telemetry::Topic, transport::Progress};
+use crate::{
+    engine::Answer, network::Limits, protocol::Reply, telemetry::Topic, transport::Progress,
+};
 
 /// Outcomes that may wait to be passed back.
 const MOST_KNOWN: usize = 1024;
@@ -44,6 +46,11 @@ impl Deliveries {
             App::Terminal(terminal) => terminal.open(&self.context, after_quit).await,
             _ => Ok(()),
         }
+    }
+
+    /// The limits of a reload, which hold from the next message on.
+    pub(crate) fn set_limits(&mut self, limits: Arc<Limits>) {
+        Arc::make_mut(&mut self.context).limits = limits;
     }
 
     /// Ends a session whose messages are all answered.

@@ -53,6 +53,7 @@ pub(crate) struct Envelope {
 }
 
 /// What the sinks of one session share.
+#[derive(Clone)]
 pub(crate) struct SinkContext {
     pub(crate) envelope: Envelope,
     pub(crate) port: Port,

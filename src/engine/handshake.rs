@@ -18,13 +18,29 @@ pub(crate) struct Offer<'a> {
     pub(crate) timeout: Duration,
     /// How much sooner the next node must give up, for its reply to get here in time.
     margin: Duration,
+    /// The node before has left less than half of the usual time.
+    is_hurried: bool,
 }
 
 impl<'a> Offer<'a> {
     pub(crate) fn new(node: &Name, route: &'a Route, answer_timeout: Duration) -> Self {
         let [own, next] = [0, 1].map(|more| hop_timeout(answer_timeout, route.via.hops() + more));
         let timeout = route.with.within.map_or(own, |within| within.min(own));
-        Self { route, via: route.via.through(node), timeout, margin: own.saturating_sub(next) }
+        let (margin, is_hurried) = (own.saturating_sub(next), timeout < own / 2);
+        Self { route, via: route.via.through(node), timeout, margin, is_hurried }
+    }
+
+    /// Whether `failure` shows that something is wrong with the link.
+    pub(crate) fn blames_link(&self, failure: &Failure) -> bool {
+        !(self.is_hurried && matches!(failure, Failure::OfferTimeout(_)))
+    }
+
+    /// Whether the timeout starts afresh when the offer is written to such a peer.
+    ///
+    /// One that is not told what time is left takes its whole share from then, and giving up before
+    /// it does would blame this link for a fault further on. Only the first node can wait that long.
+    pub(crate) fn restarts_timeout(&self, peer: Vocabulary) -> bool {
+        peer != Vocabulary::With && self.route.via.hops() == 0
     }
 
     /// The refusal of an offer whose `VIA` the next node could not read. That is no fault of the

@@ -1,6 +1,13 @@
 //! What a node knows of the peer on one port, from one reload to the next.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::timeout;
@@ -51,12 +58,21 @@ pub(crate) struct Peer {
     pub(super) loop_guard: LoopGuard,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
     lingering: Mutex<HashMap<u64, CancellationToken>>,
+    /// A plain peer was waited for in vain, and has closed no connection since.
+    never_closes: AtomicBool,
 }
 
 impl Peer {
     pub(crate) fn new(node: Arc<NodeContext>, port: Port, config: Arc<PeerConfig>) -> Self {
         let settings = Mutex::new((config, node.pool.new_key()));
-        Self { port, node, settings, loop_guard: LoopGuard::default(), lingering: Mutex::default() }
+        Self {
+            port,
+            node,
+            settings,
+            loop_guard: LoopGuard::default(),
+            lingering: Mutex::default(),
+            never_closes: AtomicBool::new(false),
+        }
     }
 
     pub(crate) fn reconfigure(&self, config: Arc<PeerConfig>) {
@@ -101,7 +117,9 @@ impl Peer {
         self.lingering.lock().extend(client.map(|client| (client, closed.clone())));
         self.node.shutdown.spawn(async move {
             let longest = peer.settings().0.limits.stall_timeout;
-            stream.linger_close(longest, PAUSE, || !peer.node.shutdown.is_draining()).await;
+            if stream.linger_close(longest, PAUSE, || !peer.node.shutdown.is_draining()).await {
+                peer.never_closes.store(false, Ordering::Relaxed);
+            }
             closed.cancel();
             if let Some(client) = client {
                 let mut lingering = peer.lingering.lock();
@@ -114,12 +132,16 @@ impl Peer {
     }
 
     /// Waits for a plain peer to close `client`'s last connection, so that a message on a new one
-    /// cannot overtake it. Some peers never close, so after `longest` the session goes on.
+    /// cannot overtake it. Some peers never close, so after `longest` the session goes on, and
+    /// later ones do not wait.
     pub(super) async fn wait_for_last_session(&self, client: u64, longest: Duration) {
         let Some(closed) = self.lingering.lock().remove(&client) else { return };
-        if timeout(longest, closed.cancelled()).await.is_err() {
-            let event = "the plain peer has not closed a session that has ended, so the next \
-                         session's messages may overtake it";
+        if !self.never_closes.load(Ordering::Relaxed)
+            && timeout(longest, closed.cancelled()).await.is_err()
+        {
+            self.never_closes.store(true, Ordering::Relaxed);
+            let event = "the plain peer has not closed a session that has ended, so the messages of \
+                         later sessions may overtake it";
             self.node.log.warn(Topic::Link, self.port, event);
         }
     }

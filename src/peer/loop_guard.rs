@@ -31,7 +31,8 @@ impl LoopGuard {
     }
 
     /// Counts an offer. With `most` unanswered already, one of them must be answered within
-    /// `wait`, or the error is this one's 304.
+    /// `wait`, or the error is this one's refusal. That is a 400, which ends the old session,
+    /// because a peer that is only stuck looks just the same.
     pub(super) async fn enter<'a>(
         &'a self,
         destination: &'a str,
@@ -48,7 +49,7 @@ impl LoopGuard {
         if let Some(mut answers) = answers
             && timeout(wait, answers.changed()).await.is_err()
         {
-            return Err(Reply::from(Code::Loop).because(format_args!(
+            return Err(Reply::from(Code::Unreachable).because(format_args!(
                 "likely a loop: {most} sessions for it are unanswered at a peer that does not know VIA"
             )));
         }

@@ -65,21 +65,24 @@ impl Peer {
             }
         };
 
-        self.note_use(outcome.as_ref().err());
         let Answered { reply, stream, vocabulary } = outcome.inspect_err(|failure| {
-            self.node.metrics(self.port).inspect(|metrics| metrics.dial_failures.inc());
-            let address = &config.spec.address;
-            self.node.log.warn(
-                Topic::Dial,
-                self.port,
-                format_args!("cannot reach {address}: {failure}"),
-            );
+            if attempt.offer.blames_link(failure) {
+                self.report_dial_failure(&config, failure);
+            }
         })?;
+        self.note_use(None);
         if !reply.code.is_accepted() {
             self.node.pool.put(key, stream);
             return Ok((reply, None));
         }
         Ok((reply, Some(Box::new(Upstream::new(self.clone(), key, client, stream, vocabulary)))))
+    }
+
+    fn report_dial_failure(&self, config: &PeerConfig, failure: &Failure) {
+        self.note_use(Some(failure));
+        self.node.metrics(self.port).inspect(|metrics| metrics.dial_failures.inc());
+        let event = format!("cannot reach {}: {failure}", config.spec.address);
+        self.node.log.warn(Topic::Dial, self.port, event);
     }
 
     /// Asks the neighbour for a sign of life, so that the map can show an idle link down.
@@ -160,10 +163,8 @@ impl Attempt<'_> {
             if let Step::Answered(reply) = step {
                 return Ok(Answered { reply, stream, vocabulary: Some(handshake.vocabulary()) });
             }
-            // A peer that was not told what time is left takes its whole share from now. Giving up
-            // before it does would blame this link for a fault further on.
             let start =
-                if handshake.vocabulary() == Vocabulary::With { self.start } else { sent_at };
+                if offer.restarts_timeout(handshake.vocabulary()) { sent_at } else { self.start };
             let next = self.step(&mut stream, &mut handshake);
             step = self.by(start + offer.timeout, next).await.map_err(Stage::Later)?;
         }

@@ -300,23 +300,26 @@ impl BufferedStream {
     }
 
     /// [`Self::close`] for at most `longest`, which waits on after a pause while `keep_waiting`.
+    /// Tells whether the other side has closed too.
     pub(crate) async fn linger_close(
         mut self,
         longest: Duration,
         quiet: Duration,
         keep_waiting: impl Fn() -> bool,
-    ) {
+    ) -> bool {
         let linger = async {
             poll_fn(|cx| self.poll_shutdown(cx)).await?;
             self.reading = Reading::Normal;
-            while match timeout(quiet, poll_fn(|cx| self.poll_input(cx))).await {
-                Ok(input) => input?.is_some(),
-                Err(_pause) => keep_waiting(),
-            } {}
-            io::Result::Ok(())
+            loop {
+                match timeout(quiet, poll_fn(|cx| self.poll_input(cx))).await {
+                    Ok(Ok(Some(_))) => {}
+                    Ok(Ok(None) | Err(_)) => return io::Result::Ok(true),
+                    Err(_pause) if keep_waiting() => {}
+                    Err(_pause) => return Ok(false),
+                }
+            }
         };
-        // However that went, the connection is finished.
-        _ = timeout(longest, linger).await;
+        matches!(timeout(longest, linger).await, Ok(Ok(true)))
     }
 }
 

@@ -112,3 +112,13 @@ fn stall_timeout_ends_a_stalled_body_and_spares_an_idle_session() {
     idle.ask("DATA\nstill here.\n", &["101"]);
     node.log.wait_for("stall_timeout");
 }
+
+#[test]
+fn reloaded_limits_reach_an_open_session_at_a_terminal() {
+    let lab = hub("limits.held_message = 100");
+    let node = lab.up();
+    let (_receiver, mut client) = (lab.receiver(2), lab.session(0, "R"));
+    lab.write("net.toml", lab.read("net.toml").replace("held_message = 100", "held_message = 4"));
+    node.reload(1);
+    client.ask("DATA\nfive!.\n", &["403 A:2 -- larger than the held_message limit of 4 B"]);
+}

@@ -45,7 +45,7 @@ fn the_words_of_a_peer_that_does_not_know_via_are_no_path() {
 }
 
 #[test]
-fn a_loop_through_a_peer_that_does_not_know_via_is_stopped_with_304() {
+fn a_loop_through_a_peer_that_does_not_know_via_is_stopped_and_named() {
     let lab = chain_to_mock("limits = { hops = 8, answer_timeout = '6s' }");
     let (mock, nodes) = (lab.mock(50), lab.up());
     let mut client = lab.connect(10);
@@ -59,10 +59,10 @@ fn a_loop_through_a_peer_that_does_not_know_via_is_stopped_with_304() {
     };
     let turns: Vec<_> = (0..8).map(turn).collect();
     for (mut from_node, mut to_node) in turns.into_iter().rev() {
-        to_node.hear(&["304"]);
-        from_node.say("304\n");
+        to_node.hear(&["400"]);
+        from_node.say("400\n");
     }
-    client.hear(&["304"]);
+    client.hear(&["400"]);
     nodes.log.wait_for("likely a loop");
 }
 
@@ -96,4 +96,12 @@ fn a_new_session_on_a_plain_link_waits_until_the_peer_has_read_the_last() {
     drop(slow);
     mock.accept().hear(&["TO:X", "DATA", "second."]);
     client.hear(&["100", "100"]);
+}
+
+#[test]
+fn a_plain_peer_that_never_closes_is_waited_for_only_once() {
+    let lab = chain_to_mock("nodes.B.ports.2.plain = true\nlimits.answer_timeout = '1s'");
+    let (_never_accepts, nodes) = (lab.mock(50), lab.up());
+    lab.connect(10).ask("TO:X\nDATA\nhi.\nQUIT\n".repeat(4), &["100", "100", "200"].repeat(4));
+    assert_eq!(nodes.stop().log.matches("has not closed a session").count(), 1);
 }

@@ -65,3 +65,20 @@ fn a_via_that_would_not_fit_is_refused_before_it_is_sent() {
     let route = route("ABCDEFGH", With::default());
     assert_eq!([15, 16].map(|limit| offer(&route).overflow(limit).is_some()), [true, false]);
 }
+
+#[test]
+fn a_timeout_that_the_node_before_cut_short_is_not_the_links_fault() {
+    for (seconds, is_blamed) in [(1, false), (9, true)] {
+        let route = route("A", With { within: Some(Duration::from_secs(seconds)) });
+        let offer = offer(&route);
+        assert_eq!(offer.blames_link(&Failure::OfferTimeout(offer.timeout)), is_blamed);
+        assert!(offer.blames_link(&Failure::Connect("refused".into())));
+    }
+}
+
+#[test]
+fn only_the_first_node_waits_afresh_for_a_released_peer() {
+    let restarts = |via, peer| offer(&route(via, With::default())).restarts_timeout(peer);
+    assert!(restarts("", Vocabulary::Via));
+    assert!(!restarts("A", Vocabulary::Via) && !restarts("", Vocabulary::With));
+}

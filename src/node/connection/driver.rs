@@ -162,6 +162,9 @@ impl Connection {
         };
         let before = mem::replace(config, new);
         self.state.set_limits(config.limits.line, config.limits.message);
+        if let Outlet::Local(deliveries) = &mut self.outlet {
+            deliveries.set_limits(config.limits.clone());
+        }
         let session = self.state.session();
         let is_kept = |route: &Route| {
             session.reroute(&config.router()).is_ok_and(|new| new.port == route.port)
