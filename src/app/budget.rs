@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-/// The bytes that one node holds.
+/// The bytes that are held: by a node while they arrive, or for one receiver once they are whole.
 #[derive(Debug, Default)]
 pub(crate) struct Budget(AtomicU64);
 
@@ -21,9 +21,10 @@ impl Share {
         Self { budget: budget.clone(), bytes: 0 }
     }
 
-    /// Takes `bytes` more, unless the node would then hold over `limit`.
+    /// Grows to `size` bytes, unless the budget would then be over `limit`.
     #[must_use]
-    pub(crate) fn grow(&mut self, bytes: u64, limit: u64) -> bool {
+    pub(crate) fn grow_to(&mut self, size: u64, limit: u64) -> bool {
+        let bytes = size.saturating_sub(self.bytes);
         let add = |held: u64| held.checked_add(bytes).filter(|&total| total <= limit);
         let grown = self.budget.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add).is_ok();
         self.bytes += if grown { bytes } else { 0 };

@@ -58,7 +58,10 @@ pub(crate) struct SinkContext {
     pub(crate) envelope: Envelope,
     pub(crate) port: Port,
     pub(crate) limits: Arc<Limits>,
-    pub(crate) held: Arc<Budget>,
+    /// The node's held bodies that are not yet whole.
+    pub(crate) arriving: Arc<Budget>,
+    /// The whole ones that wait for this port's receiver.
+    pub(crate) waiting: Arc<Budget>,
     pub(crate) log: Arc<RateLimitedLog>,
 }
 

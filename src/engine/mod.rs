@@ -24,7 +24,7 @@ pub(crate) use handshake::{Handshake, Offer, Step};
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
-pub(crate) use timeouts::{Deadlines, Wait, hop_timeout};
+pub(crate) use timeouts::{Deadlines, Wait, check_interval, hop_timeout};
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
 pub(crate) use walk::{FarEnd, Topology, walk};

@@ -55,6 +55,8 @@ pub(crate) struct Session {
     has_sent_via: bool,
     /// Only a client that has sent `WITH` sees what released programs cannot read.
     has_sent_with: bool,
+    /// The client is a node that has said how long it waits, so it knows notices too.
+    takes_notices: bool,
     next: Option<Box<Preamble>>,
     route: Option<Route>,
 }
@@ -75,11 +77,22 @@ impl Default for Preamble {
 
 impl Session {
     pub(crate) fn new(ingress: Ingress) -> Self {
-        Self { ingress, has_sent_via: false, has_sent_with: false, next: None, route: None }
+        Self {
+            ingress,
+            has_sent_via: false,
+            has_sent_with: false,
+            takes_notices: false,
+            next: None,
+            route: None,
+        }
     }
 
     pub(crate) fn route(&self) -> Option<&Route> {
         self.route.as_ref()
+    }
+
+    pub(crate) fn takes_notices(&self) -> bool {
+        self.takes_notices
     }
 
     pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
@@ -110,7 +123,7 @@ impl Session {
                 }
                 Code::OverLimit.into()
             }
-            Command::Via(_) | Command::With(_) | Command::Digits | Command::Unknown { .. } => {
+            Command::Via(_) | Command::With(_) | Command::Digits | Command::Unknown(_) => {
                 Code::UnknownCommand.into()
             }
         })
@@ -139,6 +152,7 @@ impl Session {
         let with = With::parse(words, self.ingress.caller)
             .map_err(|word| Reply::from(Code::Unsupported).because(format_args!("{node} {word}")));
         let reply = with.as_ref().map_or_else(Reply::clone, |_| Code::Forwarded.into());
+        self.takes_notices = with.as_ref().is_ok_and(|with| with.within.is_some());
         (self.preamble().with, self.has_sent_with) = (with, true);
         reply
     }

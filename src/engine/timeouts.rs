@@ -10,6 +10,12 @@ pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
     timeout.mul_f64(0.5 + 4.0 / (8.0 + hops as f64))
 }
 
+/// How often a connection with work in hand looks at its sockets, and tells the node before it so.
+/// That is often enough to leave each hop's share of `timeout` apart from the next one's.
+pub(crate) fn check_interval(timeout: Duration) -> Duration {
+    (timeout / 32).clamp(Duration::from_millis(10), Duration::from_secs(2))
+}
+
 /// Something that a connection can be waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Wait {
@@ -19,15 +25,18 @@ pub(crate) enum Wait {
     ClientToRead,
     PeerToRead,
     PeerToAnswer,
+    /// For the next look at the sockets of a connection that has work in hand.
+    Check,
 }
 
 impl Wait {
-    pub(crate) const ALL: [Self; 5] = [
+    pub(crate) const ALL: [Self; 6] = [
         Self::FirstLine,
         Self::BodyBytes,
         Self::ClientToRead,
         Self::PeerToRead,
         Self::PeerToAnswer,
+        Self::Check,
     ];
 }
 

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 
 use super::{failure::Failure, timeouts::Wait};
-use crate::protocol::{Code, Command, Reply, Vocabulary, write_chunk, write_command};
+use crate::protocol::{Code, Command, Name, Notice, Reply, Vocabulary, write_chunk, write_command};
 
 /// The state of a session that a next hop has accepted.
 #[derive(Debug)]
@@ -21,6 +21,7 @@ pub(crate) struct Upstream {
     /// Bodies whose last LF has been handed to the socket.
     sent: u64,
     answered: u64,
+    notices: u64,
     /// Where in the stream the next byte will stand.
     queued: u64,
     /// Where in the stream each queued body ends, for those not yet sent.
@@ -62,7 +63,16 @@ impl Upstream {
     /// `position` is the number of bytes that the stream has carried so far.
     pub(crate) fn new(vocabulary: Option<Vocabulary>, position: u64) -> Self {
         let (state, ends) = (State::Open, VecDeque::new());
-        Self { vocabulary, state, begun: 0, sent: 0, answered: 0, queued: position, ends }
+        Self {
+            vocabulary,
+            state,
+            begun: 0,
+            sent: 0,
+            answered: 0,
+            notices: 0,
+            queued: position,
+            ends,
+        }
     }
 
     pub(crate) fn is_plain(&self) -> bool {
@@ -96,7 +106,11 @@ impl Upstream {
     /// the bytes that the peer has taken, while there are more for it.
     pub(crate) fn progress(&self, wait: Wait, unsent: Option<u64>) -> Option<u64> {
         match wait {
-            Wait::PeerToRead => unsent.map(|taken| taken + self.answered),
+            // A peer reads no further while it delivers an earlier body.
+            Wait::PeerToRead if self.answered < self.sent => None,
+            Wait::PeerToRead => {
+                unsent.map(|taken| taken.wrapping_add(self.answered + self.notices))
+            }
             Wait::PeerToAnswer => (self.answered < self.sent).then_some(self.answered),
             _ => None,
         }
@@ -196,6 +210,9 @@ impl Upstream {
             *input = &[];
             return None;
         };
+        while vocabulary == Vocabulary::With && Notice::decode(input).is_some() {
+            self.notices += 1;
+        }
         let is_confirmation = |line: &&[u8; 4]| matches!(line, [b'1', b'0', b'0' | b'1', b'\n']);
         let lines = input.as_chunks::<4>().0.iter().take(self.confirmable(most) as usize);
         let count = lines.take_while(is_confirmation).count();
@@ -228,10 +245,10 @@ impl Upstream {
     }
 
     /// The answer to the oldest body, once the peer of a failed session has no more to say.
-    pub(crate) fn answer_by_counts(&mut self) -> Option<Answer> {
-        let reason = self.failure().filter(|_| !self.is_settled())?;
+    pub(crate) fn answer_by_counts(&mut self, neighbour: Option<&Name>) -> Option<Answer> {
+        let failure = self.failure().filter(|_| !self.is_settled())?;
         let code = if self.answered < self.sent { Code::Unconfirmed } else { Code::Unreachable };
-        let refusal = Reply::from(code).because(reason);
+        let refusal = failure.reply(code, neighbour);
         self.answered += 1;
         Some(Answer::Refused(refusal))
     }

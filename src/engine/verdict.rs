@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::failure::{Failure, split_reason};
 use crate::protocol::{Code, Hop, Reply};
 
 /// Says what became of a session or a message, and at which node.
@@ -14,6 +15,14 @@ impl fmt::Display for Verdict<'_> {
         let Some(Hop { node, port }) = reply.path.last() else {
             return write!(f, "answered {code} ({}), with no path", code.meaning());
         };
+        let (cause, neighbour) = reply.reason().map(split_reason).unzip();
+        if cause.is_some_and(|cause| cause == Failure::ShuttingDown.to_string()) {
+            return write!(f, "{node} is shutting down");
+        }
+        let beyond = |port| match neighbour.flatten() {
+            Some(neighbour) => format!("{neighbour} on port {port}"),
+            None => format!("its port {port}"),
+        };
         match (code, port.filter(|port| !port.is_local())) {
             (Code::Forwarded | Code::Delivered, None) => write!(f, "delivered to {node}"),
             (Code::Forwarded | Code::Delivered, Some(port)) => {
@@ -24,16 +33,16 @@ impl fmt::Display for Verdict<'_> {
             (Code::SamePort, Some(port)) => {
                 write!(f, "{node} would send it back out of port {port}, where it came in")
             }
-            (Code::Unreachable, Some(port)) => write!(f, "{node} cannot reach its port {port}"),
+            (Code::Unreachable, Some(port)) => write!(f, "{node} cannot reach {}", beyond(port)),
             (Code::Unreachable, None) => write!(f, "stopped at {node}"),
             (Code::Unconfirmed, Some(port)) => {
-                write!(f, "{node} got no confirmation from its port {port}")
+                write!(f, "{node} got no confirmation from {}", beyond(port))
             }
             (Code::ApplicationFailed, None) => write!(f, "the application failed at {node}"),
             (Code::OverLimit, _) => write!(f, "over a limit at {node}"),
             (_, Some(port)) => write!(f, "{} beyond port {port} of {node}", code.meaning()),
             (_, None) => write!(f, "{} at {node}", code.meaning()),
         }?;
-        reply.reason().map_or(Ok(()), |reason| write!(f, ": {reason}"))
+        cause.map_or(Ok(()), |cause| write!(f, ": {cause}"))
     }
 }

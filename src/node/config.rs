@@ -5,12 +5,12 @@ use std::{net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 
 use crate::{
-    app::{App, Terminal},
+    app::{App, Budget, Terminal},
     engine::{Dialect, Ingress, Router},
     network::{Limits, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
     protocol::{Caller, Name, Port},
-    transport::Credentials,
+    transport::{Credentials, ReadBudget},
 };
 
 /// All that a node is started or reloaded with.
@@ -29,6 +29,14 @@ pub(super) struct RuntimeConfig {
     pub(super) limits: Arc<Limits>,
     pub(super) app: App,
     ports: HashMap<Port, PortTarget>,
+    budgets: HashMap<Port, PortBudgets>,
+}
+
+/// The memory that waits for one port. Each port has its own, so that a slow one harms no other.
+#[derive(Clone, Default)]
+pub(super) struct PortBudgets {
+    pub(super) reads: Arc<ReadBudget>,
+    pub(super) held: Arc<Budget>,
 }
 
 /// What is behind a port other than 0.
@@ -69,7 +77,14 @@ impl RuntimeConfig {
             Some((port, behind))
         };
         let ports = spec.ports.iter().filter_map(port).collect();
-        Self { version: before.map_or(0, |before| before.version + 1), spec, limits, app, ports }
+        let budgets = |&port| (port, before.map(|before| before.budgets(port)).unwrap_or_default());
+        let budgets = spec.ports.keys().map(budgets).collect();
+        let version = before.map_or(0, |before| before.version + 1);
+        Self { version, spec, limits, app, ports, budgets }
+    }
+
+    pub(super) fn budgets(&self, port: Port) -> PortBudgets {
+        self.budgets.get(&port).cloned().unwrap_or_default()
     }
 
     pub(super) fn name(&self) -> &Name {

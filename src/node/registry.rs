@@ -12,16 +12,23 @@ pub(super) struct ConnectionRegistry(Mutex<Slots>);
 struct Slots {
     taken: Slab<Option<Waker>>,
     ever_taken: u64,
+    /// How many of `taken` are orphans.
+    orphans: usize,
 }
 
 impl ConnectionRegistry {
     /// `None` if `limit` permits are out.
     pub(super) fn claim(self: &Arc<Self>, limit: usize) -> Option<ConnectionPermit> {
         let mut slots = self.0.lock();
-        (slots.taken.len() < limit).then(|| {
+        (slots.taken.len() - slots.orphans < limit).then(|| {
             slots.ever_taken += 1;
             let key = slots.taken.insert(None);
-            ConnectionPermit { registry: self.clone(), serial: slots.ever_taken, key }
+            ConnectionPermit {
+                registry: self.clone(),
+                serial: slots.ever_taken,
+                key,
+                is_orphan: false,
+            }
         })
     }
 
@@ -39,6 +46,7 @@ pub(super) struct ConnectionPermit {
     /// Lower for older connections.
     pub(super) serial: u64,
     key: usize,
+    is_orphan: bool,
 }
 
 impl ConnectionPermit {
@@ -46,10 +54,25 @@ impl ConnectionPermit {
     pub(super) fn set_waker(&self, waker: Waker) {
         self.registry.0.lock().taken[self.key] = Some(waker);
     }
+
+    /// An orphan is a connection whose client has gone, and whose input is still being delivered.
+    pub(super) fn is_orphan(&self) -> bool {
+        self.is_orphan
+    }
+
+    /// Gives up the place to a new client, unless there are `limit` orphans already.
+    pub(super) fn make_orphan(&mut self, limit: usize) {
+        let mut slots = self.registry.0.lock();
+        if !self.is_orphan && slots.orphans < limit {
+            (self.is_orphan, slots.orphans) = (true, slots.orphans + 1);
+        }
+    }
 }
 
 impl Drop for ConnectionPermit {
     fn drop(&mut self) {
-        self.registry.0.lock().taken.remove(self.key);
+        let mut slots = self.registry.0.lock();
+        slots.taken.remove(self.key);
+        slots.orphans -= usize::from(self.is_orphan);
     }
 }

@@ -20,7 +20,8 @@ use crate::{app::Budget, peer::NodeContext, telemetry::Telemetry, transport::Dia
 pub(crate) struct Node {
     pub(super) context: Arc<NodeContext>,
     pub(super) registry: Arc<ConnectionRegistry>,
-    pub(super) held: Arc<Budget>,
+    /// Held bodies that are not yet whole.
+    pub(super) arriving: Arc<Budget>,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
     version: AtomicU64,
@@ -37,7 +38,7 @@ impl Node {
             config: Mutex::new(Arc::new(RuntimeConfig::new(setup, &context, None))),
             context,
             registry: Arc::default(),
-            held: Arc::default(),
+            arriving: Arc::default(),
             version: AtomicU64::new(0),
         })
     }

@@ -1,5 +1,7 @@
 //! A new connection to a peer.
 
+use std::time::Duration;
+
 use super::link::{Peer, PeerConfig};
 use crate::{
     engine::Failure,
@@ -8,9 +10,18 @@ use crate::{
 
 impl Peer {
     /// Dials the peer, and secures the connection if the link is TLS.
-    pub(super) async fn connect(&self, config: &PeerConfig) -> Result<Stream, Failure> {
+    ///
+    /// The lookup has a `wait` of its own, since the peer is not to blame for a slow name server.
+    pub(super) async fn connect(
+        &self,
+        config: &PeerConfig,
+        wait: Duration,
+    ) -> Result<Stream, Failure> {
+        let failed = |error| Failure::Connect(describe_failure(&error).into());
+        let dialler = &self.node.dialler;
+        let addresses = dialler.look_up(&config.spec.address, wait).await.map_err(failed)?;
         let dialling = async {
-            let stream = self.node.dialler.dial(self.port, &config.spec.address).await?;
+            let stream = dialler.dial(self.port, addresses).await?;
             match config.tls() {
                 Some((credentials, neighbour)) => {
                     Box::pin(credentials.connect(neighbour, stream)).await
@@ -18,7 +29,6 @@ impl Peer {
                 None => Ok(stream),
             }
         };
-        let connected = within(config.limits.connect_timeout, "no connection", dialling).await;
-        connected.map_err(|error| Failure::Connect(describe_failure(&error).into()))
+        within(config.limits.connect_timeout, "no connection", dialling).await.map_err(failed)
     }
 }

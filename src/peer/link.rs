@@ -31,9 +31,14 @@ pub(crate) struct PeerConfig {
 }
 
 impl PeerConfig {
+    /// The peer's name, if it is a node of the file.
+    pub(crate) fn neighbour(&self) -> Option<&Name> {
+        self.spec.neighbour.as_ref().map(|neighbour| &neighbour.node)
+    }
+
     /// For a TLS link: this node's credentials, and the name that the other end must prove.
     pub(crate) fn tls(&self) -> Option<(&Credentials, &Name)> {
-        Some((self.credentials.as_ref()?, &self.spec.neighbour.as_ref()?.node))
+        Some((self.credentials.as_ref()?, self.neighbour()?))
     }
 
     /// Whether a handshake under the settings `before` proved what is asked now.

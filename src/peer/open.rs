@@ -89,7 +89,8 @@ impl Peer {
     pub(crate) async fn probe(self: Arc<Self>) {
         let (config, _) = self.settings();
         let greeting = async {
-            let mut stream = BufferedStream::new(self.connect(&config).await?);
+            let mut stream =
+                BufferedStream::new(self.connect(&config, config.limits.answer_timeout).await?);
             if config.spec.dialect == Dialect::Plain {
                 return Ok(());
             }
@@ -130,7 +131,9 @@ impl Attempt<'_> {
                 Ok(answered) => return Ok(answered),
             }
         }
-        let stream = self.by(self.start + timeout, peer.connect(config)).await?;
+        // A lookup that is too slow must be named before the offer's own time is up.
+        let lookup = timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
+        let stream = self.by(self.start + timeout, peer.connect(config, lookup)).await?;
         let answered = self.exchange(peer.node.metered(peer.port, stream), timeout).await;
         answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
     }

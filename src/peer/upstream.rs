@@ -46,7 +46,7 @@ impl Upstream {
 
     /// If the session is in `wait`: a counter that moves with progress.
     pub(crate) fn progress(&self, wait: Wait) -> Option<u64> {
-        self.state.progress(wait, (!self.stream.is_flushed()).then(|| self.stream.written()))
+        self.state.progress(wait, (!self.stream.is_flushed()).then(|| self.stream.taken()))
     }
 
     pub(crate) fn begin_body(&mut self) {
@@ -110,7 +110,7 @@ impl Upstream {
             Poll::Pending => {}
         }
         self.stream.sever();
-        let answer = self.state.answer_by_counts();
+        let answer = self.state.answer_by_counts(self.peer.settings().0.neighbour());
         if let (Some(Answer::Refused(refusal)), Some(failure)) = (&answer, self.state.failure()) {
             let code = refusal.code;
             self.peer.node.log.warn(

@@ -29,12 +29,31 @@ pub(crate) enum Command<B> {
     Quit,
     /// Three digits: perhaps a receiver's answer to something written to it.
     Digits,
-    /// `after_full_stop`: the body before it ended at a dot in mid-line, perhaps by accident.
-    Unknown {
-        after_full_stop: bool,
-    },
+    Unknown(Option<Mistake>),
     /// The start of a line over the limit. The codec drops the rest of it.
     TooLong(B),
+}
+
+/// The likely cause of a line that is no command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Mistake {
+    /// The body before it ended at a dot in mid-line.
+    FullStop,
+    Telnet,
+    ByteOrderMark,
+}
+
+impl Mistake {
+    fn behind(line: &[u8], after_full_stop: bool) -> Option<Self> {
+        match line {
+            _ if after_full_stop => Some(Self::FullStop),
+            [0xff, 0xfa..=0xfd, ..] => Some(Self::Telnet),
+            [0xef, 0xbb, 0xbf, ..] | [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                Some(Self::ByteOrderMark)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What the codec yields, borrowing from its input or owning its bytes.
@@ -166,7 +185,7 @@ impl Codec {
                 Command::Data
             }
             [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9'] => Command::Digits,
-            _ => Command::Unknown { after_full_stop },
+            _ => Command::Unknown(Mistake::behind(line, after_full_stop)),
         })
     }
 
@@ -204,9 +223,7 @@ impl<B> Frame<B> {
             Self::Command(Command::Data) => Command::Data,
             Self::Command(Command::Quit) => Command::Quit,
             Self::Command(Command::Digits) => Command::Digits,
-            Self::Command(Command::Unknown { after_full_stop }) => {
-                Command::Unknown { after_full_stop }
-            }
+            Self::Command(Command::Unknown(mistake)) => Command::Unknown(mistake),
         })
     }
 }

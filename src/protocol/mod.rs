@@ -6,6 +6,7 @@ mod body;
 mod codec;
 mod encoder;
 mod name;
+mod notice;
 mod reply;
 mod scan;
 #[cfg(test)]
@@ -13,9 +14,10 @@ mod tests;
 mod with;
 
 pub(crate) use body::{escape, unescape};
-pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame};
+pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, Mistake};
 pub(crate) use encoder::{FrameEncoder, write_chunk, write_command};
 pub(crate) use name::{Name, Port, Via};
+pub(crate) use notice::Notice;
 pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{MalformedReply, Vocabulary};
 pub(crate) use with::{Caller, With};

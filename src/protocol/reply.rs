@@ -5,7 +5,10 @@ use std::fmt::{self, Write};
 use bytes::BytesMut;
 use memchr::memchr;
 
-use super::name::{Name, Port};
+use super::{
+    name::{Name, Port},
+    notice::Notice,
+};
 use crate::text::printable;
 
 /// The three digits that start a reply.
@@ -247,9 +250,12 @@ impl Vocabulary {
         limit: usize,
     ) -> Result<Option<Reply>, MalformedReply> {
         let malformed = |line| MalformedReply(printable(line, 40));
+        while self == Self::With && Notice::decode(input).is_some() {}
         let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
             // Garbage is known by its first bytes; waiting for its line end could take for ever.
-            let hopeless = input.len() >= limit || !input.iter().take(3).all(u8::is_ascii_digit);
+            let may_be_notice = self == Self::With && input.starts_with(b"+");
+            let may_be_reply = input.iter().take(3).all(u8::is_ascii_digit);
+            let hopeless = input.len() >= limit || !(may_be_reply || may_be_notice);
             return if hopeless { Err(malformed(input)) } else { Ok(None) };
         };
         let line = &input[..lf];

@@ -41,7 +41,7 @@ fn a_body_cut_off_at_its_last_dot_is_not_complete() {
 
 #[test]
 fn commands_are_exact() {
-    let unknown = Command::Unknown { after_full_stop: false };
+    let unknown = Command::Unknown(None);
     for line in ["", "Quit", "TO", "DATAx", "QUIT ", " TO:A", "1000"] {
         assert_eq!(
             decode(64, [line.as_bytes(), b"\n"]),

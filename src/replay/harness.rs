@@ -8,6 +8,7 @@ use std::{
     future::poll_fn,
     io,
     mem::{self, MaybeUninit},
+    net::SocketAddr,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll, ready},
@@ -29,7 +30,6 @@ use super::{
 };
 use crate::{
     engine::Dialect,
-    network::Endpoint,
     node::{Running, attach},
     peer::poll_reply,
     protocol::{Code, Codec, Command, Frame, Port, Reply, Vocabulary},
@@ -54,7 +54,7 @@ struct HarnessDialler {
 }
 
 impl Dialler for HarnessDialler {
-    fn dial(&self, port: Port, _: &Endpoint) -> BoxFuture<io::Result<Stream>> {
+    fn dial(&self, port: Port, _: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
         let Self { loopback, dialled } = self.clone();
         Box::pin(async move {
             let (theirs, stream) = loopback.pair_for_node().await?;

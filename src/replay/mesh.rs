@@ -4,13 +4,13 @@ use std::{
     collections::{BTreeSet, HashMap},
     future::poll_fn,
     io,
+    net::SocketAddr,
     sync::{Arc, OnceLock, Weak},
 };
 
 use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
 use crate::{
     engine::{Dialect, FarEnd, Router, Topology},
-    network::Endpoint,
     node::{Node, Running, attach},
     peer::poll_reply,
     protocol::{Command, Name, Port, Reply, Vocabulary, write_command},
@@ -61,7 +61,7 @@ struct MeshDialler {
 }
 
 impl Dialler for MeshDialler {
-    fn dial(&self, port: Port, _: &Endpoint) -> BoxFuture<io::Result<Stream>> {
+    fn dial(&self, port: Port, _: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
         let Self { from, nodes, loopback } = self.clone();
         Box::pin(async move {
             let far = Mesh::node_behind(port).and_then(|far| nodes.get()?.get(far)?.upgrade());

@@ -19,6 +19,8 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
+    read_budget::SMALLEST_READ,
+    socket_state,
     splice::splice,
     stream::{Severed, Stream},
 };
@@ -48,8 +50,12 @@ pub(crate) struct BufferedStream {
     reading: Reading,
     unsent: Backlog,
     writing: Writing,
+    read_size: u32,
+    last_read: u32,
     received: u64,
     written: u64,
+    /// As of the last [`Self::check_socket`].
+    acknowledged: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,8 +88,11 @@ impl BufferedStream {
             reading: Reading::Normal,
             unsent: Backlog::default(),
             writing: Writing::Flushed,
+            read_size: SMALLEST_READ as u32,
+            last_read: 0,
             received: 0,
             written: 0,
+            acknowledged: 0,
         }
     }
 
@@ -97,6 +106,37 @@ impl BufferedStream {
         self.written
     }
 
+    /// A counter that moves when the other side takes bytes.
+    pub(crate) fn taken(&self) -> u64 {
+        self.written.wrapping_add(self.acknowledged)
+    }
+
+    /// Catches up with what the kernel knows, and has not woken the task for.
+    pub(crate) fn check_socket(&mut self) {
+        if let Some(socket) = self.stream.socket() {
+            socket_state::report_input(socket);
+            self.acknowledged = socket_state::acknowledged(socket).unwrap_or(self.acknowledged);
+        }
+    }
+
+    pub(crate) fn is_reset(&self) -> bool {
+        self.stream.socket().is_some_and(socket_state::is_reset)
+    }
+
+    /// The most that one read takes. It starts small.
+    pub(crate) fn set_read_size(&mut self, size: usize) {
+        self.read_size = size as u32;
+    }
+
+    /// The size of the last read.
+    pub(crate) fn last_read(&self) -> usize {
+        self.last_read as usize
+    }
+
+    pub(crate) fn unread(&self) -> usize {
+        self.unread.bytes().len()
+    }
+
     pub(crate) fn unsent(&self) -> usize {
         self.unsent.bytes().len()
     }
@@ -107,6 +147,7 @@ impl BufferedStream {
 
     fn note_read(&mut self, length: usize) {
         self.reading = if length >= BULK { Reading::Bulk } else { Reading::Normal };
+        self.last_read = length as u32;
         self.received += length as u64;
         self.meter.iter().for_each(|meter| meter.received(length as u64));
     }
@@ -122,7 +163,7 @@ impl BufferedStream {
         let has_fragment = self.reading == Reading::Fragment;
         if has_fragment || self.unread.bytes().is_empty() {
             let mut input = Input::borrow();
-            let mut space = ReadBuf::new(input.space());
+            let mut space = ReadBuf::new(input.space(self.read_size as usize));
             ready!(Pin::new(&mut self.stream).poll_read(cx, &mut space))?;
             let length = space.filled().len();
             if length == 0 {
@@ -159,7 +200,8 @@ impl BufferedStream {
         };
 
         let mut input = Input::borrow();
-        let peeked = ready!(source.poll_peek(cx, &mut ReadBuf::new(input.space())))?;
+        let peeked =
+            ready!(source.poll_peek(cx, &mut ReadBuf::new(input.space(self.read_size as usize))))?;
         input.set_length(peeked);
         let taken = input.take_front(select, |run| {
             let target = onward.stream.bare_socket().filter(|_| run.len() >= BULK);
@@ -260,11 +302,7 @@ impl BufferedStream {
             return Poll::Ready(Err(error));
         }
         while self.unsent() > 0 {
-            let written = Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes())?;
-            let Poll::Ready(count) = written else {
-                self.unsent.count_as_kept();
-                return Poll::Pending;
-            };
+            let count = ready!(Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes()))?;
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }

@@ -3,26 +3,14 @@
 //! Reads go into one large buffer for each thread, lent out until the caller has parsed it. So an
 //! idle connection owns no buffer, and a busy one still makes few system calls.
 
-use std::{
-    cell::Cell,
-    mem,
-    ops::Range,
-    sync::atomic::{AtomicUsize, Ordering},
-};
+use std::{cell::Cell, mem, ops::Range};
 
 use bytes::{Buf, BytesMut};
 
-const LARGEST_READ: usize = 512 * 1024;
-const SMALLEST_READ: usize = 8 * 1024;
-
-/// A read may have to be kept until a slow peer takes it. So reads shrink, down to the smallest,
-/// as more and more connections of this process keep one: they share this many bytes.
-const READS_TO_KEEP: usize = 8 * 1024 * 1024;
+use super::read_budget::LARGEST_READ;
 
 /// Reads start on a cache line, which is quicker both to copy to and to scan.
 const ALIGNMENT: usize = 64;
-
-static KEPT_READS: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     static SHARED_BUFFER: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
@@ -49,11 +37,10 @@ impl Input {
         Self(Bytes::Shared(buffer, start..start))
     }
 
-    /// Where to read to.
-    pub(super) fn space(&mut self) -> &mut [u8] {
+    /// Where to read `size` bytes to.
+    pub(super) fn space(&mut self, size: usize) -> &mut [u8] {
         let Bytes::Shared(buffer, range) = &mut self.0 else { return &mut [] };
-        let share = READS_TO_KEEP / KEPT_READS.load(Ordering::Relaxed).max(1);
-        &mut buffer[range.start..][..share.clamp(SMALLEST_READ, LARGEST_READ)]
+        &mut buffer[range.start..][..size.min(LARGEST_READ)]
     }
 
     pub(super) fn set_length(&mut self, length: usize) {
@@ -106,9 +93,7 @@ impl Input {
             Bytes::Kept(ref left, size) if left.is_empty() => size,
             _ => buffer.len(),
         };
-        let mut backlog = Backlog { buffer, size, kept: None };
-        backlog.count_as_kept();
-        backlog
+        Backlog { buffer, size }
     }
 }
 
@@ -126,7 +111,6 @@ pub(super) struct Backlog {
     buffer: BytesMut,
     /// The most that `buffer` is known to have held.
     size: usize,
-    kept: Option<KeptRead>,
 }
 
 impl Backlog {
@@ -145,24 +129,8 @@ impl Backlog {
         &mut self.buffer
     }
 
-    pub(super) fn count_as_kept(&mut self) {
-        if self.kept.is_none() && self.buffer.len() >= SMALLEST_READ / 2 {
-            KEPT_READS.fetch_add(1, Ordering::Relaxed);
-            self.kept = Some(KeptRead);
-        }
-    }
-
     pub(super) fn into_input(self) -> Input {
         let size = self.size.max(self.buffer.len());
         Input(Bytes::Kept(self.buffer, size))
-    }
-}
-
-/// One count in [`KEPT_READS`].
-struct KeptRead;
-
-impl Drop for KeptRead {
-    fn drop(&mut self) {
-        KEPT_READS.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -9,7 +9,10 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
+};
 
 use super::stream::Duplex;
 
@@ -28,7 +31,11 @@ impl<S: Unpin> LateErrors<S> {
     }
 }
 
-impl<S: Duplex> Duplex for LateErrors<S> {}
+impl<S: Duplex> Duplex for LateErrors<S> {
+    fn socket(&self) -> Option<&TcpStream> {
+        self.stream.socket()
+    }
+}
 
 impl<S: AsyncRead + Unpin> AsyncRead for LateErrors<S> {
     fn poll_read(

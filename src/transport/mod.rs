@@ -9,7 +9,10 @@ mod certificates;
 mod issuing;
 mod late_errors;
 mod progress;
+mod read_budget;
+mod resolver;
 mod shutdown;
+mod socket_state;
 mod splice;
 mod stream;
 mod system;
@@ -20,6 +23,7 @@ pub(crate) use buffered::{BufferedStream, Meter};
 pub(crate) use buffers::Input;
 pub(crate) use certificates::Folder;
 pub(crate) use progress::Progress;
+pub(crate) use read_budget::{ReadBudget, Reservation};
 pub(crate) use shutdown::Shutdown;
 #[cfg(test)]
 pub(crate) use stream::Duplex;

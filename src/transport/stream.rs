@@ -4,8 +4,10 @@
 
 use std::{
     io,
+    net::SocketAddr,
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use tokio::{
@@ -23,6 +25,11 @@ pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     fn bare_socket(&self) -> Option<&TcpStream> {
         None
     }
+
+    /// The socket beneath any encryption.
+    fn socket(&self) -> Option<&TcpStream> {
+        self.bare_socket()
+    }
 }
 
 impl Duplex for TcpStream {
@@ -35,9 +42,15 @@ impl Duplex for DuplexStream {}
 
 pub(crate) type Stream = Box<dyn Duplex>;
 
-/// Opens the connections of one node's links. The node bounds the wait.
+/// Opens the connections of one node's links.
 pub(crate) trait Dialler: Send + Sync {
-    fn dial(&self, port: Port, address: &Endpoint) -> BoxFuture<io::Result<Stream>>;
+    /// Gives up after `wait`. A dialler that goes by the port alone has nothing to look up.
+    fn look_up(&self, _peer: &Endpoint, _wait: Duration) -> BoxFuture<io::Result<Vec<SocketAddr>>> {
+        Box::pin(async { Ok(Vec::new()) })
+    }
+
+    /// The node bounds the wait.
+    fn dial(&self, port: Port, addresses: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>>;
 }
 
 /// Stands in for a stream that was closed. Its writes fail, so that none counts as sent.

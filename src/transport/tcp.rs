@@ -1,27 +1,20 @@
 //! TCP listeners and dials, with the socket options that a relay needs.
 
-use std::{
-    future::poll_fn,
-    io,
-    net::{SocketAddr, ToSocketAddrs},
-    task::Poll,
-    time::Duration,
-};
+use std::{future::poll_fn, io, net::SocketAddr, task::Poll, time::Duration};
 
 use parking_lot::Mutex;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
-    task::{JoinSet, spawn_blocking},
+    task::JoinSet,
     time::timeout,
 };
 
-use super::stream::{BoxFuture, Dialler, Stream};
-use crate::{
-    network::{Endpoint, Host},
-    protocol::Port,
+use super::{
+    resolver::resolve,
+    stream::{BoxFuture, Dialler, Stream},
 };
+use crate::{network::Endpoint, protocol::Port};
 
 /// The system lowers this to its own maximum.
 const BACKLOG: i32 = 65_535;
@@ -35,21 +28,31 @@ const KEEPALIVE: TcpKeepalive = TcpKeepalive::new()
     .with_interval(Duration::from_secs(10))
     .with_retries(3);
 
-/// A lookup cannot be cancelled, so a dead name server could take every thread from the inboxes.
-static LOOKUPS: Semaphore = Semaphore::const_new(128);
+/// How long a lookup may take when no limit of a node bounds it. A name server that is silent
+/// is passed over after five seconds.
+const LONGEST_LOOKUP: Duration = Duration::from_secs(9);
 
 pub(crate) struct TcpDialler;
 
 impl Dialler for TcpDialler {
-    fn dial(&self, _: Port, address: &Endpoint) -> BoxFuture<io::Result<Stream>> {
-        let address = address.clone();
-        Box::pin(async move { Ok(Box::new(connect(&address).await?) as Stream) })
+    fn look_up(&self, peer: &Endpoint, wait: Duration) -> BoxFuture<io::Result<Vec<SocketAddr>>> {
+        let peer = peer.clone();
+        Box::pin(async move { resolve(&peer, wait).await })
+    }
+
+    fn dial(&self, _: Port, addresses: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
+        Box::pin(async move { Ok(Box::new(dial(&addresses).await?) as Stream) })
     }
 }
 
-/// Looks the host up afresh, and takes the first of its addresses that answers.
+/// Looks the host up afresh, and dials it.
 pub(crate) async fn connect(endpoint: &Endpoint) -> io::Result<TcpStream> {
-    let stream = match &resolve(endpoint).await?[..] {
+    dial(&resolve(endpoint, LONGEST_LOOKUP).await?).await
+}
+
+/// Takes the first of `addresses` that answers.
+async fn dial(addresses: &[SocketAddr]) -> io::Result<TcpStream> {
+    let stream = match addresses {
         [only] => TcpStream::connect(only).await?,
         several => race(several).await?,
     };
@@ -104,7 +107,7 @@ impl Listener {
 pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<Listener>> {
     let mut listeners = Vec::new();
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
-    for address in resolve(endpoint).await? {
+    for address in resolve(endpoint, 4 * LONGEST_LOOKUP).await? {
         match bind(address) {
             Ok(listener) => listeners.push(Listener(Some(listener).into())),
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
@@ -117,6 +120,8 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<Listener>> {
 fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
+    // Or else a byte that was sent as urgent would be left out of its message.
+    socket.set_out_of_band_inline(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(false)?;
     }
@@ -124,27 +129,4 @@ fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.bind(&address.into())?;
     socket.listen(BACKLOG)?;
     TcpListener::from_std(socket.into())
-}
-
-async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
-    let name = match &endpoint.host {
-        Host::Ip(ip) => return Ok(vec![SocketAddr::new(*ip, endpoint.port)]),
-        Host::Name(name) => &**name,
-    };
-    let turn = LOOKUPS.acquire().await.map_err(io::Error::other)?;
-    let query = (name.to_owned(), endpoint.port);
-    let (found, _) = spawn_blocking(move || (query.to_socket_addrs(), turn)).await?;
-    let found = found.map_err(|error| match error.raw_os_error() {
-        Some(_) => error,
-        None => {
-            io::Error::new(io::ErrorKind::NotFound, format!("the name {name} does not resolve"))
-        }
-    })?;
-    let mut addresses = Vec::new();
-    for address in found {
-        if !addresses.contains(&address) {
-            addresses.push(address);
-        }
-    }
-    Ok(addresses)
 }

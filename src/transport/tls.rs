@@ -102,9 +102,17 @@ impl Credentials {
     }
 }
 
-impl Duplex for tokio_rustls::server::TlsStream<Stream> {}
+impl Duplex for tokio_rustls::server::TlsStream<Stream> {
+    fn socket(&self) -> Option<&tokio::net::TcpStream> {
+        self.get_ref().0.socket()
+    }
+}
 
-impl Duplex for tokio_rustls::client::TlsStream<Stream> {}
+impl Duplex for tokio_rustls::client::TlsStream<Stream> {
+    fn socket(&self) -> Option<&tokio::net::TcpStream> {
+        self.get_ref().0.socket()
+    }
+}
 
 /// At least one.
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, FileError> {

@@ -74,7 +74,7 @@ fn the_router_and_the_ring_do_what_their_comments_say() {
 fn two_processes_read_one_file() {
     let lab = example("two-processes");
     let _near = lab.up_node("NEAR");
-    lab.run("echo early | outernet send FAR").fails(1, &["NEAR cannot reach its port 1"]);
+    lab.run("echo early | outernet send FAR").fails(1, &["NEAR cannot reach FAR on port 1"]);
     let _far = lab.up_node("FAR");
     lab.run("echo later | outernet send FAR").exits(0);
     assert_eq!(lab.inbox("inbox"), ["later\n"]);

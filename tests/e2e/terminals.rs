@@ -58,3 +58,13 @@ fn a_receiver_that_sends_via_stays_one() {
     lab.session(0, "R").ask("DATA\nstill here.\n", &["100"]);
     receiver.hear(&["TO:R", "DATA", "still here."]);
 }
+
+#[test]
+fn what_a_client_puts_before_its_first_line_is_named_in_the_log() {
+    let lab = hub("");
+    let node = lab.up();
+    for (start, hint) in [(&b"\xff\xfb\x1f"[..], "telnet"), (b"\xef\xbb\xbf", "byte order mark")] {
+        lab.connect(0).ask([start, b"TO:A\r\nTO:A\r\n"].concat(), &["300", "101"]);
+        node.log.wait_for(hint);
+    }
+}

@@ -93,8 +93,8 @@ proptest! {
         upstream.fail(Failure::ShuttingDown);
         for end in ends {
             let due = if end <= written { "401 -- shutting down" } else { "400 -- shutting down" };
-            prop_assert_eq!(upstream.answer_by_counts(), Some(Answer::Refused(reply(due))));
+            prop_assert_eq!(upstream.answer_by_counts(None), Some(Answer::Refused(reply(due))));
         }
-        prop_assert_eq!(upstream.answer_by_counts(), None);
+        prop_assert_eq!(upstream.answer_by_counts(None), None);
     }
 }

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use crate::{
     app::Receiver,
     engine::{Event, Output, Verdict},
-    protocol::{Code, Command, Port, Reply},
+    protocol::{Code, Command, Mistake, Port, Reply},
     telemetry::{ConnectionMetrics, RateLimitedLog, Topic},
     transport::{BufferedStream, Progress},
 };
@@ -53,12 +53,7 @@ impl Client {
             command = receiver.on_command(cx, command)?;
         }
         match command {
-            Command::Unknown { after_full_stop: true } => self.log.warn(
-                Topic::MidLineEnd,
-                self.port,
-                "hint: a line that ends in a full stop ends the body, so the next line was read as \
-                 a command and got 300; type \\. for a full stop",
-            ),
+            Command::Unknown(Some(mistake)) => self.log.warn(Topic::Hint, self.port, hint(mistake)),
             Command::TooLong(start) => {
                 let limit = ByteSize(start.len() as u64);
                 let event = format!("refused a line over the line limit of {limit}");
@@ -95,6 +90,23 @@ impl Client {
     pub(super) fn close_writing(&mut self) {
         (self.write_closed, self.receiver) = (true, None);
         self.stream.discard_unsent();
+    }
+}
+
+fn hint(mistake: Mistake) -> &'static str {
+    match mistake {
+        Mistake::FullStop => {
+            "hint: a line that ends in a full stop ends the body, so the next line was read as a \
+             command and got 300; type \\. for a full stop"
+        }
+        Mistake::Telnet => {
+            "hint: a line got 300 because the client put telnet options before it; type the line \
+             again, or in PuTTY choose the connection type Raw"
+        }
+        Mistake::ByteOrderMark => {
+            "hint: a line got 300 because it starts with a byte order mark; send plain ASCII, or \
+             UTF-8 without the mark"
+        }
     }
 }
 

@@ -16,18 +16,15 @@ use super::{
 };
 use crate::{
     app::Receiver,
-    engine::{
-        Action, Decoded, Downstream, Failure, Opened, Phase, ReceiverState, Route, Session, Wait,
-        hop_timeout,
-    },
+    engine::{Action, Decoded, Downstream, Failure, Opened, Phase, Route, Session},
     node::{
         config::{PortTarget, RuntimeConfig},
         registry::ConnectionPermit,
         state::Node,
     },
     protocol::{Code, Command, Frame, Port, Reply},
-    telemetry::{ConnectionMetrics, Topic},
-    transport::{BoxFuture, Input, Progress, Stream},
+    telemetry::ConnectionMetrics,
+    transport::{BoxFuture, Input, Progress, ReadBudget, Reservation, Stream},
 };
 
 /// After so many rounds with no wait, other tasks get the thread.
@@ -59,16 +56,20 @@ pub(in crate::node) fn spawn(admitted: Admitted, stream: Stream) {
     });
 }
 
-struct Connection {
-    admitted: Admitted,
-    state: Downstream,
-    client: Client,
-    outlet: Outlet,
+pub(super) struct Connection {
+    pub(super) admitted: Admitted,
+    pub(super) state: Downstream,
+    pub(super) client: Client,
+    pub(super) outlet: Outlet,
     /// How far the outlet's session has come from its sender.
-    hops: usize,
+    pub(super) hops: usize,
     /// Input rests until this pending operation is over.
-    opening: Option<BoxFuture<Offered>>,
-    timer: Timer,
+    pub(super) opening: Option<BoxFuture<Offered>>,
+    pub(super) timer: Timer,
+    /// Of the port that the latest session went to.
+    read_budget: Option<Arc<ReadBudget>>,
+    /// For the last read, while it waits for the outlet.
+    reserved: Option<Reservation>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -103,6 +104,8 @@ impl Connection {
             hops: 0,
             opening: None,
             timer: Timer::default(),
+            read_budget: None,
+            reserved: None,
             admitted,
         }
     }
@@ -128,6 +131,7 @@ impl Connection {
             progress |= self.poll_input(cx);
             progress |= self.outlet.poll_write(cx);
             progress |= self.client.poll_write(cx);
+            self.reserve_last_read();
             if progress == Progress::Made {
                 continue;
             }
@@ -143,6 +147,16 @@ impl Connection {
         _ = self.poll_deadlines(cx);
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    /// Counts the last read against the outlet's port for as long as it may be kept somewhere.
+    fn reserve_last_read(&mut self) {
+        let stream = &self.client.stream;
+        if stream.unread() == 0 && self.outlet.has_room() {
+            self.reserved = None;
+        } else if let (None, Some(budget)) = (&self.reserved, &self.read_budget) {
+            self.reserved = budget.reserve(stream.last_read());
+        }
     }
 
     fn is_finished(&self) -> bool {
@@ -179,7 +193,7 @@ impl Connection {
         }
     }
 
-    fn wants_input(&self) -> bool {
+    pub(super) fn wants_input(&self) -> bool {
         self.state.wants_input() && self.client.keeps_up() && self.outlet.has_room()
     }
 
@@ -187,7 +201,9 @@ impl Connection {
         if !self.wants_input() {
             return Progress::Stalled;
         }
-        let Self { state, client, outlet, .. } = self;
+        let Self { state, client, outlet, read_budget, reserved, .. } = self;
+        read_budget.iter().for_each(|budget| client.stream.set_read_size(budget.read_size()));
+        let received = client.stream.received();
         let (mut relayed, mut bodies) = (false, 0);
         let input = match outlet.upstream_mut() {
             Some(upstream) => client.stream.poll_relay(cx, &mut upstream.stream, |input| {
@@ -197,6 +213,9 @@ impl Connection {
             }),
             None => client.stream.poll_input(cx),
         };
+        if client.stream.received() > received {
+            *reserved = None;
+        }
         self.count_bodies(bodies);
         match input {
             Poll::Ready(Ok(Some(input))) => {
@@ -323,6 +342,7 @@ impl Connection {
             opened @ (Opened::Adopt | Opened::AdoptAndBegin) => {
                 self.outlet.release();
                 (self.outlet, self.hops) = (outlet, hops);
+                self.read_budget = Some(self.admitted.config.budgets(port).reads);
                 if opened == Opened::AdoptAndBegin {
                     self.outlet.begin_body();
                 }
@@ -357,13 +377,13 @@ impl Connection {
     }
 
     /// Answers the body in progress, if there is one, and delivers none of it.
-    fn refuse_body(&mut self, code: Code, reason: impl std::fmt::Display) {
+    pub(super) fn refuse_body(&mut self, code: Code, reason: impl std::fmt::Display) {
         let (node, refusal) = (self.admitted.config.name(), Reply::from(code).because(reason));
         let action = self.state.refuse_body(node, refusal, &mut self.client);
         self.act(action);
     }
 
-    fn finish(&mut self) {
+    pub(super) fn finish(&mut self) {
         self.client.receiver.iter_mut().for_each(|receiver| receiver.stop_receiving());
         self.opening = None;
         let action = self.state.finish();
@@ -373,79 +393,8 @@ impl Connection {
     /// Tells a sender in mid-body, if the socket takes it at once, that it may safely send again.
     fn abort(&mut self) {
         self.refuse_body(Code::Unreachable, Failure::ShuttingDown);
-        if let Some(upstream) = self.outlet.upstream_mut() {
-            upstream.fail(Failure::ShuttingDown);
-        }
+        self.outlet.fail(Failure::ShuttingDown);
         _ = self.poll_answers(&mut Context::from_waker(Waker::noop()));
         self.client.stream.flush_now();
-    }
-
-    /// If the connection is in this wait: a counter that moves with progress.
-    #[inline(always)]
-    fn progress(&self, wait: Wait) -> Option<u64> {
-        let Client { stream, receiver, .. } = &self.client;
-        match wait {
-            Wait::FirstLine => {
-                (receiver.as_ref()?.is_candidate() && stream.received() == 0).then_some(0)
-            }
-            Wait::BodyBytes => {
-                (self.state.is_in_body() && self.wants_input()).then(|| stream.received())
-            }
-            Wait::ClientToRead => (!stream.is_flushed()).then(|| stream.written()),
-            // While the client is not reading, neither is this node, and the peer is not to blame.
-            Wait::PeerToRead | Wait::PeerToAnswer => {
-                self.outlet.upstream()?.progress(wait).filter(|_| self.client.keeps_up())
-            }
-        }
-    }
-
-    /// Sets the timer for the first deadline, or acts on one that has passed.
-    fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> Progress {
-        let (limits, hops) = (&self.admitted.config.limits, self.hops);
-        let timeout = |wait| match wait {
-            Wait::FirstLine => ReceiverState::SILENCE,
-            Wait::BodyBytes | Wait::ClientToRead => limits.stall_timeout,
-            Wait::PeerToRead => hop_timeout(limits.stall_timeout, hops),
-            Wait::PeerToAnswer => hop_timeout(limits.delivery_timeout, hops),
-        };
-        let progress = Wait::ALL.map(|wait| self.progress(wait));
-        let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, timeout) else {
-            return Progress::Stalled;
-        };
-        self.give_up(cx, wait, timeout(wait));
-        Progress::Made
-    }
-
-    fn give_up(&mut self, cx: &Context<'_>, wait: Wait, waited: Duration) {
-        let Client { log, port, receiver, .. } = &mut self.client;
-        let report = |what| {
-            log.warn(
-                Topic::Stall,
-                *port,
-                format_args!("{what} for the stall_timeout of {waited:.1?}"),
-            )
-        };
-        let mut fail = |failure| self.outlet.upstream_mut().map(|upstream| upstream.fail(failure));
-        match wait {
-            Wait::FirstLine => receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx)),
-            Wait::PeerToRead => _ = fail(Failure::WriteTimeout(waited)),
-            Wait::PeerToAnswer => _ = fail(Failure::DeliveryTimeout(waited)),
-            Wait::BodyBytes if self.state.is_carrying() => {
-                report("refused a body that stood still");
-                self.refuse_body(
-                    Code::OverLimit,
-                    format_args!("the body stalled for {waited:.1?}"),
-                );
-            }
-            Wait::BodyBytes => {
-                report("closed a connection whose refused body stood still");
-                self.finish();
-            }
-            Wait::ClientToRead => {
-                report("closed a connection that read nothing");
-                self.client.close_writing();
-                self.finish();
-            }
-        }
     }
 }

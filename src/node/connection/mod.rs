@@ -8,5 +8,6 @@ mod client;
 mod driver;
 mod outlet;
 mod timer;
+mod waits;
 
 pub(super) use driver::{Admitted, QUIET, spawn};

@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
-    engine::{Answer, Route},
+    engine::{Answer, Failure, Route},
     node::{
         config::{PortTarget, RuntimeConfig},
         state::Node,
@@ -45,12 +45,12 @@ pub(super) async fn open(
     last: Outlet,
 ) -> Offered {
     let (app, acceptance) = match config.behind(route.port) {
-        Some(PortTarget::Link(peer, _)) => {
+        Some(PortTarget::Link(peer, link)) => {
             let follows = if let Outlet::Upstream(last) = last { Some(last) } else { None };
             let (answer, outlet) = match peer.open(Request { route: &route, client, follows }).await
             {
                 Ok((answer, upstream)) => (answer, upstream.map_or(Outlet::None, Outlet::Upstream)),
-                Err(failure) => (Reply::from(Code::Unreachable).because(failure), Outlet::None),
+                Err(failure) => (failure.reply(Code::Unreachable, link.neighbour()), Outlet::None),
             };
             return Offered { route: *route, answer, outlet };
         }
@@ -66,7 +66,8 @@ pub(super) async fn open(
         },
         port: route.port,
         limits: config.limits.clone(),
-        held: node.held.clone(),
+        arriving: node.arriving.clone(),
+        waiting: config.budgets(route.port).held,
         log: node.context.log.clone(),
     };
     let mut deliveries = Box::new(Deliveries::new(app, context));
@@ -157,6 +158,12 @@ impl Outlet {
             Self::None => Poll::Pending,
             Self::Local(deliveries) => deliveries.next_answer(most).map(Some),
             Self::Upstream(upstream) => upstream.poll_answer(cx, most, line_limit),
+        }
+    }
+
+    pub(super) fn fail(&mut self, failure: Failure) {
+        if let Self::Upstream(upstream) = self {
+            upstream.fail(failure);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::{
     array, fmt, io,
+    net::SocketAddr,
     pin::Pin,
     sync::{Arc, Weak},
     task::{Context, Poll},
@@ -24,7 +25,7 @@ use super::{Tally, edges::read_bodies};
 use crate::{
     Mailbox, Network,
     app::{App, MailboxSender},
-    network::{Endpoint, Limits},
+    network::Limits,
     node::{Node, Setup, attach},
     protocol::Port,
     transport::{BoxFuture, Dialler, Duplex, Stream},
@@ -377,7 +378,7 @@ struct FaultyDialler {
 }
 
 impl Dialler for FaultyDialler {
-    fn dial(&self, port: Port, _: &Endpoint) -> BoxFuture<io::Result<Stream>> {
+    fn dial(&self, port: Port, _: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
         let (world, from, crashed) =
             (self.world.upgrade().unwrap(), self.from, self.crashed.clone());
         let to = usize::from(port.number()) - 1;

@@ -1,0 +1,124 @@
+//! What a connection is waiting for, and what it does when a wait has lasted too long.
+
+use std::{
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use super::{client::Client, driver::Connection, outlet::Outlet};
+use crate::{
+    engine::{Failure, ReceiverState, Wait, check_interval, hop_timeout},
+    protocol::{Code, Notice},
+    telemetry::Topic,
+    transport::Progress,
+};
+
+/// How long a next hop may stand still once the client has gone, and nobody waits for its answer.
+const ORPHAN_STALL: Duration = Duration::from_secs(3);
+
+impl Connection {
+    /// If the connection is in this wait: a counter that moves with progress.
+    #[inline(always)]
+    fn progress(&self, wait: Wait) -> Option<u64> {
+        let Client { stream, receiver, .. } = &self.client;
+        match wait {
+            Wait::FirstLine => {
+                (receiver.as_ref()?.is_candidate() && stream.received() == 0).then_some(0)
+            }
+            Wait::BodyBytes => {
+                (self.state.is_in_body() && self.wants_input()).then(|| stream.received())
+            }
+            Wait::ClientToRead => (!stream.is_flushed()).then(|| stream.taken()),
+            Wait::PeerToRead if self.may_abandon_upstream() => {
+                let upstream = self.outlet.upstream()?;
+                upstream.progress(wait).map(|_| !upstream.stream.taken())
+            }
+            // While the client is not reading, neither is this node, and the peer is not to blame.
+            Wait::PeerToRead | Wait::PeerToAnswer => {
+                self.outlet.upstream()?.progress(wait).filter(|_| self.client.keeps_up())
+            }
+            Wait::Check => {
+                let has_work = self.is_at_work() || stream.unread() > 0 || !stream.is_flushed();
+                has_work.then(|| stream.written())
+            }
+        }
+    }
+
+    fn is_at_work(&self) -> bool {
+        !self.state.is_settled() || self.state.is_in_body() || self.opening.is_some()
+    }
+
+    /// A plain peer is never given up early, since what it has yet to read was confirmed.
+    fn may_abandon_upstream(&self) -> bool {
+        self.admitted.permit.is_orphan()
+            && self.outlet.upstream().is_some_and(|upstream| !upstream.state.is_plain())
+    }
+
+    /// Sets the timer for the first deadline, or acts on one that has passed.
+    pub(super) fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> Progress {
+        let (limits, hops) = (&self.admitted.config.limits, self.hops);
+        let may_abandon = self.may_abandon_upstream();
+        let timeout = |wait| match wait {
+            Wait::FirstLine => ReceiverState::SILENCE,
+            Wait::BodyBytes | Wait::ClientToRead => limits.stall_timeout,
+            Wait::PeerToRead if may_abandon => ORPHAN_STALL.min(limits.stall_timeout),
+            Wait::PeerToRead => hop_timeout(limits.stall_timeout, hops),
+            Wait::PeerToAnswer => hop_timeout(limits.delivery_timeout, hops),
+            Wait::Check => check_interval(limits.stall_timeout),
+        };
+        let progress = Wait::ALL.map(|wait| self.progress(wait));
+        let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, timeout) else {
+            return Progress::Stalled;
+        };
+        self.on_timeout(cx, wait, timeout(wait));
+        Progress::Made
+    }
+
+    fn on_timeout(&mut self, cx: &Context<'_>, wait: Wait, waited: Duration) {
+        let report = |client: &Client, what| {
+            let event = format!("{what} for the stall_timeout of {waited:.1?}");
+            client.log.warn(Topic::Stall, client.port, event);
+        };
+        match wait {
+            Wait::Check => self.check_sockets(),
+            Wait::FirstLine => {
+                self.client.receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx));
+            }
+            Wait::PeerToRead if self.may_abandon_upstream() => {
+                self.outlet = Outlet::None;
+                self.client.close_writing();
+                self.finish();
+            }
+            Wait::PeerToRead => self.outlet.fail(Failure::WriteTimeout(waited)),
+            Wait::PeerToAnswer => self.outlet.fail(Failure::DeliveryTimeout(waited)),
+            Wait::BodyBytes if self.state.is_carrying() => {
+                report(&self.client, "refused a body that stood still");
+                self.refuse_body(
+                    Code::OverLimit,
+                    format_args!("the body stalled for {waited:.1?}"),
+                );
+            }
+            Wait::BodyBytes => {
+                report(&self.client, "closed a connection whose refused body stood still");
+                self.finish();
+            }
+            Wait::ClientToRead => {
+                report(&self.client, "closed a connection that read nothing");
+                self.client.close_writing();
+                self.finish();
+            }
+        }
+    }
+
+    fn check_sockets(&mut self) {
+        self.outlet.upstream_mut().into_iter().for_each(|upstream| upstream.stream.check_socket());
+        let tells_neighbour = self.state.session().takes_notices() && self.is_at_work();
+        let stream = &mut self.client.stream;
+        stream.check_socket();
+        if self.client.write_closed || stream.is_reset() {
+            self.admitted.permit.make_orphan(self.admitted.config.limits.connections);
+        } else if tells_neighbour && stream.is_flushed() {
+            stream.queue().extend_from_slice(Notice::Busy.line());
+        }
+    }
+}

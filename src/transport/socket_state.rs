@@ -1,0 +1,45 @@
+//! What the kernel knows about a connection, and does not wake its task for.
+
+use tokio::net::TcpStream;
+
+#[cfg(target_os = "linux")]
+mod options {
+    use nix::{getsockopt_impl, libc, setsockopt_impl, sockopt_impl};
+
+    /// The start of `tcp_info`, whose last field here is `tcpi_bytes_acked`.
+    pub(super) type Info = [u64; 16];
+
+    sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, Info);
+    sockopt_impl!(ReceiveLowWater, SetOnly, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize);
+}
+
+/// The bytes that the other side has acknowledged.
+///
+/// A writer is woken only once a third of its buffer is free, which can take a slow reader minutes.
+#[cfg(target_os = "linux")]
+pub(super) fn acknowledged(socket: &TcpStream) -> Option<u64> {
+    let [.., acknowledged] = nix::sys::socket::getsockopt(socket, options::TcpInfo).ok()?;
+    Some(acknowledged)
+}
+
+/// Wakes the reader if there is input.
+///
+/// A read stops short at urgent data. tokio takes a short read for the end of what has arrived, and
+/// waits for more. Setting the low-water mark has the kernel report what is left.
+#[cfg(target_os = "linux")]
+pub(super) fn report_input(socket: &TcpStream) {
+    _ = nix::sys::socket::setsockopt(socket, options::ReceiveLowWater, &1);
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn acknowledged(_: &TcpStream) -> Option<u64> {
+    None
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn report_input(_: &TcpStream) {}
+
+/// Whether the connection has been reset. Input that came before that can still be read.
+pub(super) fn is_reset(socket: &TcpStream) -> bool {
+    socket.peer_addr().is_err()
+}
