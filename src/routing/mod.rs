@@ -12,7 +12,10 @@ pub(crate) use ipv4::Subnet;
 pub(crate) use table::{Entry, NameIndex, RouteSource, Table};
 pub(crate) use x400::{X400Address, X400Pattern};
 
-use crate::{protocol::Name, text::quoted};
+use crate::{
+    protocol::Name,
+    text::{Pasted, quoted},
+};
 
 /// What follows `TO:`, told apart by its form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +37,33 @@ impl<'a> Destination<'a> {
     }
 }
 
+/// Why `destination` is no name, X.400 address or IPv4 address, in under 160 printable ASCII
+/// characters. `None` if it is one of them.
+pub(crate) fn why_malformed(destination: &str) -> Option<String> {
+    if Destination::parse(destination).is_some() {
+        return None;
+    }
+    let is_in_ipv4 = |c: char| c.is_ascii_digit() || matches!(c, '.' | '/');
+    let why = if let Some(pasted) = destination.chars().find_map(Pasted::new) {
+        format!("the destination has {pasted}; {}", pasted.advice())
+    } else if destination.contains('=') {
+        X400Address::parse(destination).err()?
+    } else if destination.trim_ascii() != destination {
+        "the destination starts or ends with a blank".into()
+    } else {
+        match destination.chars().find(|c| !c.is_ascii_alphanumeric()) {
+            None => "the destination is empty, or is not UTF-8 text".into(),
+            Some('.') if destination.chars().all(is_in_ipv4) => {
+                "an IPv4 address is four numbers from 0 to 255, with no leading zeros and no mask"
+                    .into()
+            }
+            Some(c @ ' '..='~') => format!("a name is letters and digits, and this has `{c}`"),
+            Some(c) => format!("a name is letters and digits, and this has U+{:04X}", u32::from(c)),
+        }
+    };
+    Some(why.chars().map(|c| if matches!(c, ' '..='~') { c } else { '?' }).collect())
+}
+
 /// The destinations that one route stands for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Pattern {
@@ -46,7 +76,7 @@ impl Pattern {
     /// Reads the `to` of a route in a network file.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         if text.contains('=') {
-            X400Address::parse(text).map(|address| Self::X400(X400Pattern::new(address)))
+            X400Pattern::parse(text).map(Self::X400)
         } else if text.contains('.') {
             Subnet::parse(text).map(Self::Ipv4)
         } else {

@@ -48,6 +48,7 @@ fn bad_patterns_say_why() {
         ("10.0.0.1/8", "did you mean 10.0.0.0/8"),
         ("10.0.0.0/33", "is no mask"),
         ("C=US;X=1", "is no X.400 label"),
+        ("C=US;OU1=net", "only C, A, P and O, so leave out `OU1`"),
         ("A=1;ADMD=2", "given twice"),
         ("SIXTEENLETTERSXX", "1 to 15"),
     ] {
@@ -55,8 +56,57 @@ fn bad_patterns_say_why() {
     }
 }
 
+#[test]
+fn x400_as_rfc_1685_writes_it_is_routed_on_four_attributes() {
+    let table = table(&["C=NO; A=x; O=my lab", "A= ;C=NO", "C=NO;A=x", "C=*"]);
+    for (to, due) in [
+        ("G=Ann;S=Test;O=my lab;OU1=net;A=x;C=NO", 1),
+        ("X.400: G=Ann; I=B; S=Test; O=my lab; OU1=a; OU2=b; A=x; C=NO; ", 1),
+        ("/G=Ann/S=Test/OU=a/OU=b/O=my lab/ADMD=x/C=NO/", 1),
+        ("S=Test; A= ; C=NO", 2),
+        ("C=NO; A=x", 3),
+        ("c = NO ; a = x", 3),
+        ("DDA:RFC-822=ann(a)lab;;O=my lab; PD-PC=7034; A=x; C=NO", 3),
+        ("S=Test", 4),
+    ] {
+        assert_eq!((port(&table, to), why_malformed(to)), (Some(due), None), "{to}");
+    }
+}
+
+#[test]
+fn a_malformed_destination_says_why() {
+    for (to, why) in [
+        ("", "is empty"),
+        ("HQ ", "ends with a blank"),
+        ("my-lab", "this has `-`"),
+        ("lab.example", "this has `.`"),
+        ("Köln", "U+00F6"),
+        ("1.2.3", "four numbers"),
+        ("10.0.0.0/8", "no mask"),
+        ("C=NO;\u{a0}A=x", "a no-break space (U+00A0)"),
+        ("C=NO;Z=1", "`Z` is no X.400 label"),
+        ("C=NO;lab", "`lab` is not LABEL=value"),
+        ("C=NO;;A=x", "doubled `;`"),
+        ("C=NO; c=SE", "given twice"),
+    ] {
+        assert!(why_malformed(to).unwrap().contains(why), "{to}: {:?}", why_malformed(to));
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(200))]
+
+    #[test]
+    fn a_reason_is_short_and_plain_and_only_for_what_is_malformed(
+        parts in vec(select(vec!["C=", "S=", ";", "/", " ", "é", "\x1b", "1.", "a"]), 0..6),
+        times in select(vec![1, 500]),
+    ) {
+        let to: String = parts.iter().map(|part| part.repeat(times)).collect();
+        let why = why_malformed(&to);
+        prop_assert_eq!(why.is_some(), Destination::parse(&to).is_none());
+        let why = why.unwrap_or_default();
+        prop_assert!(why.len() < 160 && why.chars().all(|c| matches!(c, ' '..='~')), "{}", why);
+    }
 
     #[test]
     fn the_first_matching_x400_route_wins_in_tables_of_any_size(

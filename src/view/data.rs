@@ -9,7 +9,7 @@ use crate::{
     engine::{Verdict, walk},
     network::{NodeSpec, Role},
     protocol::Port,
-    routing::{Destination, Entry, Pattern, RouteSource},
+    routing::{Destination, Entry, Pattern, RouteSource, why_malformed},
     telemetry::{PortMetrics, Snapshot, Telemetry},
 };
 
@@ -106,7 +106,10 @@ fn route(snapshot: &Snapshot, node: &NodeSpec, Entry { pattern, port, source }: 
 /// Where the file's routes take `to` from node `start`, and the route that wins at each hop.
 pub(super) fn path(snapshot: &Snapshot, start: usize, to: &str) -> Value {
     let (network, destination): (&Network, _) = (&snapshot.network, Destination::parse(to));
-    let reply = walk(network, start, destination);
+    let mut reply = walk(network, start, destination);
+    if let Some(why) = why_malformed(to) {
+        reply = reply.because(why);
+    }
     let hops = reply.path().iter().map(|hop| {
         let winner = network.node(hop.node()).ok().zip(hop.port).and_then(|(node, port)| {
             let automatic = || {
