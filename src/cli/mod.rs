@@ -8,6 +8,7 @@ mod graph;
 mod health;
 mod log;
 mod manuals;
+mod node_options;
 mod output;
 mod replay;
 mod routes;
@@ -15,15 +16,12 @@ mod send;
 mod trace;
 mod up;
 
-use std::{fmt, io, process::ExitCode, time::Duration};
+use std::{fmt, process::ExitCode, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Parser, Subcommand};
 use tokio::runtime::Builder;
 
-use crate::{
-    Client, ClientError, FileError, network::Endpoint, text::describe,
-    transport::raise_descriptor_limit,
-};
+use crate::{FileError, text::describe, transport::raise_descriptor_limit};
 
 /// Relays messages between machines that cannot reach each other directly.
 #[derive(Parser)]
@@ -127,40 +125,4 @@ fn block_on<T>(
     // A thread may be stuck on standard input or output for good.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
-}
-
-/// The node that a command talks to.
-#[derive(Args)]
-struct NodeOptions {
-    /// Any port of a node
-    #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA", default_value = "127.0.0.1:7100")]
-    via: Endpoint,
-    /// The longest wait for a reply, such as 30s [default: 11m]
-    #[arg(long, value_name = "TIME")]
-    timeout: Option<humantime::Duration>,
-}
-
-impl NodeOptions {
-    fn client(&self) -> Client {
-        let mut client = Client::new(self.via.clone());
-        self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
-        client
-    }
-
-    /// Says what went wrong, naming the node that could not be reached.
-    fn explain(&self, error: &ClientError) -> String {
-        match error {
-            ClientError::Connection(cause) => {
-                let advice = match cause.kind() {
-                    io::ErrorKind::ConnectionRefused => {
-                        "; start one with `outernet up`, or name one with --via"
-                    }
-                    io::ErrorKind::InvalidData => "; it is no node, or this port is a TLS link",
-                    _ => "",
-                };
-                format!("no connection to a node at {}: {}{advice}", self.via, describe(cause))
-            }
-            _ => error.to_string(),
-        }
-    }
 }

@@ -11,13 +11,14 @@ use tokio::{fs::File, io::AsyncRead};
 use tokio_util::io::InspectReader;
 
 use super::{
-    Failure, NodeOptions,
+    Failure,
+    node_options::NodeOptions,
     output::{self, Progress},
 };
 use crate::{
     Client, ClientError, Code,
     engine::Verdict,
-    text::{counted, describe, printable},
+    text::{counted, describe, printable, quoted},
 };
 
 #[derive(clap::Args)]
@@ -40,7 +41,7 @@ impl Send {
         for (index, (path, size)) in self.files.iter().zip(sizes).enumerate() {
             let Err(error) = self.send_one(&mut client, path, size).await? else { continue };
             let (name, what) = (label(path), self.node.explain(&error));
-            let mut message = format!("{name}: {what}\n{}", advice(&error));
+            let mut message = format!("{name}: {what}\n{}", advice(&error, &self.destination));
             if let left @ 1.. = self.files.len() - index - 1 {
                 message +=
                     &format!("\nStopped there, with {} not tried.", counted(left, "later file"));
@@ -85,15 +86,20 @@ impl Send {
     }
 }
 
-fn advice(error: &ClientError) -> &'static str {
-    match error {
+fn advice(error: &ClientError, destination: &str) -> String {
+    let code = if let ClientError::Refused(reply) = error { Some(reply.code()) } else { None };
+    match code {
         _ if error.may_have_arrived() => {
-            "It may have been delivered, so sending it again could deliver it twice."
+            "It may have been delivered, so sending it again could deliver it twice.".into()
         }
-        ClientError::Refused(reply) if reply.code() == Code::ApplicationFailed => {
-            "It was not delivered. It is safe to send again, unless a program there did part of its work."
-        }
-        _ => "It was not delivered, and it is safe to send again.",
+        Some(Code::NoRoute | Code::SamePort | Code::Loop) => format!(
+            "It was not delivered. No route leads to {}, so check that and the network file.",
+            quoted(destination)
+        ),
+        Some(Code::ApplicationFailed) => "It was not delivered. It is safe to send again, unless \
+            a program there did part of its work."
+            .into(),
+        _ => "It was not delivered, and it is safe to send again.".into(),
     }
 }
 

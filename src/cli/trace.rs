@@ -1,7 +1,7 @@
 //! `outernet trace`: each hop to a destination, and the verdict last.
 
-use super::{Failure, NodeOptions, output};
-use crate::{ClientError, Hop, engine::Verdict, routing::Destination, text::quoted};
+use super::{Failure, node_options::NodeOptions, output};
+use crate::{ClientError, Hop, engine::Verdict};
 
 #[derive(clap::Args)]
 pub(super) struct Trace {
@@ -19,12 +19,6 @@ impl Trace {
                 ClientError::Usage(message) => Failure::BadInput(message),
                 error => Failure::Negative(self.node.explain(&error)),
             })?;
-        if Destination::parse(&self.destination).is_none() {
-            output::note(format_args!(
-                "note: {} is no name, X.400 address or IPv4 address",
-                quoted(&self.destination)
-            ));
-        }
         let width = reply.path().iter().map(|hop| hop.node().len()).max().unwrap_or(0);
         let line = |(hop, number): (&Hop, usize)| match hop.port() {
             Some(port) => format!("{number:>2}  {:width$}  port {port}\n", hop.node()),

@@ -1,5 +1,7 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
+mod error;
+
 use std::{
     fmt,
     future::poll_fn,
@@ -12,18 +14,20 @@ use std::{
 use bytes::BytesMut;
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
+    net::TcpStream,
     time::timeout,
 };
 use tokio_util::codec::Encoder;
 
+pub use self::error::ClientError;
+pub(crate) use self::error::PathTimeout;
 use crate::{
-    engine::Verdict,
     network::Endpoint,
     peer::poll_reply,
     protocol::{
         Code, Command, Frame, FrameEncoder, Reply, Vocabulary, escape, write_chunk, write_command,
     },
-    text::{describe, quoted},
+    text::quoted,
     transport::{BufferedStream, connect, within},
 };
 
@@ -33,44 +37,14 @@ const READ_SIZE: usize = 256 * 1024;
 /// A node takes a connection and answers `VIA` by itself, so this is ample.
 const GREETING: Duration = Duration::from_secs(10);
 
-/// Why a message was not confirmed, or a route not traced.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum ClientError {
-    /// The address or the destination cannot be used. Nothing was sent.
-    #[error("{0}")]
-    Usage(String),
-    /// The node could not be reached, or was lost before the message was complete.
-    #[error("no connection to the node: {}", describe(.0))]
-    Connection(io::Error),
-    /// The message itself could not be read. No part of it is delivered.
-    #[error("cannot read the message: {}", describe(.0))]
-    Message(io::Error),
-    /// The network answered with a failure.
-    #[error("{} ({})", Verdict(.0), .0.code)]
-    Refused(Reply),
-    /// The node was lost after the whole message had gone out.
-    #[error("no reply from the node: {}", describe(.0))]
-    NoReply(io::Error),
-}
-
-impl ClientError {
-    /// Whether the message may have arrived, so that sending it again could deliver it twice.
-    pub fn may_have_arrived(&self) -> bool {
-        match self {
-            Self::Refused(reply) => reply.code == Code::Unconfirmed,
-            Self::NoReply(_) => true,
-            Self::Usage(_) | Self::Connection(_) | Self::Message(_) => false,
-        }
-    }
-}
-
 /// Talks to one node.
 ///
 /// After an error or a cancelled call, the next call connects again. An unfinished message is
 /// never delivered.
 pub struct Client {
     address: Endpoint,
+    /// Is tried if `address` refuses.
+    fallback: Option<Endpoint>,
     timeout: Duration,
     /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
     stream: Option<BufferedStream>,
@@ -91,7 +65,17 @@ impl Client {
 
     /// A client that connects at its first call.
     pub(crate) fn new(address: Endpoint) -> Self {
-        Self { address, timeout: Self::TIMEOUT, stream: None, vocabulary: Vocabulary::Statement }
+        Self {
+            address,
+            fallback: None,
+            timeout: Self::TIMEOUT,
+            stream: None,
+            vocabulary: Vocabulary::Statement,
+        }
+    }
+
+    pub(crate) fn set_fallback(&mut self, address: Endpoint) {
+        self.fallback = Some(address);
     }
 
     /// Sets the longest wait for a reply, or for the node to read. The default is 11 minutes.
@@ -102,7 +86,7 @@ impl Client {
     /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
     pub async fn trace(&mut self, destination: &str) -> Result<Reply, ClientError> {
         let (mut stream, reply) = self.open(destination).await?;
-        if self.ask(&mut stream, Command::Quit).await.is_ok() {
+        if self.on_path("gave no answer", self.ask(&mut stream, Command::Quit)).await.is_ok() {
             self.stream = Some(stream);
         }
         Ok(reply)
@@ -120,7 +104,7 @@ impl Client {
             return Err(ClientError::Refused(route));
         }
         self.write_body(&mut stream, pin!(message)).await?;
-        let answer = within(self.timeout, "no answer", self.reply(&mut stream)).await;
+        let answer = self.on_path("gave no confirmation", self.reply(&mut stream)).await;
         match answer.map_err(ClientError::NoReply)? {
             answer if answer.code.is_accepted() => {
                 self.stream = Some(stream);
@@ -138,7 +122,7 @@ impl Client {
         }
         self.vocabulary = Vocabulary::Statement;
         let greeting = async {
-            let mut stream = BufferedStream::new(Box::new(connect(&self.address).await?));
+            let mut stream = BufferedStream::new(Box::new(self.dial().await?));
             let reply = self.ask(&mut stream, Command::Via("")).await?;
             Ok((stream, reply))
         };
@@ -164,17 +148,31 @@ impl Client {
             ClientError::Usage(format!("the destination {} {why}", quoted(destination)))
         })?;
         let mut stream = self.take_stream().await?;
-        let reply = self.ask(&mut stream, Command::To(destination)).await;
+        let reply =
+            self.on_path("gave no answer", self.ask(&mut stream, Command::To(destination))).await;
         Ok((stream, reply.map_err(ClientError::Connection)?))
     }
 
     async fn ask(&self, stream: &mut BufferedStream, command: Command<&str>) -> io::Result<Reply> {
         write_command(command, stream.queue());
-        within(self.timeout, "no answer", async {
-            stream.flush().await?;
-            self.reply(stream).await
-        })
-        .await
+        stream.flush().await?;
+        self.reply(stream).await
+    }
+
+    /// Bounds `work` that depends on the whole path. The error says `what` the path did.
+    async fn on_path<T>(
+        &self,
+        what: &'static str,
+        work: impl Future<Output = io::Result<T>>,
+    ) -> io::Result<T> {
+        timeout(self.timeout, work).await.map_err(|_| PathTimeout { what, wait: self.timeout })?
+    }
+
+    async fn dial(&self) -> io::Result<TcpStream> {
+        match (connect(&self.address).await, &self.fallback) {
+            (Err(first), Some(fallback)) => connect(fallback).await.map_err(|_| first),
+            (outcome, _) => outcome,
+        }
     }
 
     async fn reply(&self, stream: &mut BufferedStream) -> io::Result<Reply> {
@@ -207,7 +205,8 @@ impl Client {
                     (Poll::Pending, flush) => flush.map_err(ClientError::Connection),
                 },
             });
-            let stalled = |_| ClientError::Connection(io::Error::other("it has stopped reading"));
+            let stalled = PathTimeout { what: "took no more of the message", wait: self.timeout };
+            let stalled = |_| ClientError::Connection(stalled.into());
             timeout(self.timeout, written).await.map_err(stalled)??;
             if length == 0 {
                 return Ok(());

@@ -2,7 +2,7 @@
 
 use crate::{
     protocol::{Code, Name, Port, Reply},
-    routing::{Destination, Table},
+    routing::{Destination, Table, why_malformed},
 };
 
 /// All that one node knows when it routes.
@@ -47,6 +47,14 @@ impl Router<'_> {
             Some(last) => Refusal::StraightBack(port, last),
             None => Refusal::SamePort(port),
         })
+    }
+}
+
+impl Router<'_> {
+    /// What is wrong with a `destination` that has no route, if that can be told.
+    pub(super) fn hint(&self, destination: &str) -> Option<String> {
+        let similar = || Some(format!("did you mean {}?", self.table.similar_name(destination)?));
+        why_malformed(destination).or_else(similar)
     }
 }
 

@@ -167,7 +167,11 @@ impl Session {
         let destination = str::from_utf8(destination).unwrap_or_default();
         match router.decide(self.ingress.port, via.nodes(), Destination::parse(destination)) {
             Ok(port) => Decision::Open(Route { destination: destination.into(), via, with, port }),
-            Err(refusal) if self.has_sent_via => Decision::Reply(refusal.reply(router)),
+            Err(refusal) if self.has_sent_via => {
+                let reply = refusal.reply(router);
+                let hint = (reply.code == Code::NoRoute).then(|| router.hint(destination));
+                Decision::Reply(hint.flatten().into_iter().fold(reply, Reply::because))
+            }
             Err(refusal) => Decision::Reply(refusal.code().into()),
         }
     }

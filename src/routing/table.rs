@@ -83,6 +83,14 @@ impl Table {
         }
     }
 
+    /// A name with a route that differs from `name` only in case.
+    pub(crate) fn similar_name(&self, name: &str) -> Option<&Name> {
+        let automatic = self.automatic.iter().flat_map(|(index, _)| index.keys());
+        let similar = self.names.keys().chain(automatic);
+        let similar = similar.filter(|known| known.as_str().eq_ignore_ascii_case(name));
+        similar.filter(|known| self.lookup(Destination::Name(known.as_str())).is_some()).min()
+    }
+
     /// The winning route, unless it is an automatic one.
     pub(crate) fn entry_for(&self, destination: Destination<'_>) -> Option<&Entry> {
         let position = match destination {

@@ -48,7 +48,8 @@ fn send_says_what_failed_where_and_whether_to_send_again() {
     let lab = chain_to_mock("limits.message = 1000");
     lab.run("echo | outernet send B").fails(1, &["no connection to a node", "safe to send again"]);
     let _nodes = lab.up();
-    lab.run("echo | outernet send Z").fails(1, &["unable to route at A", "safe to send again"]);
+    lab.run("echo | outernet send Z")
+        .fails(1, &["unable to route at A", "No route leads to `Z`"]);
     lab.run("echo | outernet send X")
         .fails(1, &["B cannot reach its port 2", "refused", "safe to send again"]);
     lab.run("outernet send B < /dev/zero").fails(1, &["over a limit at A", "403"]);
@@ -163,4 +164,41 @@ async fn check_gives_the_verdict_of_a_live_trace_on_random_networks() {
         assert!(!loops || report.contains("error: loop"), "seed {seed}");
     }
     assert_eq!(kinds.len(), 3);
+}
+
+#[test]
+fn a_failure_names_the_neighbour_the_likely_name_or_what_is_malformed() {
+    let lab = Lab::chain(3, "");
+    let _nodes = lab.start("exec outernet up net.toml --node A --node B");
+    for (destination, words) in [
+        ("C", "B cannot reach C on port 2: connection refused (400)"),
+        ("b", "unable to route at A: did you mean B? (301)"),
+        ("10.0.0.256", "an IPv4 address is four numbers"),
+    ] {
+        lab.run(&format!("echo | outernet send {destination}")).fails(1, &[words]);
+    }
+    lab.connect(0).ask("TO:b\nVIA:\nTO:Z\n", &["301", "100", "301 A"]);
+}
+
+#[test]
+fn a_timeout_beyond_the_node_is_not_blamed_on_the_node() {
+    let lab = crate::links::chain_to_mock("");
+    let (_silent, _nodes) = (lab.mock(50), lab.up());
+    let failed = lab.run("echo | outernet send --timeout 2s X");
+    assert!(!failed.log.contains("no connection"), "{}", failed.log);
+    failed.fails(1, &["the path beyond it gave no answer for 2.0s", "safe to send again"]);
+}
+
+#[test]
+#[ignore = "needs root, for a network namespace in which port 7100 is free"]
+fn send_finds_a_node_on_the_ipv6_loopback() {
+    let lab = Lab::with("nodes.A = { address = '[::1]:7100', app.inbox = 'in' }");
+    lab.write(
+        "inside",
+        "ip link set lo up; unset OUTERNET_VIA; mkfifo log\n\
+         outernet up net.toml 2> log & grep -q listening < log\n\
+         echo hi | outernet send A; status=$?; kill $!; exit $status",
+    );
+    lab.run("unshare --net sh inside").exits(0);
+    assert_eq!(lab.inbox("in"), ["hi\n"]);
 }

@@ -2,6 +2,7 @@ mod downstream;
 mod handshake;
 mod session;
 mod upstream;
+mod verdict;
 
 use super::{Dialect, Ingress};
 use crate::{

@@ -1,0 +1,55 @@
+//! The flags of the commands that talk to a node, and their failures in words.
+
+use std::{
+    io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+};
+
+use crate::{Client, ClientError, client::PathTimeout, network::Endpoint, text::describe};
+
+const DEFAULT_PORT: u16 = 7100;
+
+/// The node that a command talks to.
+#[derive(clap::Args)]
+pub(super) struct NodeOptions {
+    /// Any port of a node [default: 127.0.0.1:7100, or else [::1]:7100]
+    #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA")]
+    via: Option<Endpoint>,
+    /// The longest wait for a reply, such as 30s [default: 11m]
+    #[arg(long, value_name = "TIME")]
+    timeout: Option<humantime::Duration>,
+}
+
+impl NodeOptions {
+    fn address(&self) -> Endpoint {
+        let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into();
+        self.via.clone().unwrap_or_else(default)
+    }
+
+    pub(super) fn client(&self) -> Client {
+        let mut client = Client::new(self.address());
+        if self.via.is_none() {
+            client.set_fallback(SocketAddr::from((Ipv6Addr::LOCALHOST, DEFAULT_PORT)).into());
+        }
+        self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
+        client
+    }
+
+    /// Says what went wrong, naming the node that could not be reached.
+    pub(super) fn explain(&self, error: &ClientError) -> String {
+        match error {
+            ClientError::Connection(cause) if PathTimeout::of(cause).is_none() => {
+                let advice = match cause.kind() {
+                    io::ErrorKind::ConnectionRefused => {
+                        "; start one with `outernet up`, or name one with --via"
+                    }
+                    io::ErrorKind::InvalidData => "; it is no node, or this port is a TLS link",
+                    _ => "",
+                };
+                let (address, cause) = (self.address(), describe(cause));
+                format!("no connection to a node at {address}: {cause}{advice}")
+            }
+            _ => error.to_string(),
+        }
+    }
+}
