@@ -25,6 +25,14 @@ pub(crate) enum Refusal {
     StraightBack(Port, Name),
 }
 
+/// What routing needs to know of a `VIA` list.
+#[derive(Clone, Copy)]
+pub(super) struct Trail<'a> {
+    pub(super) has_this_node: bool,
+    pub(super) hops: usize,
+    pub(super) last: Option<&'a str>,
+}
+
 impl Router<'_> {
     /// Picks the port for `destination`, which is `None` when it is malformed.
     pub(crate) fn decide<'v>(
@@ -33,17 +41,29 @@ impl Router<'_> {
         mut via: impl DoubleEndedIterator<Item = &'v str> + Clone,
         destination: Option<Destination<'_>>,
     ) -> Result<Port, Refusal> {
-        if via.clone().any(|node| node == self.name.as_str()) {
+        let has_this_node = via.clone().any(|node| node == self.name.as_str());
+        let trail = Trail { has_this_node, hops: via.clone().count(), last: via.next_back() };
+        self.decide_after(arrived_on, trail, destination)
+    }
+
+    /// [`Self::decide`] for a caller that need not read the whole `VIA` list at each hop.
+    pub(super) fn decide_after(
+        &self,
+        arrived_on: Port,
+        trail: Trail<'_>,
+        destination: Option<Destination<'_>>,
+    ) -> Result<Port, Refusal> {
+        if trail.has_this_node {
             return Err(Refusal::PassedBefore);
         }
-        if via.clone().count() > self.hop_limit {
+        if trail.hops > self.hop_limit {
             return Err(Refusal::TooManyHops);
         }
         let (port, _) = destination.and_then(|to| self.table.lookup(to)).ok_or(Refusal::NoRoute)?;
         if port != arrived_on || port.is_local() {
             return Ok(port);
         }
-        Err(match via.next_back().and_then(|last| Name::parse(last.as_bytes())) {
+        Err(match trail.last.and_then(|last| Name::parse(last.as_bytes())) {
             Some(last) => Refusal::StraightBack(port, last),
             None => Refusal::SamePort(port),
         })

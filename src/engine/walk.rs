@@ -1,13 +1,18 @@
 //! A `TO` followed from node to node, as if every link and terminal worked.
 
+use foldhash::HashSet;
+
 use super::{
-    routing::Router,
+    routing::{Router, Trail},
     session::{Dialect, Session},
 };
 use crate::{
     protocol::{Code, Hop, Port, Reply},
     routing::Destination,
 };
+
+/// Reading a `VIA` list this short is quicker than hashing it.
+const SHORT_LIST: usize = 16;
 
 /// Numbered nodes, and the links between them.
 pub(crate) trait Topology {
@@ -29,11 +34,20 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
     let mut passed = Vec::<Hop>::new();
     // A plain port drops `VIA` and answers with three digits, so the client's path ends before
     // the first of them, and the list that finds loops starts afresh at each.
-    let (mut plain_ports, mut shown, mut via_start) = (Vec::new(), None, 0);
+    let (mut plain_ports, mut shown, mut via_start) = (HashSet::default(), None, 0);
+    // The nodes after the first few of each list, so that a walk does not grow with its length squared.
+    let mut later_nodes = HashSet::default();
     let (mut node, mut arrived_on) = (start, Port::LOCAL);
     let mut reply = loop {
         let router = network.router(node);
-        let port = match router.decide(arrived_on, passed[via_start..].iter().map(Hop::node), to) {
+        let via = &passed[via_start..];
+        let has_this_node = via.iter().take(SHORT_LIST).any(|hop| hop.node == *router.name)
+            || later_nodes.contains(&(via_start, node));
+        let trail = Trail { has_this_node, hops: via.len(), last: via.last().map(Hop::node) };
+        if via.len() >= SHORT_LIST {
+            later_nodes.insert((via_start, node));
+        }
+        let port = match router.decide_after(arrived_on, trail, to) {
             Ok(port) => port,
             Err(refusal) if shown.is_some() => break refusal.code().into(),
             Err(refusal) => break refusal.reply(&router),
@@ -43,10 +57,9 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
             break Session::confirmation(passed[0].port.unwrap_or(port)).into();
         };
         if far.dialect == Dialect::Plain {
-            if plain_ports.contains(&far) {
+            if !plain_ports.insert((far.node, far.port)) {
                 break Code::Loop.into();
             }
-            plain_ports.push(far);
             (shown, via_start) = (shown.or(Some(passed.len())), passed.len());
         }
         (node, arrived_on) = (far.node, far.port);
