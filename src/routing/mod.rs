@@ -1,6 +1,7 @@
 //! Destinations of three kinds, and the table that picks a port for each.
 
 mod ipv4;
+mod subnets;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -4,7 +4,7 @@ use std::{hash::BuildHasher, net::Ipv4Addr, sync::Arc};
 
 use foldhash::{HashMap, fast::RandomState};
 
-use super::{Destination, Pattern, Subnet, X400Address};
+use super::{Destination, Pattern, Subnet, X400Address, subnets::SubnetIndex};
 use crate::protocol::{Name, Port};
 
 /// Numbers the names that have automatic routes. A network's tables share one.
@@ -39,14 +39,13 @@ pub(crate) struct Entry {
 }
 
 /// The indexes hold positions in `entries`; the earliest wins a tie.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Table {
     entries: Vec<Entry>,
     names: HashMap<Name, usize>,
     x400: X400Index,
     own_subnet: Option<(Subnet, usize)>,
-    /// For each mask in use, its targets.
-    ipv4: HashMap<u32, HashMap<u32, usize>>,
+    ipv4: SubnetIndex,
     automatic: Option<(Arc<NameIndex>, Vec<Option<Port>>)>,
 }
 
@@ -59,10 +58,7 @@ impl Table {
             (Pattern::Ipv4(subnet), RouteSource::OwnSubnet(_)) => {
                 self.own_subnet = Some((*subnet, position));
             }
-            (Pattern::Ipv4(subnet), _) => {
-                let targets = self.ipv4.entry(subnet.mask()).or_default();
-                targets.entry(subnet.first().into()).or_insert(position);
-            }
+            (Pattern::Ipv4(subnet), _) => self.ipv4.insert(*subnet, position),
         }
         self.entries.push(Entry { pattern, port, source });
     }
@@ -101,6 +97,11 @@ impl Table {
         position.map(|position| &self.entries[position])
     }
 
+    /// What the lookup of an IPv4 address costs, where that of a name costs 1.
+    pub(crate) fn ipv4_cost(&self) -> usize {
+        1 + self.ipv4.extra_cost()
+    }
+
     /// The routes that are not automatic, from the top.
     pub(crate) fn entries(&self) -> &[Entry] {
         &self.entries
@@ -124,9 +125,7 @@ impl Table {
             (Pattern::Name(name), _) => *self.names.get(name)?,
             (Pattern::X400(pattern), _) => self.first_x400(pattern.example())?,
             (Pattern::Ipv4(subnet), Some((own, position))) if own.covers(*subnet) => position,
-            (Pattern::Ipv4(subnet), _) => {
-                *self.ipv4.get(&subnet.mask())?.get(&subnet.first().into())?
-            }
+            (Pattern::Ipv4(subnet), _) => self.ipv4.get(*subnet)?,
         };
         Some(&self.entries[position]).filter(|winner| *winner != entry)
     }
@@ -146,16 +145,13 @@ impl Table {
         if let Some((_, position)) = self.own_subnet.filter(|(own, _)| own.contains(address)) {
             return Some(position);
         }
-        let found = self.ipv4.iter().filter_map(|(&mask, targets)| {
-            Some((mask.count_zeros(), *targets.get(&(u32::from(address) & mask))?))
-        });
-        found.min().map(|(_, position)| position)
+        self.ipv4.best(address.into())
     }
 }
 
 /// X.400 routes by a hash of their pattern. An address can match only the sixteen patterns that
 /// put `*` for some of its values.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 struct X400Index {
     hasher: RandomState,
     positions: HashMap<u64, Vec<usize>>,

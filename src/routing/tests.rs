@@ -109,6 +109,28 @@ proptest! {
     }
 
     #[test]
+    fn the_most_mask_bits_win_among_any_number_of_odd_masks(seed: u64, routes in 0..900_usize) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let (mut table, mut subnets) = (Table::default(), Vec::new());
+        for number in 1..=routes {
+            // Half share one mask, which is then too crowded for the sieve.
+            let mask = if random.bool() { 0x0ff0_0f00 } else { random.u32(..) & random.u32(..) };
+            let subnet = Subnet::new((random.u32(..) & mask).into(), mask.into()).unwrap();
+            table.push(Pattern::Ipv4(subnet), Port::new(number).unwrap(), RouteSource::Written(0));
+            subnets.push((subnet, number as u16));
+            if number % 300 == 0 {
+                prop_assert!(table.lookup(Destination::Ipv4(subnet.first())).is_some());
+            }
+        }
+        for _ in 0..50 {
+            let address = Ipv4Addr::from(random.u32(..));
+            let matching = subnets.iter().filter(|(subnet, _)| subnet.contains(address));
+            let best = matching.min_by_key(|(subnet, _)| subnet.mask().count_zeros());
+            prop_assert_eq!(port(&table, &address.to_string()), best.map(|(_, port)| *port));
+        }
+    }
+
+    #[test]
     fn the_first_matching_x400_route_wins_in_tables_of_any_size(
         rows in vec([(); 4].map(|()| select(vec!["a", "b", "c", "d", "*"])), 0..200),
         address in [(); 4].map(|()| select(vec!["a", "b", "c", "d", "e"])),
