@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::{
     layout,
+    space::Space,
     svg::{Escaped, FAINT, Frame, INK, PAPER, Point, Svg, TINT, width_of},
 };
 use crate::{Network, network::Role, protocol::Port, text::printable};
@@ -13,6 +14,9 @@ const MARGIN: f64 = 16.0;
 
 /// The small font's size, next to the usual one's.
 const SMALL: f64 = 11.0 / 13.0;
+
+/// Past this many lines, a port number may sit on another line: avoiding them costs lines squared.
+const MOST_AVOIDED: usize = 2000;
 
 pub(crate) struct Graph {
     vertices: Vec<Vertex>,
@@ -134,15 +138,16 @@ impl Graph {
             );
         }
         svg.add(r#"<g class="traffic"/>"#);
-        let mut taken = boxes.clone();
+        let mut space = Space::default();
+        boxes.iter().for_each(|&frame| space.take(frame));
+        let avoided = if lines.len() <= MOST_AVOIDED { &lines[..] } else { &[] };
         for (Edge { ports, .. }, own @ &[from, to]) in self.edges.iter().zip(&lines) {
-            let others = || lines.iter().filter(|line| *line != own);
+            let others = || avoided.iter().filter(|line| *line != own);
             for (port, line) in
                 ports.iter().zip([[from, to], [to, from]]).filter(|(port, _)| port.is_some())
             {
                 let label = port_label(*port);
-                let place = clear_place(line, 8.0 + width_of(&label) * SMALL, &taken, others());
-                taken.push(place);
+                let place = clear_place(line, 8.0 + width_of(&label) * SMALL, &mut space, others());
                 svg.add(r#"<g class="port">"#);
                 svg.frame(place, PAPER, "");
                 svg.text(place.centre, &label, INK, r#"font-size="11""#);
@@ -241,25 +246,30 @@ fn port_label(port: Option<Port>) -> String {
     port.map(|port| port.to_string()).unwrap_or_default()
 }
 
-/// The first place along the near half of a line where a label covers nothing that is `taken`, and
-/// if it can be, sits on none of the `others`.
+/// Takes the first place along the near half of a line where a label covers nothing in `space`,
+/// and if it can be, sits on none of the `others`.
 fn clear_place<'a>(
     [from, to]: [Point; 2],
     width: f64,
-    taken: &[Frame],
-    others: impl Iterator<Item = &'a [Point; 2]> + Clone,
+    space: &mut Space,
+    others: impl Iterator<Item = &'a [Point; 2]>,
 ) -> Frame {
     const STEP: f64 = 3.0;
+    const FARTHEST: f64 = 300.0;
+    const CLEARANCE: f64 = 7.0;
     let length = from.distance(to);
-    let near: Vec<_> = taken.iter().filter(|other| other.centre.distance(from) < 500.0).collect();
+    let near: Vec<_> =
+        others.filter(|line| from.distance_to(**line) <= FARTHEST + CLEARANCE).collect();
     let at = |step: u32| Frame {
         centre: from.towards(to, f64::from(step) * STEP / length),
         width,
         height: 15.0,
     };
-    let steps = ((length / 2.0).min(300.0) / STEP) as u32;
-    let mut free =
-        (0..steps).map(at).filter(|place| !near.iter().any(|other| other.overlaps(place)));
-    let is_alone = |place: &Frame| others.clone().all(|line| place.centre.distance_to(*line) > 7.0);
-    free.clone().find(is_alone).or_else(|| free.next()).unwrap_or(at(steps))
+    let steps = ((length / 2.0).min(FARTHEST) / STEP) as u32;
+    let mut free = (0..steps).map(at).filter(|place| space.is_free(place));
+    let is_alone =
+        |place: &Frame| near.iter().all(|line| place.centre.distance_to(**line) > CLEARANCE);
+    let found = free.clone().find(is_alone).or_else(|| free.next());
+    // A label with no room takes none, so that no part of `space` can pile up.
+    found.inspect(|&place| space.take(place)).unwrap_or(at(steps))
 }

@@ -4,7 +4,7 @@
 //! to keep edges short, apart, and clear of other vertices. The result is the same on every run.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     iter,
 };
 
@@ -24,8 +24,9 @@ pub(super) type Cell = (i32, i32);
 /// The cells start at column 0 and row 0. They will be drawn `spread` times their least size.
 pub(super) fn cells(vertices: usize, edges: &[[usize; 2]], spread: f64) -> Vec<Cell> {
     let mut neighbours = vec![Vec::new(); vertices];
+    let mut joined = HashSet::new();
     for &[a, b] in edges {
-        if !neighbours[a].contains(&b) {
+        if joined.insert([a.min(b), a.max(b)]) {
             neighbours[a].push(b);
             neighbours[b].push(a);
         }
@@ -45,10 +46,13 @@ pub(super) fn cells(vertices: usize, edges: &[[usize; 2]], spread: f64) -> Vec<C
 
 fn distances(neighbours: &[Vec<usize>], start: usize) -> Vec<Option<u32>> {
     let (mut found, mut queue) = (vec![None; neighbours.len()], VecDeque::from([(start, 0)]));
+    found[start] = Some(0);
     while let Some((vertex, distance)) = queue.pop_front() {
-        if found[vertex].is_none() {
-            found[vertex] = Some(distance);
-            queue.extend(neighbours[vertex].iter().map(|&next| (next, distance + 1)));
+        for &next in &neighbours[vertex] {
+            if found[next].is_none() {
+                found[next] = Some(distance + 1);
+                queue.push_back((next, distance + 1));
+            }
         }
     }
     found

@@ -11,6 +11,7 @@ mod layout;
 #[cfg(feature = "admin")]
 mod pages;
 mod sequence;
+mod space;
 mod svg;
 #[cfg(test)]
 mod tests;

@@ -58,10 +58,13 @@ pub(super) struct Frame {
 }
 
 impl Frame {
+    /// The least room between two frames.
+    pub(super) const GAP: f64 = 2.0;
+
     pub(super) fn overlaps(&self, other: &Self) -> bool {
-        const GAP: f64 = 2.0;
-        (self.centre.x - other.centre.x).abs() < (self.width + other.width) / 2.0 + GAP
-            && (self.centre.y - other.centre.y).abs() < (self.height + other.height) / 2.0 + GAP
+        (self.centre.x - other.centre.x).abs() < (self.width + other.width) / 2.0 + Self::GAP
+            && (self.centre.y - other.centre.y).abs()
+                < (self.height + other.height) / 2.0 + Self::GAP
     }
 }
 
