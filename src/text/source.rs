@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::{describe, printable};
+use super::{Pasted, describe, printable};
 
 /// A network file or batch file that cannot be used. It displays the place and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -110,7 +110,18 @@ impl Source {
         1 + ends.partition_point(|&end| end < offset)
     }
 
+    /// An error at `offset`. It also names a pasted character near there, as the likely cause.
     pub(crate) fn error(&self, offset: usize, cause: impl fmt::Display) -> FileError {
+        self.error_before(offset, usize::MAX, cause)
+    }
+
+    /// [`Self::error`], where nothing from `comment` on can be the cause.
+    pub(crate) fn error_before(
+        &self,
+        offset: usize,
+        comment: usize,
+        cause: impl fmt::Display,
+    ) -> FileError {
         let offset = self.clamp(offset);
         let start = memrchr(b'\n', &self.bytes[..offset]).map_or(0, |lf| lf + 1);
         let end = memchr(b'\n', &self.bytes[offset..]).map_or(self.bytes.len(), |lf| offset + lf);
@@ -118,11 +129,22 @@ impl Source {
         let from = if end - start > 100 { start.max(offset.saturating_sub(50)) } else { start };
         let lead = if from > start { "…" } else { "" };
         let shown = printable(self.bytes[from..end].trim_ascii(), 100).replace("\\t", " ");
+        let mut cause = cause.to_string();
+        if let Some(suspect) =
+            suspect(&self.bytes[start..end.min(comment).max(start)], offset - start, &cause)
+        {
+            cause = format!("{cause}; {suspect}");
+        }
         FileError {
             line: Some(self.line_of(offset)),
             excerpt: format!("{lead}{shown}"),
             ..FileError::whole_file(&self.name, cause)
         }
+    }
+
+    /// A remark on the line of `offset`, about something that is no error.
+    pub(crate) fn note(&self, offset: usize, what: impl fmt::Display) -> String {
+        format!("{}:{}: {what}", self.name, self.line_of(offset))
     }
 
     /// An error on the last line that holds anything.
@@ -133,6 +155,22 @@ impl Source {
     fn clamp(&self, offset: usize) -> usize {
         offset.min(self.bytes.len().saturating_sub(1))
     }
+}
+
+/// The character of `line` that looks like what it is not, nearest to the fault at `offset`.
+fn suspect(line: &[u8], offset: usize, cause: &str) -> Option<String> {
+    let column = |at: usize| {
+        let runs = line[..at].utf8_chunks();
+        1 + runs.map(|run| run.valid().chars().count() + run.invalid().len()).sum::<usize>()
+    };
+    if let Some((at, pasted)) = Pasted::all_in(line).min_by_key(|(at, _)| at.abs_diff(offset)) {
+        return Some(format!("column {} has {pasted}, so {}", column(at), pasted.advice()));
+    }
+    // A letter of another alphabet may pass for a Latin one. It counts only if the cause is about it.
+    let mut characters = line.utf8_chunks().next()?.valid().char_indices();
+    let (at, foreign) =
+        characters.find(|&(at, c)| !c.is_ascii() && (at == offset || cause.contains(c)))?;
+    Some(format!("column {} has U+{:04X}, which is not ASCII", column(at), u32::from(foreign)))
 }
 
 fn unreadable(name: &str, error: &io::Error) -> FileError {
