@@ -6,6 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use bytesize::ByteSize;
 use tokio::runtime::Builder;
 use tracing::level_filters::LevelFilter;
 
@@ -21,11 +22,13 @@ use crate::{
     view::Sequence,
 };
 
+const STANDARD_INPUT: &str = "-";
+
 #[derive(clap::Args)]
 pub(super) struct Replay {
     /// A batch file [default: standard input]
     file: Option<PathBuf>,
-    /// Compare the transcript with this file, and print a diff in its place
+    /// Compare the transcript with this file (- for standard input), and print a diff in its place
     #[arg(long, value_name = "FILE")]
     expect: Option<PathBuf>,
     /// Use the same engine with no sockets
@@ -42,12 +45,17 @@ pub(super) struct Replay {
 impl Replay {
     pub(super) fn run(self) -> Result<(), Failure> {
         self.protect_inputs()?;
-        let expected = self
-            .expect
-            .as_deref()
-            .map(|path| Source::open(path, Batch::LARGEST_FILE * 4_u64))
+        let file = self.file.as_deref().unwrap_or(Path::new(STANDARD_INPUT));
+        let expect = self.expect.as_deref();
+        if is_standard_input(file) && expect.is_some_and(is_standard_input) {
+            let why =
+                "the batch file and --expect cannot both be standard input; name a file for one";
+            return Err(Failure::BadInput(why.into()));
+        }
+        let expected = expect
+            .map(|path| read(path, "the expected transcript", Batch::LARGEST_FILE * 4_u64))
             .transpose()?;
-        let batch = Batch::new(read(self.file.as_deref())?, self.format)?;
+        let batch = Batch::new(read(file, "a batch file", Batch::LARGEST_FILE)?, self.format)?;
         let _log = log::start(LogFormat::Text, LevelFilter::ERROR);
 
         let progress = Progress::new(Some(batch.size() as u64));
@@ -102,14 +110,18 @@ impl Replay {
     }
 }
 
-fn read(file: Option<&Path>) -> Result<Source, Failure> {
-    if let Some(path) = file.filter(|path| *path != Path::new("-")) {
-        return Ok(Source::open(path, Batch::LARGEST_FILE)?);
+fn is_standard_input(path: &Path) -> bool {
+    path == Path::new(STANDARD_INPUT)
+}
+
+fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
+    if !is_standard_input(path) {
+        return Ok(Source::open(path, limit)?);
     }
     if io::stdin().is_terminal() {
-        output::note("note: reading a batch file from the keyboard; end it with Ctrl-D");
+        output::note(format_args!("note: reading {what} from the keyboard; end it with Ctrl-D"));
     }
-    Ok(Source::read("standard input", io::stdin(), Batch::LARGEST_FILE)?)
+    Ok(Source::read("standard input", io::stdin(), limit)?)
 }
 
 fn report(comparison: Comparison, expected: &str) -> Result<(), Failure> {

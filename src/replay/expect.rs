@@ -5,7 +5,7 @@ use std::time::Duration;
 use similar::TextDiff;
 
 use super::Format;
-use crate::text::{Source, is_control, spell_out};
+use crate::text::{Pasted, Source, is_control, spell_out};
 
 const LONGEST_DIFF: usize = 200;
 
@@ -29,15 +29,22 @@ pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> C
     if format == Format::Outernet && got.split_last() == Some((&&b"#-1"[..], &wanted)) {
         return Comparison::SameButForLastMark;
     }
-    let [wanted, got] = [wanted, got].map(|lines| {
-        lines.iter().map(|line| spell_out(line, |c| !is_control(c)) + "\n").collect::<String>()
-    });
+    // A pasted character is spelled out, or two lines that differ would look the same.
+    let is_shown = |c| !is_control(c) && Pasted::new(c).is_none();
+    let [wanted, got] = [wanted, got]
+        .map(|lines| lines.iter().map(|line| spell_out(line, is_shown) + "\n").collect::<String>());
     let diff = TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&wanted, &got);
     let diff = diff.unified_diff().header(expected.name(), "transcript").to_string();
     let mut shown: String = diff.split_inclusive('\n').take(LONGEST_DIFF).collect();
     if shown.len() < diff.len() {
         shown +=
             &format!("... and {} more lines of differences\n", diff.lines().count() - LONGEST_DIFF);
+    }
+    if let Some((at, pasted)) = Pasted::all_in(expected.bytes()).next()
+        && Pasted::all_in(transcript).all(|(_, other)| other != pasted)
+    {
+        shown +=
+            &expected.note(at, format_args!("this line has {pasted}, so {}\n", pasted.advice()));
     }
     Comparison::Differs(shown)
 }

@@ -18,6 +18,7 @@ use crate::{
     transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
 
+#[derive(Clone)]
 pub(super) struct Mesh(pub(super) Vec<(Name, Table)>);
 
 impl Mesh {

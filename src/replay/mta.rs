@@ -1,6 +1,12 @@
 //! The mta format: scenarios of X.400 routing tables, then messages to route by them.
 
-use std::{borrow::Cow, collections::hash_map::Entry, fmt::Write as _, io::Write, str};
+use std::{
+    borrow::Cow,
+    collections::hash_map::Entry,
+    fmt::Write as _,
+    io::{self, Write},
+    str,
+};
 
 use foldhash::HashMap;
 
@@ -12,13 +18,16 @@ use super::{
 };
 use crate::{
     engine::{Verdict, walk},
-    protocol::{Name, Port},
+    protocol::{Name, Port, Reply},
     routing::{Destination, Pattern, RouteSource, Table, X400Address, X400Pattern},
-    text::{FileError, Source, quoted},
+    text::{FileError, Pasted, Source, quoted},
 };
 
 /// Keeps a `VIA` through every MTA, and an escaped address, within a line.
 const LONGEST_FIELD: usize = 255;
+
+/// Every hop is sent the names of all before it, so on sockets a path costs its length squared.
+const LONGEST_LIVE_PATH: usize = 1000;
 
 pub(super) async fn play(
     source: &Source,
@@ -26,6 +35,7 @@ pub(super) async fn play(
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
     let (mut reader, mut number) = (Reader::new(source), 0);
+    playback.note = note_on_pasted(source);
     while !reader.is_at_end() {
         let (mesh, mut messages) = read_scenario(source, &mut reader)?;
         number += 1;
@@ -34,16 +44,16 @@ pub(super) async fn play(
             .diagram
             .iter_mut()
             .for_each(|diagram| diagram.heading(format!("Scenario {number}")));
-        let mut network = match mode {
-            Mode::Offline => Tracer::Offline(mesh),
-            Mode::Sockets => Tracer::Live(LiveMesh::start(mesh).await?),
-        };
+        let mut tracer = Tracer::start(mesh, mode).await?;
         while let Some((start, values)) = messages.next()? {
             let address = X400Address(values.each_ref().map(|value| &**value));
-            let reply = match &mut network {
-                Tracer::Offline(mesh) => walk(mesh, start, Some(Destination::X400(address))),
-                Tracer::Live(live) => live.trace(start, address).await?,
-            };
+            let (reply, used) = tracer.trace(start, address).await?;
+            if used != mode {
+                playback.note.get_or_insert_with(|| {
+                    let what = format!("this message passes over {LONGEST_LIVE_PATH} MTAs, so it was routed offline");
+                    source.note(messages.reader.mark, what)
+                });
+            }
             writeln!(playback.transcript, "{} -- {}", messages.taken, Verdict(&reply))?;
             playback.diagram.iter_mut().for_each(|diagram| draw_message(diagram, address, &reply));
             playback.progress.reached(messages.reader.mark);
@@ -53,9 +63,39 @@ pub(super) async fn play(
     Ok(())
 }
 
+/// Any byte may stand in a value, so a pasted character changes verdicts and causes no error.
+fn note_on_pasted(source: &Source) -> Option<String> {
+    let text = Some(source.bytes()).filter(|text| !text.is_ascii())?;
+    let (at, pasted) = Pasted::all_in(text).next()?;
+    Some(source.note(at, format_args!("this line has {pasted}, which counts as part of a value")))
+}
+
 enum Tracer {
     Offline(Mesh),
-    Live(LiveMesh),
+    /// With a copy of the tables, if a path through them could be too long for sockets.
+    Live(LiveMesh, Option<Mesh>),
+}
+
+impl Tracer {
+    async fn start(mesh: Mesh, mode: Mode) -> io::Result<Self> {
+        if mode == Mode::Offline {
+            return Ok(Self::Offline(mesh));
+        }
+        let copy = (mesh.0.len() >= LONGEST_LIVE_PATH).then(|| mesh.clone());
+        Ok(Self::Live(LiveMesh::start(mesh).await?, copy))
+    }
+
+    /// The reply, and how it was found.
+    async fn trace(&mut self, start: usize, to: X400Address<'_>) -> io::Result<(Reply, Mode)> {
+        let offline = |mesh: &Mesh| walk(mesh, start, Some(Destination::X400(to)));
+        match self {
+            Self::Offline(mesh) => Ok((offline(mesh), Mode::Offline)),
+            Self::Live(live, copy) => match copy.as_ref().map(offline) {
+                Some(reply) if reply.path().len() > LONGEST_LIVE_PATH => Ok((reply, Mode::Offline)),
+                _ => Ok((live.trace(start, to).await?, Mode::Sockets)),
+            },
+        }
+    }
 }
 
 /// Whether the file starts with the tables of a scenario.

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     protocol::{Codec, Command, Frame, Name, Port, Reply},
     routing::{Destination, Pattern, RouteSource, Table},
-    text::{FileError, Source, quoted},
+    text::{FileError, Pasted, Source, quoted},
 };
 
 pub(super) async fn play<S: Driver>(
@@ -34,7 +34,7 @@ pub(super) async fn play<S: Driver>(
         let mut script = Script { reader: &mut reader, port: None };
         while let Some(request) = script.next()? {
             if playback.note.is_none() {
-                playback.note = note_on_blanks(source, script.reader.mark, &request);
+                playback.note = note_on_command(source, script.reader.mark, &request);
             }
             observer.asked(&request);
             driver.ask(request, &mut observer).await?;
@@ -49,19 +49,25 @@ pub(super) async fn play<S: Driver>(
     }
 }
 
-fn note_on_blanks(
+/// For a command that looks right and is not.
+fn note_on_command(
     source: &Source,
     offset: usize,
-    Request { wire, .. }: &Request<'_>,
+    Request { command, wire, .. }: &Request<'_>,
 ) -> Option<String> {
-    matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']).then(|| {
-        let what = if wire.trim_ascii().is_empty() { "is blank" } else { "ends in a blank" };
-        format!(
-            "{}:{}: this line {what}; inside a case it goes to the node as it is",
-            source.name(),
-            source.line_of(offset)
-        )
-    })
+    let what = match wire {
+        _ if *command == Command::Data => return None,
+        [b'\n'] | [.., b' ' | b'\t', b'\n'] if wire.trim_ascii().is_empty() => "is blank".into(),
+        [.., b' ' | b'\t', b'\n'] => "ends in a blank".into(),
+        _ if wire.is_ascii() => return None,
+        _ => format!("has {}", Pasted::all_in(wire).next()?.1),
+    };
+    Some(
+        source.note(
+            offset,
+            format_args!("this line {what}; inside a case it goes to the node as it is"),
+        ),
+    )
 }
 
 fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result<Table, FileError> {
