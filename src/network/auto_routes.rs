@@ -1,9 +1,11 @@
 //! Shortest-path routes for every name that ends at some node.
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
+
+use foldhash::HashMap;
 
 use super::{
     fault::{Fault, fault},

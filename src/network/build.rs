@@ -1,27 +1,31 @@
 //! Checks the parts of a network file against each other, and makes the [`Network`].
 
 use std::{
-    collections::{BTreeMap, HashMap, btree_map},
+    collections::{BTreeMap, btree_map},
     path::{self, Path, PathBuf},
-    str,
     sync::Arc,
 };
 
+use foldhash::{HashMap, HashSet};
+use ipnet::IpNet;
 use toml::Spanned;
 
 use super::{
+    app_file::AppFile,
     auto_routes,
     endpoint::{Endpoint, Host},
     fault::{Fault, fault},
-    file::{AppFile, LinkEnd, NetworkFile, NodeFile, port_number},
+    file::{LinkEnd, NetworkFile, NodeFile, port_number},
     model::Network,
+    parse::{invisible_characters, parse, placed},
+    paths,
     spec::{AppSpec, Neighbour, NodeSpec, PeerSpec, PortSpec, Program, Role},
 };
 use crate::{
     engine::Dialect,
     protocol::{Name, Port},
     routing::{Destination, Pattern, RouteSource, Table, short_name},
-    text::{FileError, Source, describe, printable, some_of},
+    text::{FileError, Source, describe, some_of},
 };
 
 const MOST_NODES: usize = 10_000;
@@ -32,10 +36,11 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         .map_err(|error| {
             FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
         })?;
-    let placed = |Fault { at, cause }| source.error(at, cause);
+    let placed = |fault| placed(&source, fault);
     let file = parse(&source).map_err(placed)?;
     let drafts = Drafts::new(&file).map_err(placed)?;
-    let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &folder));
+    let mut context = Context { folder, warnings: invisible_characters(&source) };
+    let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &mut context));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
     drafts.check_listeners(&nodes).map_err(placed)?;
     if file.tls.is_some() {
@@ -46,18 +51,30 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         auto_routes::add(&mut nodes, &positions).map_err(placed)?;
     }
     let nodes = nodes.into_iter().map(Arc::new).collect();
-    let certificates = file.tls.map(|tls| folder.join(tls.dir));
-    Ok(Network { nodes, limits: file.limits, certificates, source, positions })
+    let certificates = file.tls.map(|tls| context.locate(tls.dir.get_ref(), at(&tls.dir)));
+    let mut warnings = context.warnings;
+    warnings.sort_by_key(|warning| warning.at);
+    Ok(Network { nodes, limits: file.limits, certificates, source, positions, warnings })
 }
 
-fn parse(source: &Source) -> Result<NetworkFile, Fault> {
-    let text = str::from_utf8(source.bytes())
-        .map_err(|error| fault(error.valid_up_to(), "this is not UTF-8 text"))?;
-    toml::from_str(text).map_err(|error| {
-        let cause = error.message().replace("unknown field", "unknown key").replace('\n', "; ");
-        let cause = cause.replace("missing field", "missing key");
-        fault(error.span().map_or(0, |span| span.start), printable(cause.as_bytes(), 400))
-    })
+/// The folder where relative paths start, and the warnings so far.
+struct Context {
+    folder: PathBuf,
+    warnings: Vec<Fault>,
+}
+
+impl Context {
+    /// `path`, which stands at `offset` of the file, with its `~` expanded.
+    fn expand(&mut self, path: &Path, offset: usize) -> PathBuf {
+        let (path, warning) = paths::expand(path, &self.folder);
+        self.warnings.extend(warning.map(|cause| fault(offset, cause)));
+        path
+    }
+
+    fn locate(&mut self, path: &Path, offset: usize) -> PathBuf {
+        let path = self.expand(path, offset);
+        self.folder.join(path)
+    }
 }
 
 fn at<T>(value: &Spanned<T>) -> usize {
@@ -96,7 +113,7 @@ impl<'a> Drafts<'a> {
         if let Some((name, _)) = in_order.get(MOST_NODES) {
             return Err(fault(at(name), format!("a file may hold at most {MOST_NODES} nodes")));
         }
-        let mut drafts = Self { nodes: Vec::new(), positions: HashMap::new() };
+        let mut drafts = Self { nodes: Vec::new(), positions: HashMap::default() };
         for (name, file) in in_order {
             let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
             let local = PortDraft { at: at(&file.address), ..PortDraft::default() };
@@ -134,7 +151,7 @@ impl<'a> Drafts<'a> {
         Ok(())
     }
 
-    fn finish(&self, draft: &Draft<'_>, folder: &Path) -> Result<NodeSpec, Fault> {
+    fn finish(&self, draft: &Draft<'_>, context: &mut Context) -> Result<NodeSpec, Fault> {
         let mut ports = BTreeMap::new();
         for (&port, details) in &draft.ports {
             let address = match (&details.peer, &details.neighbour) {
@@ -158,18 +175,14 @@ impl<'a> Drafts<'a> {
         Ok(NodeSpec {
             name: draft.name.clone(),
             table: draft.table()?,
-            app: draft.app(folder)?,
-            allow: draft
-                .file
-                .allow
-                .as_ref()
-                .map(|ranges| ranges.iter().map(|range| range.0).collect()),
+            app: draft.app(context)?,
+            allow: draft.allow(context),
             ports,
         })
     }
 
     fn check_for_tls(&self) -> Result<(), Fault> {
-        let mut names = HashMap::new();
+        let mut names = HashMap::default();
         for Draft { name, file, ports } in &self.nodes {
             if let Some(twin) = names.insert(name.as_str().to_ascii_lowercase(), name) {
                 let cause = format!(
@@ -189,14 +202,21 @@ impl<'a> Drafts<'a> {
 
     /// Nodes with different hosts are on different machines, where they may share TCP ports.
     fn check_listeners(&self, nodes: &[NodeSpec]) -> Result<(), Fault> {
-        let mut taken = HashMap::<_, Vec<(&Host, &Name, Port)>>::new();
+        let mut taken = HashMap::<_, Vec<(&Host, &Name, Port)>>::default();
+        let (mut exact, mut wide) = (HashSet::default(), HashSet::default());
         for (draft, node) in self.nodes.iter().zip(nodes) {
             let machine =
                 Some(&draft.file.address.get_ref().host).filter(|host| !host.is_loopback());
             for (&port, PortSpec { listen, .. }) in &node.ports {
-                let rivals = taken.entry((machine, listen.port)).or_default();
-                if let Some((_, rival, its_port)) =
-                    rivals.iter().find(|(host, ..)| host.overlaps(&listen.host))
+                let place = (machine, listen.port);
+                let rivals = taken.entry(place).or_default();
+                // Distinct hosts overlap only if one is wide, and that saves trying every pair.
+                if listen.host.is_wide() {
+                    wide.insert(place);
+                }
+                if (!exact.insert((place, &listen.host)) || wide.contains(&place))
+                    && let Some((_, rival, its_port)) =
+                        rivals.iter().find(|(host, ..)| host.overlaps(&listen.host))
                 {
                     let name = &node.name;
                     let cause = format!(
@@ -315,7 +335,15 @@ impl Draft<'_> {
         Ok(table)
     }
 
-    fn app(&self, folder: &Path) -> Result<AppSpec, Fault> {
+    fn allow(&self, context: &mut Context) -> Option<Vec<IpNet>> {
+        let ranges = self.file.allow.as_ref()?;
+        let warnings =
+            ranges.iter().filter_map(|range| Some(fault(at(range), range.get_ref().host_bits()?)));
+        context.warnings.extend(warnings);
+        Some(ranges.iter().map(|range| range.get_ref().0).collect())
+    }
+
+    fn app(&self, context: &mut Context) -> Result<AppSpec, Fault> {
         let Some(app) = &self.file.app else { return Ok(AppSpec::Print) };
         Ok(match app.get_ref() {
             AppFile::Print => AppSpec::Print,
@@ -323,12 +351,12 @@ impl Draft<'_> {
             AppFile::Inbox(path) if path.as_os_str().is_empty() => {
                 return Err(fault(at(app), "`inbox` needs a folder"));
             }
-            AppFile::Inbox(path) => AppSpec::Inbox(folder.join(path)),
+            AppFile::Inbox(path) => AppSpec::Inbox(context.locate(path, at(app))),
             AppFile::Exec(words) => match words.split_first() {
                 Some((name, arguments)) if !name.is_empty() => AppSpec::Exec(Program {
-                    name: name.clone(),
+                    name: context.expand(Path::new(name), at(app)).to_string_lossy().into(),
                     arguments: arguments.to_vec(),
-                    folder: folder.into(),
+                    folder: context.folder.clone(),
                 }),
                 _ => return Err(fault(at(app), "`exec` needs a program")),
             },

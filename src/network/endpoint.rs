@@ -2,17 +2,19 @@
 
 use std::{
     fmt,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
     str::FromStr,
     sync::Arc,
 };
 
-use crate::text::quoted;
+use crate::text::{quoted, some_of};
 
 /// A name is kept as a name, so that each dial finds where it points now.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Host {
     Ip(IpAddr),
+    /// Also an IPv6 address with a zone, such as `fe80::2%eth0`. The system's resolver turns the
+    /// zone into a scope id, which changes when the interface is made anew.
     Name(Arc<str>),
 }
 
@@ -23,6 +25,14 @@ impl Host {
         match self {
             Self::Ip(ip) => ip.to_canonical().is_loopback(),
             Self::Name(name) => &**name == "localhost",
+        }
+    }
+
+    /// Whether it can overlap a host other than itself.
+    pub(super) fn is_wide(&self) -> bool {
+        match self {
+            Self::Ip(ip) => ip.is_unspecified(),
+            Self::Name(_) => self.is_loopback(),
         }
     }
 
@@ -46,6 +56,13 @@ impl FromStr for Host {
             return Ok(Self::Ip(ip));
         }
         let in_names = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_');
+        if let Some((ip, zone)) = bare.split_once('%')
+            && let Ok(ip) = ip.parse::<Ipv6Addr>()
+            && !zone.is_empty()
+            && zone.chars().all(in_names)
+        {
+            return Ok(Self::Name(format!("{ip}%{zone}").into()));
+        }
         let mistyped_ip = text.chars().all(|c| c.is_ascii_digit() || c == '.');
         if mistyped_ip || text.starts_with('-') || !text.chars().all(in_names) {
             return Err(format!("{} is no IP address or host name", quoted(text)));
@@ -76,6 +93,15 @@ impl Endpoint {
             Host::Ip(ip) if ip.is_unspecified() => Self { host: Host::LOOPBACK, port: self.port },
             _ => self.clone(),
         }
+    }
+
+    /// This address, followed by the real ones that it is `bound` to if a name hides them.
+    pub(crate) fn with_addresses(&self, bound: &[SocketAddr]) -> String {
+        let is_hidden = matches!(&self.host, Host::Name(name) if !name.contains(':'));
+        if !is_hidden || self.host.is_loopback() || bound.is_empty() {
+            return self.to_string();
+        }
+        format!("{self} ({})", some_of(bound.iter().map(SocketAddr::ip)))
     }
 
     /// The command that connects a person to this listener.
@@ -114,6 +140,7 @@ impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.host {
             Host::Ip(IpAddr::V6(ip)) => write!(f, "[{ip}]:{}", self.port),
+            Host::Name(zoned) if zoned.contains(':') => write!(f, "[{zoned}]:{}", self.port),
             host => write!(f, "{host}:{}", self.port),
         }
     }

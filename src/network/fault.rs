@@ -3,6 +3,7 @@
 use std::fmt;
 
 /// A cause, and the byte of the file that it is about.
+#[derive(Debug)]
 pub(super) struct Fault {
     pub(super) at: usize,
     pub(super) cause: String,

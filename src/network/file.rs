@@ -1,12 +1,13 @@
 //! The shape of the TOML. Each value is checked alone here; `build` checks them together.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf};
 
-use ipnet::IpNet;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use toml::Spanned;
 
 use super::{
+    allow::Allowed,
+    app_file::AppFile,
     endpoint::{Endpoint, Host},
     limits::Limits,
 };
@@ -32,7 +33,7 @@ pub(super) struct NetworkFile {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `dir`")]
 pub(super) struct TlsFile {
-    pub(super) dir: PathBuf,
+    pub(super) dir: Spanned<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -40,7 +41,7 @@ pub(super) struct TlsFile {
 pub(super) struct NodeFile {
     pub(super) address: Spanned<Endpoint>,
     pub(super) bind: Option<Host>,
-    pub(super) allow: Option<Vec<Allowed>>,
+    pub(super) allow: Option<Vec<Spanned<Allowed>>>,
     #[serde(default)]
     pub(super) terminals: Vec<Spanned<Port>>,
     #[serde(default)]
@@ -65,33 +66,6 @@ pub(super) struct PortFile {
     pub(super) peer: Option<Endpoint>,
     #[serde(default)]
     pub(super) plain: bool,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(super) enum AppFile {
-    Print,
-    Discard,
-    Inbox(PathBuf),
-    Exec(Vec<String>),
-}
-
-/// An address, or a range of them.
-pub(super) struct Allowed(pub(super) IpNet);
-
-impl Allowed {
-    fn parse(text: &str) -> Result<Self, String> {
-        let range = text
-            .parse()
-            .ok()
-            .or_else(|| text.parse::<IpAddr>().ok().map(|ip| ip.to_canonical().into()));
-        range.map(Self).ok_or_else(|| {
-            format!(
-                "{} is no IP address, and no range such as 10.0.0.0/8 or fd00::/8",
-                quoted(text)
-            )
-        })
-    }
 }
 
 /// `NODE:PORT`.
@@ -133,7 +107,7 @@ macro_rules! deserialize_from_text {
 }
 
 deserialize_from_text! {
-    Allowed => Self::parse,
+    Allowed => str::parse::<Self>,
     Endpoint => str::parse::<Self>,
     Host => str::parse::<Self>,
     LinkEnd => Self::parse,

@@ -2,6 +2,8 @@
 //!
 //! Nothing here opens a socket or looks up a host name.
 
+mod allow;
+mod app_file;
 mod auto_routes;
 mod build;
 mod check;
@@ -11,9 +13,14 @@ mod file;
 mod limits;
 mod load;
 mod model;
+mod parse;
+mod paths;
+mod size;
 mod spec;
 #[cfg(test)]
 mod tests;
+mod tokens;
+mod warnings;
 
 pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};

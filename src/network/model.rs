@@ -1,11 +1,10 @@
 //! A whole network, once its file has been checked.
 
-use std::{collections::HashMap, path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc};
 
-use super::{
-    limits::Limits,
-    spec::{NodeSpec, PortSpec},
-};
+use foldhash::HashMap;
+
+use super::{fault::Fault, limits::Limits, spec::NodeSpec};
 use crate::{
     engine::{Dialect, FarEnd, Router, Topology},
     protocol::{Name, Port},
@@ -22,6 +21,8 @@ pub struct Network {
     pub(crate) certificates: Option<PathBuf>,
     pub(crate) source: Source,
     pub(super) positions: HashMap<Name, usize>,
+    /// In the order of the file.
+    pub(super) warnings: Vec<Fault>,
 }
 
 impl Network {
@@ -40,16 +41,6 @@ impl Network {
             RouteSource::OwnName => "own name".into(),
             RouteSource::Automatic => "automatic".into(),
         }
-    }
-
-    /// A warning for each port of `node` that strangers on other machines could use.
-    pub(crate) fn exposed_ports(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
-        node.ports.iter().filter_map(move |(&port, PortSpec { listen, .. })| {
-            let has_tls = self.certificates.is_some() && node.neighbour(port).is_some();
-            (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
-                format!("{} port {port} listens on {listen} with neither TLS nor `allow`, so anyone who reaches it can send", node.name)
-            })
-        })
     }
 
     pub(crate) fn position(&self, name: &str) -> Result<usize, FileError> {

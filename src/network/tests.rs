@@ -1,3 +1,5 @@
+use std::net::ToSocketAddrs;
+
 use super::*;
 use crate::{
     engine::{Verdict, walk},
@@ -53,6 +55,26 @@ fn only_links_listen_beyond_loopback() {
         network.nodes[1].ports.values().map(|port| port.listen.to_string()).collect();
     assert_eq!(listens, ["127.0.0.1:7200", "0.0.0.0:7201", "127.0.0.1:7202"]);
     assert_eq!(network.nodes[0].peer(Port::new(1).unwrap()).unwrap().address.to_string(), "g:7201");
+}
+
+#[test]
+fn a_zone_stays_with_its_address_and_resolves_to_a_scope_id() {
+    let endpoint: Endpoint = "[FE80::02%lo]:7100".parse().unwrap();
+    assert_eq!(endpoint.to_string(), "[fe80::2%lo]:7100");
+    let found = (endpoint.host.to_string(), endpoint.port).to_socket_addrs().unwrap().next();
+    assert_eq!(found, Some("[fe80::2%1]:7100".parse().unwrap()));
+    for bad in ["[fe80::2%]:1", "[fe80::2%a b]:1", "[1.2.3.4%lo]:1", "fe80::2%lo:1"] {
+        assert!(bad.parse::<Endpoint>().is_err(), "{bad}");
+    }
+}
+
+#[test]
+fn marks_in_strings_and_comments_do_not_count_towards_a_list() {
+    let list = format!("[{}]", "1,".repeat(40_000));
+    for quotes in ["'", "\"", "'''", "\"\"\""] {
+        let words = format!("\"\\\"\", '\\', \"\"\"a\"\"\"\", {quotes}{list}{quotes}");
+        Network::parse(&format!("{A}app.exec = [{words}] # {list}")).unwrap();
+    }
 }
 
 /// A square, A-B-D-C-A, with more keys for some of its nodes.

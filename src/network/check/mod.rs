@@ -1,20 +1,26 @@
 //! Follows every route from every node, and reports the ones that lead astray.
 
+mod loops;
 mod probes;
 mod survey;
 
-use std::{
-    collections::HashSet,
-    fmt::{self, Write},
-};
+use std::fmt;
 
-use self::survey::{Outcome, Step, Survey};
+use foldhash::HashSet;
+
+use self::{
+    loops::Loops,
+    survey::{Outcome, Step, Survey},
+};
 use super::model::Network;
 use crate::{
     engine::Dialect,
     routing::{Destination, RouteSource},
     text::counted,
 };
+
+/// Room for the most nodes, with a name, a subnet and a few patterns each.
+const MOST_LOOKUPS: u64 = 500_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Severity {
@@ -37,14 +43,18 @@ pub(crate) struct Report {
 }
 
 pub(crate) fn check(network: &Network) -> Report {
-    let probes = probes::probes(network);
+    let mut probes = probes::probes(network);
+    let too_large = too_large(network, &probes.destinations);
+    if too_large.is_some() {
+        probes.destinations.clear();
+    }
     let mut checker = Checker {
         network,
-
+        loops: Loops::default(),
         findings: Vec::new(),
-        reported: HashSet::new(),
+        reported: HashSet::default(),
         dead_ends: Vec::new(),
-        useful: HashSet::new(),
+        useful: HashSet::default(),
         too_far: None,
     };
     for text in &probes.destinations {
@@ -52,6 +62,7 @@ pub(crate) fn check(network: &Network) -> Report {
             checker.follow(text, destination);
         }
     }
+    too_large.into_iter().for_each(|message| checker.report(Severity::Error, None, message));
     checker.report_dead_ends();
     checker.report_distance();
     checker.report_hidden_routes();
@@ -59,13 +70,37 @@ pub(crate) fn check(network: &Network) -> Report {
         checker.report(Severity::Warning, None, warning);
     }
     checker.report_one_sided_plain_links();
-    if !probes.complete {
+    if !probes.complete && !probes.destinations.is_empty() {
         let message = "patterns overlap in too many ways to try them all; each was tried alone";
         checker.report(Severity::Warning, None, message.into());
     }
     let mut findings = checker.findings;
+    findings.extend(network.warnings().map(|(line, message)| Finding {
+        severity: Severity::Warning,
+        line: Some(line),
+        message: message.into(),
+    }));
     findings.sort_by_key(|finding| (finding.severity, finding.line));
     Report { findings, destinations: probes.destinations }
+}
+
+/// Why `destinations` cannot be followed from every node in reasonable time.
+fn too_large(network: &Network, destinations: &[String]) -> Option<String> {
+    let nodes = network.nodes.len();
+    let for_ipv4: usize = network.nodes.iter().map(|node| node.table.ipv4_cost()).sum();
+    let cost = |text: &String| match Destination::parse(text) {
+        Some(Destination::Ipv4(_)) => for_ipv4 as u64,
+        _ => nodes as u64,
+    };
+    let lookups: u64 = destinations.iter().map(cost).sum();
+    (lookups > MOST_LOOKUPS).then(|| {
+        format!(
+            "too large: following {} from {} takes {lookups} lookups, over the limit of \
+             {MOST_LOOKUPS}, so none was followed; `up` has no such limit",
+            counted(destinations.len(), "destination"),
+            counted(nodes, "node"),
+        )
+    })
 }
 
 /// One route of one node.
@@ -74,8 +109,9 @@ type RouteId = (usize, RouteSource);
 struct Checker<'a> {
     network: &'a Network,
     findings: Vec<Finding>,
-    /// The routes of each fault, so that one example is given and not every destination.
-    reported: HashSet<Vec<RouteId>>,
+    loops: Loops,
+    /// The routes into dead ends, so that each gets one example and not every destination.
+    reported: HashSet<RouteId>,
     dead_ends: Vec<(RouteId, String)>,
     /// Written routes by which something arrives.
     useful: HashSet<RouteId>,
@@ -94,7 +130,9 @@ impl<'a> Checker<'a> {
         let Survey { steps, outcomes, loops } = Survey::new(self.network, destination);
         for ring in loops {
             let ring: Vec<_> = ring.iter().filter_map(|&node| Some((node, steps[node]?))).collect();
-            self.report_loop(text, &ring);
+            if let Some((offset, message)) = self.loops.describe(self.network, text, &ring) {
+                self.report(Severity::Error, offset, message);
+            }
         }
         for (node, (step, outcome)) in steps.iter().zip(outcomes).enumerate() {
             let Some(Step { port, source, next: Some(next) }) = *step else { continue };
@@ -105,9 +143,7 @@ impl<'a> Checker<'a> {
                     }
                     self.note_distance(node, text, links);
                 }
-                Outcome::Lost
-                    if steps[next].is_none() && self.reported.insert(vec![(node, source)]) =>
-                {
+                Outcome::Lost if steps[next].is_none() && self.reported.insert((node, source)) => {
                     let [from, at] = [node, next].map(|node| &self.network.nodes[node].name);
                     let message = format!(
                         "dead end: {from} sends {text} out of port {port}, and it is unable to route at {at}"
@@ -117,24 +153,6 @@ impl<'a> Checker<'a> {
                 Outcome::Lost => {}
             }
         }
-    }
-
-    fn report_loop(&mut self, text: &str, ring: &[(usize, Step)]) {
-        if !self.reported.insert(ring.iter().map(|(node, step)| (*node, step.source)).collect()) {
-            return;
-        }
-        let name = |node: usize| &self.network.nodes[node].name;
-        let path: Vec<_> =
-            ring.iter().chain(ring.first()).map(|(node, _)| name(*node).as_str()).collect();
-        let mut message =
-            format!("loop: {text} is caught in circular routing, {}", path.join(" -> "));
-        for (node, Step { port, source, .. }) in ring {
-            let (name, route) = (name(*node), self.route(*source));
-            write!(message, "\n    {name} sends it out of port {port} by {route}")
-                .expect("a String has room");
-        }
-        let first_written = ring.iter().find_map(|(_, step)| step.source.offset());
-        self.report(Severity::Error, first_written, message);
     }
 
     /// A default route always carries some destinations that nobody has, and that is no mistake.
@@ -173,7 +191,8 @@ impl<'a> Checker<'a> {
         for node in &self.network.nodes {
             for entry in node.table.entries() {
                 let Some(winner) = node.table.shadowed_by(entry) else { continue };
-                let (name, winner_route) = (&node.name, self.route(winner.source));
+                let (name, winner_route) =
+                    (&node.name, route_in_words(self.network, winner.source));
                 let message = format!(
                     "hidden route: {name} never uses its route to {}, because {winner_route}, to {}, wins first",
                     entry.pattern, winner.pattern
@@ -201,24 +220,21 @@ impl<'a> Checker<'a> {
         }
     }
 
-    fn route(&self, source: RouteSource) -> String {
-        match source {
-            RouteSource::Written(offset) => format!("the route on line {}", self.line(offset)),
-            RouteSource::OwnSubnet(offset) => format!("the subnet on line {}", self.line(offset)),
-            RouteSource::OwnName | RouteSource::Automatic => "an automatic route".into(),
-        }
-    }
-
-    fn line(&self, offset: usize) -> usize {
-        self.network.source.indexed_line_of(offset)
-    }
-
     fn report(&mut self, severity: Severity, offset: Option<usize>, message: String) {
         self.findings.push(Finding {
             severity,
-            line: offset.map(|offset| self.line(offset)),
+            line: offset.map(|offset| self.network.source.indexed_line_of(offset)),
             message,
         });
+    }
+}
+
+fn route_in_words(network: &Network, source: RouteSource) -> String {
+    let line = |offset| network.source.indexed_line_of(offset);
+    match source {
+        RouteSource::Written(offset) => format!("the route on line {}", line(offset)),
+        RouteSource::OwnSubnet(offset) => format!("the subnet on line {}", line(offset)),
+        RouteSource::OwnName | RouteSource::Automatic => "an automatic route".into(),
     }
 }
 

@@ -1,0 +1,64 @@
+//! From a file's bytes to its [`NetworkFile`], with the parser's errors in a user's words.
+
+use std::{ops::Range, str};
+
+use super::{
+    fault::{Fault, fault},
+    file::NetworkFile,
+    size,
+    tokens::{Token, tokens},
+};
+use crate::text::{FileError, Pasted, Source, printable};
+
+/// The words of serde, and ours for them.
+const WORDS: [(&str, &str); 11] = [
+    ("unknown field", "unknown key"),
+    ("missing field", "missing key"),
+    ("invalid type: sequence", "found a list"),
+    ("invalid type: map", "found a table"),
+    ("invalid type: integer", "found the number"),
+    ("invalid type: floating point", "found the number"),
+    ("invalid type:", "found the"),
+    ("expected a sequence", "expected a list in [brackets]"),
+    ("expected a map", "expected a table"),
+    ("expected i64", "expected a whole number, without quotes"),
+    ("expected path string", "expected a path in quotes"),
+];
+
+pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
+    let text = str::from_utf8(source.bytes()).map_err(|error| {
+        fault(error.valid_up_to(), "this is not UTF-8 text; save the file as UTF-8")
+    })?;
+    size::check(source.bytes())?;
+    toml::from_str(text).map_err(|error| {
+        let cause = printable(error.message().replace('\n', "; ").as_bytes(), 400);
+        let cause = WORDS.iter().fold(cause, |cause, (theirs, ours)| cause.replace(theirs, ours));
+        fault(error.span().map_or(0, |span| span.start), cause)
+    })
+}
+
+/// Gives `fault` its line. What a comment on that line holds is not to blame.
+pub(super) fn placed(source: &Source, Fault { at, cause }: Fault) -> FileError {
+    let is_next_comment =
+        |(token, span): &(_, Range<_>)| *token == Token::Comment && span.start > at;
+    let end =
+        tokens(source.bytes()).find(is_next_comment).map_or(usize::MAX, |(_, span)| span.start);
+    source.error_before(at, end, cause)
+}
+
+/// A warning for each string with a character that cannot be seen. It loads, as another string
+/// than the one that its writer sees.
+pub(super) fn invisible_characters(source: &Source) -> Vec<Fault> {
+    let text = source.bytes();
+    if text.is_ascii() {
+        return Vec::new();
+    }
+    let strings = tokens(text).filter(|(token, _)| *token == Token::Text);
+    let warnings = strings.filter_map(|(_, span)| {
+        let (at, pasted) =
+            Pasted::all_in(&text[span.clone()]).find(|(_, pasted)| pasted.is_invisible())?;
+        let cause = format!("a string has {pasted}; unless that is meant, {}", pasted.advice());
+        Some(fault(span.start + at, cause))
+    });
+    warnings.collect()
+}
