@@ -66,7 +66,7 @@ impl Up {
         let specs = daemon.specs();
         // On a task of its own, because standard output may be blocked.
         tokio::spawn(write_to_stdout(
-            banner(daemon.network(), &specs) + &map + "\n",
+            banner(&daemon, &specs) + &map + "\n",
             Duration::from_secs(10),
         ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
@@ -162,20 +162,20 @@ impl Signals {
 }
 
 /// Where each port listens, and something to try.
-fn banner(network: &Network, running: &[Arc<NodeSpec>]) -> String {
+fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
     let width = running.iter().map(|node| node.name.as_str().len()).max().unwrap_or(0);
     let mut text = String::new();
     for node in running {
         for (port, details) in &node.ports {
             let name = if port.is_local() { node.name.as_str() } else { "" };
-            let (port, listen, role) =
-                (port.number(), details.listen.to_string(), role(node, &details.role));
+            let listen = details.listen.with_addresses(&daemon.bound(&details.listen));
+            let (port, role) = (port.number(), role(node, &details.role));
             writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}")
                 .expect("a String has room");
         }
     }
     if let Some(first) = running.first() {
-        let (node, destination) = example_session(network, first);
+        let (node, destination) = example_session(daemon.network(), first);
         let netcat = first.ports[&node].listen.netcat().replacen("nc", "nc -N", 1);
         text +=
             &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");

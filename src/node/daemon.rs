@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt, io, mem,
+    net::SocketAddr,
     sync::Arc,
 };
 
@@ -109,6 +110,10 @@ impl DaemonBuilder {
 
 type Sockets = HashMap<Endpoint, Vec<Arc<Listener>>>;
 
+fn bound(sockets: &Sockets, listen: &Endpoint) -> Vec<SocketAddr> {
+    sockets.get(listen).into_iter().flatten().filter_map(|socket| socket.address()).collect()
+}
+
 /// Running nodes. Dropping it stops them at once; [`shutdown`](Self::shutdown) is the gentle way.
 pub struct Daemon {
     network: Arc<Network>,
@@ -152,6 +157,11 @@ impl Daemon {
         &self.network
     }
 
+    /// The real addresses of the port that listens on `listen`.
+    pub(crate) fn bound(&self, listen: &Endpoint) -> Vec<SocketAddr> {
+        bound(&self.sockets, listen)
+    }
+
     pub(crate) fn specs(&self) -> Vec<Arc<NodeSpec>> {
         self.nodes.iter().map(|node| node.0.config().spec.clone()).collect()
     }
@@ -161,6 +171,13 @@ impl Daemon {
         // Sockets come first: if another process runs these nodes, its inboxes must not be tidied.
         let sockets = self.bind(&specs).await?;
         let setups = self.prepare(&network, specs).await?;
+        for (line, warning) in network.warnings() {
+            tracing::warn!("{}:{line}: {warning}", network.source.name());
+        }
+        for setup in &setups {
+            let warnings = network.listener_warnings(&setup.spec, |listen| bound(&sockets, listen));
+            warnings.for_each(|warning| tracing::warn!("{warning}"));
+        }
 
         self.pause_listening().await;
         if let Some(telemetry) = &self.telemetry {
@@ -241,7 +258,6 @@ impl Daemon {
             };
             let app =
                 app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
-            network.exposed_ports(&spec).for_each(|warning| tracing::warn!("{warning}"));
             setups.push(Setup { spec, limits: network.limits.clone(), app, credentials });
         }
         Ok(setups)

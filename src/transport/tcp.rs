@@ -98,6 +98,10 @@ impl Listener {
             .await
     }
 
+    pub(crate) fn address(&self) -> Option<SocketAddr> {
+        self.0.lock().as_ref()?.local_addr().ok()
+    }
+
     pub(crate) fn close(&self) {
         self.0.lock().take();
     }
