@@ -25,6 +25,7 @@ impl Pasted {
                 ("an invisible direction mark", None)
             }
             '\u{feff}' => ("a byte order mark", None),
+            '\u{1b}' => ("a terminal's escape code", None),
             '\u{ad}' => ("a soft hyphen", None),
             '\u{85}' | '\u{2028}' | '\u{2029}' => ("a Unicode line separator", Some('\n')),
             '\u{201c}'..='\u{201f}' => ("a curly quote", Some('"')),

@@ -157,8 +157,11 @@ impl Source {
     }
 }
 
-/// The character of `line` that looks like what it is not, nearest to the fault at `offset`.
+/// What pasting may have left on `line`, nearest to the fault at `offset`.
 fn suspect(line: &[u8], offset: usize, cause: &str) -> Option<String> {
+    if line.trim_ascii_start().starts_with(b"```") {
+        return Some("this line is a Markdown code fence, so delete it".into());
+    }
     let column = |at: usize| {
         let runs = line[..at].utf8_chunks();
         1 + runs.map(|run| run.valid().chars().count() + run.invalid().len()).sum::<usize>()
