@@ -1,6 +1,6 @@
 //! From a file's bytes to its [`NetworkFile`], with the parser's errors in a user's words.
 
-use std::{ops::Range, str};
+use std::str;
 
 use super::{
     fault::{Fault, fault},
@@ -39,10 +39,9 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
 
 /// Gives `fault` its line. What a comment on that line holds is not to blame.
 pub(super) fn placed(source: &Source, Fault { at, cause }: Fault) -> FileError {
-    let is_next_comment =
-        |(token, span): &(_, Range<_>)| *token == Token::Comment && span.start > at;
-    let end =
-        tokens(source.bytes()).find(is_next_comment).map_or(usize::MAX, |(_, span)| span.start);
+    let mut rest = tokens(source.bytes()).skip_while(|(_, span)| span.start <= at);
+    let end = rest.find(|(token, _)| matches!(token, Token::Comment | Token::Mark(b'\n')));
+    let end = end.map_or(usize::MAX, |(_, span)| span.start);
     source.error_before(at, end, cause)
 }
 

@@ -1,5 +1,5 @@
 //! Refuses a file that would end the process. The TOML parser builds the whole document before
-//! any of it is checked, and takes up to a hundred times the file's size for that.
+//! any of it is checked, and takes up to 200 times the file's size for that.
 
 use std::hint::black_box;
 
@@ -18,9 +18,9 @@ const SHORT_ITEM: usize = 3;
 /// Deeper than the parser goes.
 const DEEPEST: usize = 100;
 
-/// What the parser allocates, in bytes, as measured.
+/// What the parser allocates, in bytes, as measured. A list costs as much as a table.
 const PER_TOKEN: usize = 48;
-const PER_VALUE: usize = 100;
+const PER_VALUE: usize = 150;
 const PER_TABLE: usize = 400;
 
 /// A smaller need is not worth asking about.
@@ -33,8 +33,8 @@ pub(super) fn check(text: &[u8]) -> Result<(), Fault> {
     let (mut read, mut memory) = (0, 0_usize);
     for (token, span) in tokens(text) {
         memory = memory.saturating_add(match token {
-            Token::Mark(b'{' | b'.') => PER_TOKEN + PER_TABLE,
-            Token::Text | Token::Word | Token::Mark(b'[') => PER_TOKEN + PER_VALUE,
+            Token::Mark(b'{' | b'[' | b'.') => PER_TOKEN + PER_TABLE,
+            Token::Text | Token::Word => PER_TOKEN + PER_VALUE,
             _ => PER_TOKEN,
         });
         match token {

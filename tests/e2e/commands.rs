@@ -48,8 +48,7 @@ fn send_says_what_failed_where_and_whether_to_send_again() {
     let lab = chain_to_mock("limits.message = 1000");
     lab.run("echo | outernet send B").fails(1, &["no connection to a node", "safe to send again"]);
     let _nodes = lab.up();
-    lab.run("echo | outernet send Z")
-        .fails(1, &["unable to route at A", "No route leads to `Z`"]);
+    lab.run("echo | outernet send Z").fails(1, &["unable to route at A", "No route leads to `Z`"]);
     lab.run("echo | outernet send X")
         .fails(1, &["B cannot reach its port 2", "refused", "safe to send again"]);
     lab.run("outernet send B < /dev/zero").fails(1, &["over a limit at A", "403"]);

@@ -31,6 +31,8 @@ fn a_pasted_character_is_named_wherever_it_stands() {
         ("RED:2", "RED\u{200b}:2", "a zero-width space (U+200B), so delete it"),
         ("[nodes.BLUE]", "\u{feff}[nodes.BLUE]", "a byte order mark (U+FEFF)"),
         ("127.0.0.1:7300", "my–lab:7300", "an en dash (U+2013), so type - in its place"),
+        ("# Five", "```toml\n# Five", "a Markdown code fence, so delete it"),
+        ("[nodes.RED]", "\x1b[32m[nodes.RED]", "a terminal's escape code (U+001B)"),
         ("terminals", "termi\u{ad}nals", "a soft hyphen (U+00AD)"),
         ("BLUE:2", "BLUE：2", "a full-width character (U+FF1A), so type : in its place"),
         ("to = \"RED\"", "to = \"R\u{415}D\"", "U+0415, which is not ASCII"),
@@ -222,7 +224,7 @@ fn the_report_on_a_ring_grows_with_its_routes_and_not_with_routes_times_nodes() 
 }
 
 #[test]
-fn check_refuses_what_would_take_it_hours() {
+fn check_refuses_more_lookups_than_its_limit() {
     let lab = Lab::new();
     let nodes = each(10_000, |node| format!("nodes.N{node}.address = 'n{node}:1'\n"));
     let routes = each(40_001, |route| format!("{{ to = 'R{route}', port = 0 }},"));
@@ -238,6 +240,7 @@ fn a_file_that_would_exhaust_memory_is_refused_with_the_reason() {
         (format!("a=[{}]", "1,".repeat(15 << 20)), "over the limit of 32767 items"),
         (format!("a=[{}]", "{ }, ".repeat(1 << 20)), "over the limit of 32767 items"),
         ("\n".repeat(30 << 20), "of memory"),
+        (format!("a=[{}]", "[[1]],".repeat(1 << 20)), "of memory"),
         (each(400_000, |key| format!("k{key}.a.a.a.a.a.a.a=1\n")), "of memory"),
     ] {
         lab.write("net.toml", file);
