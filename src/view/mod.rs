@@ -10,6 +10,8 @@ mod http;
 mod layout;
 #[cfg(feature = "admin")]
 mod pages;
+#[cfg(feature = "admin")]
+mod renderer;
 mod sequence;
 mod space;
 mod svg;
