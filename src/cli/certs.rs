@@ -1,11 +1,11 @@
 //! `outernet certs`: the authority, and a certificate for each node that has none.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use super::{Failure, output};
 use crate::{
     FileError, Network,
-    transport::{Credentials, Folder},
+    transport::{Credentials, Folder, unix_now},
 };
 
 #[derive(clap::Args)]
@@ -35,14 +35,18 @@ impl Certs {
         if made.is_empty() {
             output::result("every node has a certificate already\n")?;
         }
+        let mut expiring = BTreeSet::new();
         // A key that is not here has gone to its own host.
         for node in nodes.into_iter().filter(|node| folder.key(node).exists()) {
-            if let Some(flaw) = Credentials::load(&folder, node)?.flaw {
+            let credentials = Credentials::load(&folder, node)?;
+            expiring.extend(credentials.warnings(unix_now()));
+            if let Some(flaw) = credentials.flaw() {
                 output::note(format_args!(
                     "warning: {node} will be refused: {flaw}; remove {node}.crt to get a new one"
                 ));
             }
         }
+        expiring.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! `outernet check`: what is wrong with a network file, found without a socket.
+//! `outernet check`: what is wrong with a network file or its certificates, found without a socket.
 
 use std::path::PathBuf;
 
@@ -9,6 +9,7 @@ use crate::{
     network::{Severity, check},
     routing::Destination,
     text::counted,
+    transport::audit,
 };
 
 #[derive(clap::Args)]
@@ -18,11 +19,16 @@ pub(super) struct Check {
     /// Also print the verdict for each node and destination
     #[arg(long)]
     all: bool,
+    /// Check only this node's certificate and key, which must be here; may be repeated
+    #[arg(long = "node", value_name = "NAME")]
+    nodes: Vec<String>,
 }
 
 impl Check {
     pub(super) fn run(self) -> Result<(), Failure> {
         let network = Network::load(&self.file)?;
+        let only = self.nodes.iter().map(|name| network.node(name).map(|node| &node.name));
+        let only = only.collect::<Result<Vec<_>, _>>()?;
         let report = check(&network);
         for (start, node) in network.nodes.iter().enumerate().filter(|_| self.all) {
             let verdict = |to: &String| {
@@ -35,19 +41,24 @@ impl Check {
             output::result(report.destinations.iter().map(verdict).collect::<String>())?;
         }
         let file = network.source.name();
+        let of_routes =
+            report.findings.into_iter().map(|found| (found.severity, found.line, found.message));
+        let of_certificates =
+            audit(&network, &only).into_iter().map(|(severity, message)| (severity, None, message));
+        let mut findings: Vec<_> = of_routes.chain(of_certificates).collect();
+        findings.sort_by_key(|(severity, ..)| *severity);
         let mut text = String::new();
-        for finding in &report.findings {
-            let line = finding.line.map(|line| format!(":{line}")).unwrap_or_default();
-            text += &format!("{file}{line}: {}: {}\n", finding.severity, finding.message);
+        for (severity, line, message) in &findings {
+            let line = line.map(|line| format!(":{line}")).unwrap_or_default();
+            text += &format!("{file}{line}: {severity}: {message}\n");
         }
-        let errors =
-            report.findings.iter().filter(|finding| finding.severity == Severity::Error).count();
+        let errors = findings.partition_point(|(severity, ..)| *severity == Severity::Error);
         text += &format!(
             "{file}: followed {} from {}: {}, {}\n",
             counted(report.destinations.len(), "destination"),
             counted(network.nodes.len(), "node"),
             counted(errors, "error"),
-            counted(report.findings.len() - errors, "warning"),
+            counted(findings.len() - errors, "warning"),
         );
         output::result(text)?;
         if errors == 0 { Ok(()) } else { Err(Failure::Reported) }

@@ -110,7 +110,7 @@ impl Up {
             Ok(Err(error)) => Err(error.to_string()),
             Err(error) => Err(error.to_string()),
         };
-        match reloaded {
+        match reloaded.inspect_err(|_| daemon.count_failed_reload()) {
             Ok(()) => tracing::info!("reloaded: {}", counted(daemon.specs().len(), "node")),
             Err(why) => tracing::error!(
                 "not reloaded, so the old network stays: {}",

@@ -13,6 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::{
     config::Setup,
     listen::supervise,
+    renewal::remind,
     state::{Node, Running},
 };
 use crate::{
@@ -98,6 +99,7 @@ impl DaemonBuilder {
             mailboxes,
             telemetry,
             nodes: Vec::new(),
+            credentials: HashMap::new(),
             sockets: HashMap::new(),
             listening: JoinSet::new(),
             stop_listening: CancellationToken::new(),
@@ -122,6 +124,8 @@ pub struct Daemon {
     mailboxes: HashMap<String, MailboxSender>,
     telemetry: Option<Arc<Telemetry>>,
     nodes: Vec<Running>,
+    /// Of the nodes that have a TLS link.
+    credentials: HashMap<Name, Arc<Credentials>>,
     sockets: Sockets,
     listening: JoinSet<()>,
     stop_listening: CancellationToken,
@@ -151,6 +155,11 @@ impl Daemon {
     /// Moves to another version of the network. After an error nothing has changed.
     pub(crate) async fn reload(&mut self, network: Network) -> Result<(), StartError> {
         self.run(Arc::new(network)).await
+    }
+
+    /// Counts a reload that failed, here or while its file was read.
+    pub(crate) fn count_failed_reload(&self) {
+        self.telemetry.iter().for_each(|telemetry| telemetry.count_failed_reload());
     }
 
     pub(crate) fn network(&self) -> &Arc<Network> {
@@ -183,6 +192,7 @@ impl Daemon {
         if let Some(telemetry) = &self.telemetry {
             telemetry.show(network.clone(), setups.iter().map(|setup| &*setup.spec));
         }
+        self.watch_certificates(&setups);
         let mut before: HashMap<Name, Running> = mem::take(&mut self.nodes)
             .into_iter()
             .map(|node| (node.0.context.name.clone(), node))
@@ -250,7 +260,7 @@ impl Daemon {
         let mut setups = Vec::new();
         for spec in specs {
             let NodeSpec { name, app, .. } = &*spec;
-            let credentials = credentials(network, &spec).await?.map(Arc::new);
+            let credentials = self.load_credentials(network, &spec).await?;
             let before = configs.get(name).map(|config| &config.app);
             let app = match self.mailboxes.get(name.as_str()) {
                 Some(sender) => Ok(App::Mailbox(sender.clone())),
@@ -261,6 +271,40 @@ impl Daemon {
             setups.push(Setup { spec, limits: network.limits.clone(), app, credentials });
         }
         Ok(setups)
+    }
+
+    /// `None` for a node with no TLS link. A flawed certificate never replaces a good one.
+    async fn load_credentials(
+        &self,
+        network: &Network,
+        spec: &NodeSpec,
+    ) -> Result<Option<Arc<Credentials>>, FileError> {
+        let Some(folder) = Folder::of(network, spec) else { return Ok(None) };
+        let (file, name) = (network.source.name(), spec.name.clone());
+        let loaded = spawn_blocking(move || Credentials::load(&folder, &name)).await;
+        let new = loaded.map_err(|error| FileError::whole_file(file, error))??;
+        if self.credentials.get(&spec.name).is_some_and(|old| old.flaw().is_none())
+            && let Some(flaw) = new.flaw()
+        {
+            let why = format_args!("{} keeps its good certificate, because {flaw}", spec.name);
+            return Err(FileError::whole_file(file, why));
+        }
+        Ok(Some(Arc::new(new)))
+    }
+
+    /// Reports on the certificates of `setups`, in the log and the metrics, until the next reload.
+    fn watch_certificates(&mut self, setups: &[Setup]) {
+        self.credentials.clear();
+        for Setup { spec, credentials, .. } in setups {
+            let Some(credentials) = credentials else { continue };
+            self.credentials.insert(spec.name.clone(), credentials.clone());
+            let reminders = remind(spec.name.clone(), credentials.clone());
+            let stop = self.stop_listening.clone();
+            self.listening.spawn(async move { _ = stop.run_until_cancelled(reminders).await });
+        }
+        if let Some(telemetry) = &self.telemetry {
+            telemetry.show_certificates(&self.credentials);
+        }
     }
 
     /// New connections wait in the sockets' backlogs meanwhile.
@@ -276,22 +320,6 @@ impl Daemon {
             node.0.drain().await;
         });
     }
-}
-
-/// `None` for a node with no TLS link.
-async fn credentials(network: &Network, spec: &NodeSpec) -> Result<Option<Credentials>, FileError> {
-    let has_neighbour = spec.ports.keys().any(|&port| spec.neighbour(port).is_some());
-    let Some(folder) = network.certificates.clone().filter(|_| has_neighbour) else {
-        return Ok(None);
-    };
-    let name = spec.name.clone();
-    let loaded = spawn_blocking(move || Credentials::load(&Folder(folder), &name)).await;
-    let credentials =
-        loaded.map_err(|error| FileError::whole_file(network.source.name(), error))??;
-    if let Some(flaw) = &credentials.flaw {
-        tracing::warn!(node = %spec.name, "neighbours will refuse this node: {flaw}");
-    }
-    Ok(Some(credentials))
 }
 
 impl Drop for Daemon {

@@ -9,6 +9,7 @@ mod connection;
 mod daemon;
 mod listen;
 mod registry;
+mod renewal;
 #[cfg(test)]
 mod simulation;
 mod state;

@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 
 use crate::{
     protocol::{Code, Command, Name, Port},
-    transport::Meter,
+    transport::{Expiry, Meter, unix_now},
 };
 
 const COMMANDS: [&str; 6] = ["DATA", "TO", "QUIT", "VIA", "WITH", "other"];
@@ -26,6 +26,11 @@ pub(super) struct Families {
     sessions: IntGaugeVec,
     latency: HistogramVec,
     tasks: IntGauge,
+    pub(super) reload_failures: IntCounter,
+    expiry: IntGaugeVec,
+    expiring: IntGaugeVec,
+    /// The node, the label `certificate`, and the expiry.
+    certificates: Mutex<Vec<(Name, &'static str, Expiry)>>,
 }
 
 impl Families {
@@ -44,6 +49,9 @@ impl Families {
                 &registry,
                 IntCounterVec::new(Opts::new(name, help), &[&["node", "port"], label].concat()),
             )
+        };
+        let of_certificate = |name: &str, help: &str| {
+            add(&registry, IntGaugeVec::new(Opts::new(name, help), &["node", "certificate"]))
         };
         let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
         let latency = HistogramOpts::new(
@@ -90,6 +98,22 @@ impl Families {
                 &registry,
                 IntGauge::new("outernet_tasks", "Asynchronous tasks alive in the process."),
             ),
+            reload_failures: add(
+                &registry,
+                IntCounter::new(
+                    "outernet_reload_failures_total",
+                    "Reloads that left the old network in place.",
+                ),
+            ),
+            expiry: of_certificate(
+                "outernet_certificate_expiry_timestamp_seconds",
+                "When a node's certificate, or the first of its authorities, expires.",
+            ),
+            expiring: of_certificate(
+                "outernet_certificate_expiring",
+                "1 from 30 days before that expiry, and 0 until then.",
+            ),
+            certificates: Mutex::default(),
             registry,
         }
     }
@@ -112,7 +136,42 @@ impl Families {
         }
     }
 
+    /// Undoes [`Self::for_port`]. Whoever still holds the port's metrics counts unseen.
+    pub(super) fn remove_port(&self, node: &Name, port: Port) {
+        let port = port.to_string();
+        let labels @ [node, port] = [node.as_str(), &port];
+        for command in COMMANDS {
+            _ = self.commands.remove_label_values(&[node, port, command]);
+        }
+        for code in Code::ALL {
+            _ = self.replies.remove_label_values(&[node, port, &code.to_string()]);
+        }
+        for family in [&self.confirmed, &self.bytes_received, &self.bytes_sent, &self.dial_failures]
+        {
+            _ = family.remove_label_values(&labels);
+        }
+        _ = self.sessions.remove_label_values(&labels);
+        _ = self.latency.remove_label_values(&labels);
+    }
+
+    pub(super) fn set_certificates(&self, certificates: Vec<(Name, &'static str, Expiry)>) {
+        *self.certificates.lock() = certificates;
+    }
+
+    /// At each reading, because a certificate comes near its end with no event to say so.
+    fn update_certificates(&self) {
+        self.expiry.reset();
+        self.expiring.reset();
+        let now = unix_now();
+        for (node, kind, expiry) in self.certificates.lock().iter() {
+            let labels = [node.as_str(), kind];
+            self.expiry.with_label_values(&labels).set(expiry.0 as i64);
+            self.expiring.with_label_values(&labels).set(expiry.is_near(now).into());
+        }
+    }
+
     pub(super) fn encode(&self) -> String {
+        self.update_certificates();
         self.tasks.set(
             Handle::try_current().map_or(0, |runtime| runtime.metrics().num_alive_tasks() as i64),
         );

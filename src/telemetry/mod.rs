@@ -1,6 +1,6 @@
 //! What the nodes of one process tell about themselves: counters, open sessions and recent events.
 //!
-//! Nodes write here and never wait for a reader. Without an telemetry they count nothing.
+//! Nodes write here and never wait for a reader. Without telemetry they count nothing.
 
 mod connection;
 mod log;
@@ -24,6 +24,7 @@ use crate::{
     network::{Network, NodeSpec},
     protocol::{Name, Port},
     text::printable,
+    transport::Credentials,
 };
 
 const MOST_EVENTS: usize = 100;
@@ -83,7 +84,8 @@ impl Telemetry {
         }
     }
 
-    /// Moves to a version of the network. A port that stays keeps its metrics.
+    /// Moves to a version of the network. A port that stays keeps its metrics, and the others
+    /// lose theirs, even while connections that still count there are draining.
     pub(crate) fn show<'a>(
         &self,
         network: Arc<Network>,
@@ -98,7 +100,26 @@ impl Telemetry {
             (key, metrics)
         });
         let snapshot = Snapshot { since: SystemTime::now(), metrics: metrics.collect(), network };
+        let known = before.iter().flat_map(|before| before.metrics.keys());
+        for (node, port) in known.filter(|key| !snapshot.metrics.contains_key(key)) {
+            self.families.remove_port(node, *port);
+        }
         *self.snapshot.lock() = Some(Arc::new(snapshot));
+    }
+
+    /// Replaces the certificates whose expiry the metrics give.
+    pub(crate) fn show_certificates(&self, nodes: &HashMap<Name, Arc<Credentials>>) {
+        let expiries = nodes.iter().flat_map(|(node, credentials)| {
+            let authority =
+                credentials.authority_expiries().min().map(|first| ("authority", first));
+            let both = authority.into_iter().chain([("node", credentials.expiry())]);
+            both.map(|(kind, expiry)| (node.clone(), kind, expiry))
+        });
+        self.families.set_certificates(expiries.collect());
+    }
+
+    pub(crate) fn count_failed_reload(&self) {
+        self.families.reload_failures.inc();
     }
 
     pub(crate) fn snapshot(&self) -> Option<Arc<Snapshot>> {

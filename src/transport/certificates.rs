@@ -2,19 +2,27 @@
 
 use std::{
     fmt,
+    fs::File,
+    io::ErrorKind,
     path::{Path, PathBuf},
 };
 
 use bytesize::ByteSize;
-use rustls::pki_types::ServerName;
+use memchr::memmem;
+use nix::unistd::{Uid, User};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject};
 
 use crate::{
     protocol::Name,
-    text::{FileError, Source},
+    text::{FileError, Source, describe, printable},
 };
 
 /// No node's name has a hyphen.
 pub(super) const AUTHORITY: &str = "outernet-ca";
+
+/// Why a key that is well-formed PEM is refused by ring.
+pub(super) const UNSUPPORTED_KEY: &str = "it is damaged, or not a key of a supported kind: ECDSA on \
+    the named curve P-256 (prime256v1) or P-384, Ed25519, or RSA of 2048 to 4096 bits";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(pub(crate) PathBuf);
@@ -24,8 +32,12 @@ pub(super) fn subject_name(node: &Name) -> ServerName<'static> {
     format!("{node}.outernet").try_into().expect("up to 15 letters and digits are a DNS label")
 }
 
+pub(super) fn shown(path: &Path) -> String {
+    printable(path.as_os_str().as_encoded_bytes(), 4096)
+}
+
 pub(super) fn unusable(path: &Path, why: impl fmt::Display) -> FileError {
-    FileError::whole_file(&path.to_string_lossy(), format_args!("cannot be used: {why}"))
+    FileError::whole_file(&shown(path), format_args!("cannot be used: {why}"))
 }
 
 impl Folder {
@@ -41,13 +53,50 @@ impl Folder {
         self.0.join(format!("{owner}.key"))
     }
 
-    pub(super) fn read(path: &Path) -> Result<Source, FileError> {
-        match path.try_exists() {
-            Ok(false) => Err(unusable(
-                path,
-                "it is missing; `outernet certs` makes the files that [tls] needs",
-            )),
-            _ => Source::open(path, ByteSize::mib(1)),
-        }
+    /// At least one.
+    pub(super) fn read_certificates(
+        path: &Path,
+    ) -> Result<Vec<CertificateDer<'static>>, FileError> {
+        let found: Result<Vec<_>, _> =
+            CertificateDer::pem_slice_iter(read(path)?.bytes()).collect();
+        found
+            .ok()
+            .filter(|found| !found.is_empty())
+            .ok_or_else(|| unusable(path, "it holds no certificate in PEM form"))
     }
+
+    pub(super) fn read_key(path: &Path) -> Result<PrivateKeyDer<'static>, FileError> {
+        let source = read(path)?;
+        PrivateKeyDer::from_pem_slice(source.bytes()).map_err(|_| {
+            let has_passphrase = memmem::find(source.bytes(), b"ENCRYPTED").is_some();
+            let why = if has_passphrase {
+                "it has a passphrase; `openssl pkey` writes a copy without one"
+            } else {
+                "it holds no private key in PEM form"
+            };
+            unusable(path, why)
+        })
+    }
+}
+
+fn read(path: &Path) -> Result<Source, FileError> {
+    let file = File::open(path).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => {
+            unusable(path, "it is missing; `outernet certs` makes the files that [tls] needs")
+        }
+        ErrorKind::PermissionDenied => unusable(path, how_to_permit(path)),
+        _ => unusable(path, describe(&error)),
+    })?;
+    Source::read(&shown(path), file, ByteSize::mib(1))
+}
+
+fn how_to_permit(path: &Path) -> String {
+    let id = Uid::effective();
+    let user = User::from_uid(id).ok().flatten().map_or_else(|| id.to_string(), |user| user.name);
+    // A file that cannot even be looked at is behind a closed folder.
+    let closed = path.ancestors().find(|path| path.exists()).unwrap_or(Path::new("."));
+    format!(
+        "permission denied to user {user}; if that user runs the node, run `chown {user} {}` as root",
+        shown(closed)
+    )
 }

@@ -14,16 +14,18 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::stream::Duplex;
+use super::{refusal::Ends, stream::Duplex};
 
 pub(super) struct LateErrors<S> {
     stream: S,
     untold: Option<io::Error>,
+    /// In TLS 1.3 a caller learns only at its first read that its certificate was refused.
+    ends: Ends,
 }
 
 impl<S: Unpin> LateErrors<S> {
-    pub(super) fn new(stream: S) -> Self {
-        Self { stream, untold: None }
+    pub(super) fn new(stream: S, ends: Ends) -> Self {
+        Self { stream, untold: None, ends }
     }
 
     fn healthy(&mut self) -> io::Result<Pin<&mut S>> {
@@ -43,7 +45,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for LateErrors<S> {
         cx: &mut Context<'_>,
         space: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(cx, space)
+        Pin::new(&mut self.stream).poll_read(cx, space).map_err(|error| self.ends.explain(error))
     }
 }
 

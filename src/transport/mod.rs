@@ -2,14 +2,20 @@
 //!
 //! Nothing here knows a command or a reply.
 
+mod audit;
 mod buffered;
 mod buffers;
 mod certificates;
+#[cfg(feature = "certs")]
+mod der;
+mod expiry;
+mod identity;
 #[cfg(feature = "certs")]
 mod issuing;
 mod late_errors;
 mod progress;
 mod read_budget;
+mod refusal;
 mod resolver;
 mod shutdown;
 mod socket_state;
@@ -18,16 +24,20 @@ mod stream;
 mod system;
 mod tcp;
 mod tls;
+mod trust;
 
+pub(crate) use audit::audit;
 pub(crate) use buffered::{BufferedStream, Meter};
 pub(crate) use buffers::Input;
 pub(crate) use certificates::Folder;
+pub(crate) use expiry::{Expiry, unix_now};
 pub(crate) use progress::Progress;
 pub(crate) use read_budget::{ReadBudget, Reservation};
+pub(crate) use refusal::describe_failure;
 pub(crate) use shutdown::Shutdown;
 #[cfg(test)]
 pub(crate) use stream::Duplex;
 pub(crate) use stream::{BoxFuture, Dialler, Stream};
 pub(crate) use system::{is_out_of_descriptors, raise_descriptor_limit, within};
 pub(crate) use tcp::{Listener, TcpDialler, connect, listen, tune};
-pub(crate) use tls::{Credentials, describe_failure};
+pub(crate) use tls::Credentials;

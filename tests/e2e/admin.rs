@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, Process, eventually, in_repository, request};
+use crate::{
+    signals::in_mid_body,
+    support::{Lab, Process, chain, eventually, in_repository, request},
+};
 
 fn observed(more: &str) -> (Lab, Process) {
     let lab = Lab::chain(3, more);
@@ -40,6 +43,53 @@ fn metrics_count_exactly_survive_a_reload_and_take_no_label_from_the_wire() {
     assert!(!lab.get("/metrics").contains("WIRE") && !lab.get("/api/state").contains("secret"));
     client.ask("QUIT\n", &["200"]);
     assert_eq!(lab.metric(r#"open_sessions{node="A",port="0"}"#), 0);
+}
+
+#[test]
+fn metrics_of_removed_nodes_and_ports_go_at_the_reload_even_while_they_drain() {
+    let more = "nodes.B.app.inbox = \"in\"\nlimits.drain_timeout = \"1h\"";
+    let lab = Lab::chain(1, "");
+    let nodes = lab.start("exec outernet up net.toml --admin @80");
+    let series = || -> Vec<String> {
+        let page = lab.get("/metrics");
+        page.lines().map(|line| line.rsplit_once(' ').unwrap().0.into()).collect()
+    };
+    let alone = series();
+    lab.set_network(&chain(2, more));
+    nodes.reload(1);
+    let mut client = in_mid_body(&lab);
+    assert_eq!(lab.metric(r#"open_sessions{node="B",port="1"}"#), 1);
+
+    lab.set_network(&chain(1, ""));
+    nodes.reload(2);
+    assert_eq!(series(), alone);
+    client.ask(".\n", &["*"]);
+    drop(client);
+    eventually("B has drained", || get_json(&lab, "/api/state")["open_sessions"] == 0);
+    assert_eq!(series(), alone);
+
+    lab.set_network(&chain(2, more));
+    nodes.reload(3);
+    let _open = lab.session(0, "B");
+    assert_eq!(lab.metric(r#"open_sessions{node="B",port="1"}"#), 1);
+}
+
+#[test]
+fn idle_connections_give_way_to_health_and_requests_give_way_to_nobody() {
+    let (lab, _nodes) = observed("");
+    for start in ["", "GET /metrics HTTP/1.1\r\n"] {
+        let mut idle: Vec<_> = (0..256).map(|_| lab.connect(80)).collect();
+        idle.iter_mut().for_each(|connection| connection.say(start));
+        lab.run("outernet health --admin @80").exits(0);
+    }
+    let ask = |_| {
+        let mut connection = lab.connect(80);
+        connection.say("GET /metrics HTTP/1.1\r\n\r\n");
+        connection
+    };
+    for mut connection in (0..256).map(ask).collect::<Vec<_>>() {
+        assert!(connection.rest().contains("outernet_tasks"));
+    }
 }
 
 #[test]

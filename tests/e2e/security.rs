@@ -20,9 +20,9 @@ use crate::{
     terminals::hub,
 };
 
-const TLS: &str = "tls.dir = \"certs\"\nnodes.B.app.inbox = \"in\"";
+pub(crate) const TLS: &str = "tls.dir = \"certs\"\nnodes.B.app.inbox = \"in\"";
 
-fn certified(length: u8, more: &str) -> Lab {
+pub(crate) fn certified(length: u8, more: &str) -> Lab {
     let lab = Lab::chain(length, more);
     lab.run("outernet certs net.toml").exits(0);
     lab
@@ -110,7 +110,7 @@ fn certs_adds_only_what_is_missing_and_a_node_needs_only_its_own_key() {
 }
 
 /// Gives `node` a certificate with one flaw.
-fn spoil(lab: &Lab, node: &str, flaw: &str) {
+pub(crate) fn spoil(lab: &Lab, node: &str, flaw: &str) {
     let replace_with = |source: &str| {
         lab.run(&format!("cp {source}.crt certs/{node}.crt; cp {source}.key certs/{node}.key"))
             .exits(0)

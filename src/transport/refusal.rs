@@ -1,0 +1,145 @@
+//! Why TLS failed, in an operator's words: who refused whose certificate, and for what.
+
+use std::{io, sync::Arc};
+
+use rustls::{AlertDescription, CertificateError, Error, OtherError, pki_types::CertificateDer};
+use x509_parser::{parse_x509_certificate, x509::X509Version};
+
+use super::expiry::{Expiry, Validity, date, unix_now};
+use crate::{protocol::Name, text::describe};
+
+/// The faults of a certificate that rustls has no name for. Each continues "the certificate …".
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Flaw {
+    #[error("is from an authority that expired on {}", date(.0.0))]
+    AuthorityExpired(Expiry),
+    #[error("is an X.509 version 1 certificate, with no subjectAltName to name a node")]
+    Version1,
+    #[error("is marked as an authority's (CA:TRUE), not a node's")]
+    IsAuthority,
+}
+
+impl Flaw {
+    /// What makes `certificate` unfit for any node, whoever signed it.
+    pub(super) fn of_form(certificate: &CertificateDer<'_>) -> Option<Self> {
+        let (_, parsed) = parse_x509_certificate(certificate).ok()?;
+        if parsed.version() == X509Version::V1 {
+            return Some(Self::Version1);
+        }
+        parsed.is_ca().then_some(Self::IsAuthority)
+    }
+}
+
+impl From<Flaw> for Error {
+    fn from(flaw: Flaw) -> Self {
+        CertificateError::Other(OtherError(Arc::new(flaw))).into()
+    }
+}
+
+/// Continues "the certificate …", for one that was refused with `error`.
+pub(super) fn describe_flaw(error: &Error) -> String {
+    use CertificateError::*;
+    let Error::InvalidCertificate(flaw) = error else { return format!("is not valid: {error}") };
+    match flaw {
+        ExpiredContext { not_after, .. } => format!("expired on {}", date(not_after.as_secs())),
+        Expired => "has expired".into(),
+        NotValidYetContext { not_before, .. } => {
+            format!("is not valid until {}; check the clocks", date(not_before.as_secs()))
+        }
+        UnknownIssuer | BadSignature => "is from another authority".into(),
+        NotValidForNameContext { expected, presented } if presented.is_empty() => {
+            format!("lacks the subjectAltName DNS:{}", expected.to_str())
+        }
+        NotValidForNameContext { expected, .. } => {
+            format!("is for another node's name, not {}", expected.to_str())
+        }
+        InvalidPurpose | InvalidPurposeContext { .. } => {
+            "is not for both server and client use (extendedKeyUsage)".into()
+        }
+        UnsupportedSignatureAlgorithmContext { .. } => {
+            "is signed with an algorithm that is not supported, such as SHA-1".into()
+        }
+        UnsupportedSignatureAlgorithmForPublicKeyContext { .. } => {
+            "is from another authority, or its hash does not suit the authority's key".into()
+        }
+        BadEncoding => "is damaged".into(),
+        Other(OtherError(cause)) if cause.is::<Flaw>() => cause.to_string(),
+        Other(OtherError(cause)) => format!("is not valid: {cause}"),
+        other => format!("is not valid: {other}"),
+    }
+}
+
+/// The two nodes of a TLS connection.
+pub(super) struct Ends {
+    pub(super) own: Name,
+    pub(super) peer: Name,
+    /// Of this node's certificate.
+    pub(super) validity: Validity,
+}
+
+impl Ends {
+    /// `error`, reworded if TLS was its cause.
+    pub(super) fn explain(&self, error: io::Error) -> io::Error {
+        match error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            Some(cause) => io::Error::new(error.kind(), format!("TLS: {}", self.describe(cause))),
+            None => error,
+        }
+    }
+
+    fn describe(&self, error: &Error) -> String {
+        use {AlertDescription::*, CertificateError::*};
+        let Self { own, peer, .. } = self;
+        let refused = |why: &str| format!("{peer} refused {own}'s certificate{why}");
+        match error {
+            Error::InvalidCertificate(flaw) => {
+                let clock = match flaw {
+                    ExpiredContext { time, .. } | NotValidYetContext { time, .. } => {
+                        format!(" ({own}'s clock says {})", date(time.as_secs()))
+                    }
+                    _ => String::new(),
+                };
+                format!("{own} refused {peer}'s certificate, which {}{clock}", describe_flaw(error))
+            }
+            Error::NoCertificatesPresented => {
+                format!("{own} refused the caller, as it showed no certificate")
+            }
+            Error::InvalidMessage(_) => "it spoke plain text or another protocol, as does a node \
+                                         that is over its connection limit"
+                .into(),
+            Error::AlertReceived(CertificateExpired) => refused(&self.why_out_of_date()),
+            Error::AlertReceived(UnknownCA | DecryptError) => refused(" as from another authority"),
+            Error::AlertReceived(BadCertificate) => refused(", and may expect another node's"),
+            Error::AlertReceived(UnsupportedCertificate) => {
+                refused(" as not for both server and client use")
+            }
+            Error::AlertReceived(CertificateUnknown) => {
+                refused(&format!(", perhaps for an expired authority; {peer}'s log has the cause"))
+            }
+            other => other.to_string(),
+        }
+    }
+
+    /// TLS has one alert for "expired" and "not valid yet", so this node's clock must tell which.
+    fn why_out_of_date(&self) -> String {
+        let (Self { own, peer, validity: Validity { start, expiry } }, now) = (self, unix_now());
+        if expiry.has_passed(now) {
+            format!(", which {}", expiry.describe(now))
+        } else if now < *start {
+            format!(", which is not valid until {}; check the clocks", date(*start))
+        } else {
+            format!(
+                " for its dates, but by {own}'s clock it is valid; check {peer}'s clock ({} to {})",
+                date(*start),
+                date(expiry.0)
+            )
+        }
+    }
+}
+
+/// Why a connection failed.
+pub(crate) fn describe_failure(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => "connection closed".into(),
+        _ => describe(error),
+    }
+}
