@@ -38,6 +38,8 @@ pub(crate) use shutdown::Shutdown;
 #[cfg(test)]
 pub(crate) use stream::Duplex;
 pub(crate) use stream::{BoxFuture, Dialler, Stream};
-pub(crate) use system::{is_out_of_descriptors, raise_descriptor_limit, within};
+pub(crate) use system::{
+    is_out_of_descriptors, original_descriptor_limit, raise_descriptor_limit, within,
+};
 pub(crate) use tcp::{Listener, TcpDialler, connect, listen, tune};
 pub(crate) use tls::Credentials;
