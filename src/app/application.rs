@@ -41,7 +41,7 @@ impl App {
                 Self::Inbox(inbox.clone())
             }
             (AppSpec::Inbox(folder), _) => {
-                Self::Inbox(Arc::new(Inbox::open(folder.clone(), node.clone()).await?))
+                Self::Inbox(Inbox::open(folder.clone(), node.clone()).await?)
             }
             (AppSpec::Exec(program), Some(Self::Exec(before))) => {
                 Self::Exec(Arc::new(Exec::new(program.clone(), limits, Some(before))))

@@ -4,23 +4,23 @@ use std::{
     fs::File,
     io::{self, Seek},
     os::unix::process::ExitStatusExt,
-    path::PathBuf,
     process::ExitStatus,
     sync::Arc,
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process_group};
-use tempfile::TempPath;
 use tokio::{
-    process::{Child, Command},
-    sync::Semaphore,
-    time::timeout,
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, timeout, timeout_at},
 };
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    sink::{Envelope, Outcome, Sink, SinkContext, failed},
-    spool::{NOT_ANSWERING, Spool, Spooler, on_disk, spooled},
+    disk::{Disk, DiskError},
+    program::Running,
+    program_output::{MOST_LEFT_OPEN, Output, Stream},
+    sink::{Outcome, Sink, SinkContext, failed, unconfirmed},
+    spool::{NOT_ANSWERING, Spool, Spooler, not_stored, spooled},
 };
 use crate::{
     network::{Limits, Program},
@@ -28,10 +28,17 @@ use crate::{
     text::describe,
 };
 
+/// A message that takes more memory than this waits for its turn on disk.
+const MOST_HELD: usize = 8 * 1024;
+/// How long after `exec_timeout` a program's last words may take to be passed on.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+
 pub(crate) struct Exec {
     program: Program,
     concurrency: usize,
     slots: Arc<Semaphore>,
+    disk: Disk,
+    left_open: Arc<Semaphore>,
 }
 
 impl Exec {
@@ -41,102 +48,133 @@ impl Exec {
             Some(before) if before.concurrency == concurrency => before.slots.clone(),
             _ => Arc::new(Semaphore::new(concurrency)),
         };
-        Self { program, concurrency, slots }
+        let (disk, left_open) = match before {
+            Some(before) => (before.disk.clone(), before.left_open.clone()),
+            None => (Disk::new(), Arc::new(Semaphore::new(MOST_LEFT_OPEN))),
+        };
+        Self { program, concurrency, slots, disk, left_open }
     }
 
     pub(super) fn begin(self: &Arc<Self>, context: &Arc<SinkContext>) -> Box<dyn Sink> {
         spooled(self, context)
     }
 
-    async fn run(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Result<(), Reply> {
-        let SinkContext { envelope, limits, .. } = &*context;
+    async fn run_in_turn(
+        self: Arc<Self>,
+        context: Arc<SinkContext>,
+        mut spool: Spool<Self>,
+    ) -> Result<(), Reply> {
         // Half of what the sender waits is left for the program itself.
-        let Ok(Ok(_slot)) = timeout(limits.delivery_timeout / 2, self.slots.acquire()).await else {
+        let deadline = Instant::now() + context.limits.delivery_timeout / 2;
+        if spool.memory() > MOST_HELD {
+            spool = spool.spill(self.clone(), context.clone()).await?;
+        }
+        let Ok(Ok(slot)) = timeout_at(deadline, self.slots.clone().acquire_owned()).await else {
             let reason = format_args!(
                 "no turn came among the {} programs of exec_concurrency",
                 self.concurrency
             );
             return Err(Reply::from(Code::OverLimit).because(reason));
         };
-        let owner = self.clone();
-        let rewound = on_disk(limits.stall_timeout, move || {
-            let (mut file, _) = spool.into_file(&*owner)?;
-            file.rewind().map(|()| file)
-        });
-        let message = rewound.await.unwrap_or_else(|| Err(failed(NOT_ANSWERING)))?;
+        // Boxed, so that those who wait do not hold room for it.
+        Box::pin(async {
+            let (running, _slot) = self.start(&context, spool, slot).await?;
+            self.attend(&context, running).await
+        })
+        .await
+    }
 
+    /// The `slot` goes with the work, so a start that hangs still counts as a program.
+    async fn start(
+        self: &Arc<Self>,
+        context: &Arc<SinkContext>,
+        spool: Spool<Self>,
+        slot: OwnedSemaphorePermit,
+    ) -> Result<(Running, OwnedSemaphorePermit), Reply> {
+        let (exec, wait) = (self.clone(), context.limits.stall_timeout);
+        let rewound = self.disk.run(wait, move || {
+            let mut file = spool.into_file(&exec)?;
+            file.rewind().map(|()| exec.disk.guard(file))
+        });
+        let message = rewound.await.map_err(not_stored)?;
+
+        let (exec, context, name) = (self.clone(), context.clone(), &self.program.name);
+        let started = self.disk.run(wait, move || {
+            Ok((Running::start(&exec.program, &context.envelope, message.into_inner())?, slot))
+        });
+        started.await.map_err(|error| match error {
+            DiskError::Failed(error) => {
+                failed(format_args!("cannot start {name}: {}", describe(&error)))
+            }
+            DiskError::NotStarted => failed(format_args!("cannot start {name}: {NOT_ANSWERING}")),
+            DiskError::Unfinished => {
+                unconfirmed(format_args!("{name} is still starting: {NOT_ANSWERING}"))
+            }
+        })
+    }
+
+    /// Waits for the program, and passes its output on meanwhile.
+    async fn attend(&self, context: &Arc<SinkContext>, mut running: Running) -> Result<(), Reply> {
+        let (name, limit) = (&self.program.name, context.limits.exec_timeout);
+        let pipes = running.child.stdout.take().zip(running.child.stderr.take());
+        let (stdout, stderr) = pipes.expect("both are piped");
+        let (stdout, stderr) = (
+            Output::new(stdout, Stream::Stdout, name, context),
+            Output::new(stderr, Stream::Stderr, name, context),
+        );
+        let ended = CancellationToken::new();
+        let (outcome, passed, _) = tokio::join!(
+            async {
+                let _on_return = ended.drop_guard_ref();
+                self.wait(running, limit).await
+            },
+            timeout(limit + LAST_WORDS, stdout.pass_on(&ended, &self.left_open)),
+            timeout(limit + LAST_WORDS, stderr.pass_on(&ended, &self.left_open)),
+        );
+        outcome?;
+        // For a program such as `cat`, the output is the delivery.
+        let why = match &passed {
+            Ok(Ok(())) => return Ok(()),
+            Ok(Err(failure)) => failure.reason().unwrap_or_default(),
+            Err(_) => "standard output is blocked",
+        };
+        Err(unconfirmed(format_args!("{name} succeeded, but its output may be lost: {why}")))
+    }
+
+    async fn wait(&self, mut running: Running, limit: Duration) -> Result<(), Reply> {
         let name = &self.program.name;
-        let cannot =
-            |what, error| failed(format_args!("cannot {what} {name}: {}", describe(&error)));
-        let mut running = self.start(envelope, message).map_err(|error| cannot("start", error))?;
-        let Ok(status) = timeout(limits.exec_timeout, running.child.wait()).await else {
+        let Ok(status) = timeout(limit, running.child.wait()).await else {
             running.kill().await;
-            let limit = humantime::format_duration(limits.exec_timeout);
+            let limit = humantime::format_duration(limit);
             return Err(failed(format_args!(
                 "{name} timed out, and was killed after the exec_timeout of {limit}"
             )));
         };
-        let status = status.map_err(|error| cannot("wait for", error))?;
+        let status = status.map_err(|error| {
+            failed(format_args!("cannot wait for {name}: {}", describe(&error)))
+        })?;
         if !status.success() {
             return Err(failed(format_args!("{name} {}", in_words(status))));
         }
         // What a successful program leaves running is its own business.
-        running.group = None;
+        running.release();
         Ok(())
-    }
-
-    fn start(&self, envelope: &Envelope, message: File) -> io::Result<Running> {
-        let Program { name, arguments, folder } = &self.program;
-        let path = if name.contains('/') { folder.join(name) } else { PathBuf::from(name) };
-        let child = Command::new(path)
-            .args(arguments)
-            .current_dir(folder)
-            .env("OUTERNET_TO", &*envelope.destination)
-            .env("OUTERNET_NODE", envelope.node.as_str())
-            .env("OUTERNET_PATH", envelope.path.as_str())
-            .stdin(message)
-            .process_group(0)
-            .spawn()?;
-        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(Running { child, group })
     }
 }
 
 impl Spooler for Exec {
-    fn create_file(&self) -> io::Result<(File, Option<TempPath>)> {
-        Ok((tempfile::tempfile()?, None))
+    type File = File;
+
+    fn disk(&self) -> &Disk {
+        &self.disk
     }
 
-    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Outcome {
-        Outcome::later(self.run(context, spool))
-    }
-}
-
-/// A program in a process group of its own, which is killed when this is dropped.
-struct Running {
-    child: Child,
-    group: Option<Pid>,
-}
-
-impl Running {
-    async fn kill(&mut self) {
-        /// A process stuck in the kernel outlives SIGKILL; tokio reaps it later.
-        const REAPING: Duration = Duration::from_secs(1);
-        self.kill_group();
-        _ = timeout(REAPING, self.child.kill()).await;
+    fn create_file(&self) -> io::Result<File> {
+        tempfile::tempfile()
     }
 
-    fn kill_group(&mut self) {
-        if let Some(group) = self.group.take() {
-            // It fails when the group is already empty.
-            _ = kill_process_group(group, Signal::KILL);
-        }
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.kill_group();
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
+        Outcome::later(self.run_in_turn(context, spool))
     }
 }
 

@@ -1,54 +1,57 @@
 //! The `inbox` application: one file for each message, on disk before it is confirmed.
 
 use std::{
-    fs::{self, File, Permissions},
-    io,
-    os::unix::fs::PermissionsExt,
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use parking_lot::Mutex;
-use tempfile::TempPath;
-use tokio::task::spawn_blocking;
 
 use super::{
+    disk::{Disk, DiskError},
     sink::{Envelope, Outcome, Sink, SinkContext, unconfirmed},
-    spool::{NOT_ANSWERING, Spool, Spooler, on_disk, spooled},
+    spool::{NOT_ANSWERING, Spool, Spooler, not_stored, spooled},
+    unfinished::{Unfinished, sweep},
 };
 use crate::{protocol::Name, text::describe};
 
-const UNFINISHED: &str = ".part";
+/// How long a start or a reload waits for the folder.
+const OPENING: Duration = Duration::from_secs(10);
 
 pub(crate) struct Inbox {
     folder: PathBuf,
-    /// Starts the names of this node's unfinished files. Nodes may share a folder.
-    prefix: String,
+    node: Name,
+    disk: Disk,
     /// The time in the newest name. It only moves forward, whatever the clock does.
     newest: Mutex<SystemTime>,
 }
 
 impl Inbox {
-    /// Makes the folder, and removes what this node left half-written in it.
-    pub(super) async fn open(folder: PathBuf, node: Name) -> io::Result<Self> {
-        let inbox = Self {
-            folder,
-            prefix: format!(".outernet-{node}-"),
-            newest: SystemTime::UNIX_EPOCH.into(),
-        };
-        spawn_blocking(move || match inbox.tidy() {
-            Ok(()) => Ok(inbox),
-            Err(error) => {
-                let cause = format!(
-                    "cannot use {} as an inbox: {}",
-                    inbox.folder.display(),
-                    describe(&error)
-                );
-                Err(io::Error::new(error.kind(), cause))
+    /// Makes the folder, removes what this node left half-written in it, and tries writing there.
+    /// A disk that is full or slow may recover by itself, so it only gets a warning.
+    pub(super) async fn open(folder: PathBuf, node: Name) -> io::Result<Arc<Self>> {
+        let newest = SystemTime::UNIX_EPOCH.into();
+        let inbox = Arc::new(Self { folder, node, disk: Disk::new(), newest });
+        let opening = inbox.clone();
+        let opened = inbox.disk.run(OPENING, move || {
+            opening.tidy()?;
+            opening.create_file()?.write_all(b"\n")
+        });
+        let folder = inbox.folder.display();
+        let trouble = match opened.await {
+            Ok(()) => return Ok(inbox),
+            Err(DiskError::Failed(error)) if is_full(&error) => describe(&error),
+            Err(DiskError::Failed(error)) => {
+                let cause = format!("cannot use {folder} as an inbox: {}", describe(&error));
+                return Err(io::Error::new(error.kind(), cause));
             }
-        })
-        .await?
+            Err(DiskError::NotStarted | DiskError::Unfinished) => NOT_ANSWERING.into(),
+        };
+        tracing::warn!(node = %inbox.node, "the inbox {folder} takes no message for now: {trouble}");
+        Ok(inbox)
     }
 
     fn make_folder(&self) -> io::Result<()> {
@@ -62,16 +65,17 @@ impl Inbox {
     }
 
     fn tidy(&self) -> io::Result<()> {
-        self.make_folder()?;
         let mut newest = self.newest.lock();
+        self.make_folder()?;
         for entry in fs::read_dir(&self.folder)? {
             let entry = entry?;
-            let name = entry.file_name();
-            let name = name.to_string_lossy();
-            if name.starts_with(&self.prefix) && name.ends_with(UNFINISHED) {
-                fs::remove_file(entry.path())?;
+            match sweep(&entry, &self.node) {
+                // A node that is draining may have finished it just now.
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
             }
-            *newest = arrival_in(&name).map_or(*newest, |arrival| arrival.max(*newest));
+            let arrival = arrival_in(&entry.file_name().to_string_lossy());
+            *newest = arrival.map_or(*newest, |arrival| arrival.max(*newest));
         }
         Ok(())
     }
@@ -80,45 +84,23 @@ impl Inbox {
         &self.folder
     }
 
-    fn start_file(&self) -> io::Result<(File, TempPath)> {
-        let mut builder = tempfile::Builder::new();
-        builder.prefix(&self.prefix).suffix(UNFINISHED).permissions(Permissions::from_mode(0o666));
-        let file = builder.tempfile_in(&self.folder).or_else(|error| match error.kind() {
-            io::ErrorKind::NotFound => {
-                self.make_folder().and_then(|()| builder.tempfile_in(&self.folder))
-            }
-            _ => Err(error),
-        });
-        // The error names the path, which is not for a sender to see.
-        let file = file.map_err(|error| {
-            io::Error::other(describe(&error).split(" at path").next().unwrap_or_default())
-        })?;
-        Ok(file.into_parts())
-    }
-
     pub(super) fn begin(self: &Arc<Self>, context: &Arc<SinkContext>) -> Box<dyn Sink> {
         spooled(self, context)
     }
 
-    fn commit(&self, envelope: &Envelope, spool: Spool) -> io::Result<()> {
-        let (file, unfinished) = spool.into_file(self)?;
-        let mut unfinished =
-            unfinished.ok_or_else(|| io::Error::other("it was not spooled to the inbox"))?;
-        file.sync_all()?;
-        drop(file);
+    fn commit(&self, envelope: &Envelope, spool: Spool<Self>) -> io::Result<()> {
+        let mut file = spool.into_file(self)?;
+        file.sync()?;
         let folder = File::open(&self.folder)?;
-        let path = loop {
-            let path = self.folder.join(file_name(self.next_arrival(), envelope));
-            match unfinished.persist_noclobber(&path) {
-                Ok(()) => break path,
-                Err(taken) if taken.error.kind() == io::ErrorKind::AlreadyExists => {
-                    unfinished = taken.path
-                }
-                Err(failure) => return Err(failure.error),
+        let name = loop {
+            let name = file_name(self.next_arrival(), envelope);
+            match file.publish(&self.folder, &name)? {
+                Some(unpublished) => file = unpublished,
+                None => break name,
             }
         };
         // The answer will be "not delivered", so the file must not stay.
-        folder.sync_all().inspect_err(|_| _ = fs::remove_file(path))
+        folder.sync_all().inspect_err(|_| _ = fs::remove_file(self.folder.join(name)))
     }
 
     fn next_arrival(&self) -> SystemTime {
@@ -129,17 +111,37 @@ impl Inbox {
 }
 
 impl Spooler for Inbox {
-    fn create_file(&self) -> io::Result<(File, Option<TempPath>)> {
-        self.start_file().map(|(file, path)| (file, Some(path)))
+    type File = Unfinished;
+
+    fn disk(&self) -> &Disk {
+        &self.disk
     }
 
-    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Outcome {
-        Outcome::later(async move {
-            let wait = context.delivery_timeout();
-            let stored = on_disk(wait, move || self.commit(&context.envelope, spool)).await;
-            stored.unwrap_or_else(|| Err(unconfirmed(NOT_ANSWERING)))
+    fn create_file(&self) -> io::Result<Unfinished> {
+        let create = || Unfinished::create(&self.folder, &self.node);
+        create().or_else(|error| match error.kind() {
+            ErrorKind::NotFound => self.make_folder().and_then(|()| create()),
+            _ => Err(error),
         })
     }
+
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
+        Outcome::later(async move {
+            let (disk, wait) = (self.disk.clone(), context.delivery_timeout());
+            let stored = disk.run(wait, move || self.commit(&context.envelope, spool)).await;
+            stored.map_err(|error| match error {
+                DiskError::Unfinished => unconfirmed(NOT_ANSWERING),
+                error => not_stored(error),
+            })
+        })
+    }
+}
+
+fn is_full(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge
+    )
 }
 
 /// `20261225T093000.000000Z-RED-BLUE`: the arrival, the first node and the destination.

@@ -5,21 +5,27 @@
 
 mod application;
 mod budget;
+mod console;
 mod deliveries;
+mod disk;
 mod exec;
 mod held;
 mod inbox;
 mod mailbox;
 mod print;
+mod program;
+mod program_output;
 mod sink;
 mod spool;
 mod terminal;
+mod unfinished;
 
 pub(crate) use application::App;
 pub(crate) use budget::Budget;
+pub(crate) use console::{write_to_stdout, write_whole};
 pub(crate) use deliveries::Deliveries;
 pub(crate) use mailbox::MailboxSender;
 pub use mailbox::{Delivery, Mailbox};
-pub(crate) use print::write_to_stdout;
+pub(crate) use program_output::{ErrorLine, format_error_lines};
 pub(crate) use sink::{Envelope, SinkContext};
 pub(crate) use terminal::{Receiver, Terminal};

@@ -1,18 +1,16 @@
 //! The sink for a body on its way to a file, written off the runtime's threads in large pieces.
 
 use std::{
-    fs::File,
     io::{self, Write},
     mem,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
-use tempfile::TempPath;
-use tokio::{task::spawn_blocking, time::timeout};
-
-use super::sink::{Outcome, Sink, SinkContext, failed};
+use super::{
+    disk::{Disk, DiskError, DropOnDisk},
+    sink::{Outcome, Sink, SinkContext, failed},
+};
 use crate::{
     protocol::{Reply, unescape},
     text::describe,
@@ -21,41 +19,70 @@ use crate::{
 
 const SPILL_FROM: usize = 16 * 1024;
 
-/// An application that takes its messages as files.
-pub(super) trait Spooler: Send + Sync + 'static {
-    /// A new file, and its path if it has one. This blocks.
-    fn create_file(&self) -> io::Result<(File, Option<TempPath>)>;
+pub(super) const NOT_ANSWERING: &str = "the disk is not answering";
 
-    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool) -> Outcome;
+/// An application that takes its messages as files.
+pub(super) trait Spooler: Sized + Send + Sync + 'static {
+    /// Dropping it removes it.
+    type File: Write + Send + 'static;
+
+    fn disk(&self) -> &Disk;
+
+    /// This blocks.
+    fn create_file(&self) -> io::Result<Self::File>;
+
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome;
 }
 
 /// Part or all of a body. Dropping it removes what was written.
-#[derive(Default)]
-pub(super) struct Spool {
-    file: Option<(File, Option<TempPath>)>,
+pub(super) struct Spool<S: Spooler> {
+    file: Option<DropOnDisk<S::File>>,
     unwritten: Vec<u8>,
 }
 
-impl Spool {
+impl<S: Spooler> Spool<S> {
+    fn new(file: Option<DropOnDisk<S::File>>) -> Self {
+        Self { file, unwritten: Vec::new() }
+    }
+
+    /// The bytes that it holds in memory.
+    pub(super) fn memory(&self) -> usize {
+        self.unwritten.capacity()
+    }
+
     /// The file, with all of the body in it. This blocks.
-    pub(super) fn into_file(self, owner: &impl Spooler) -> io::Result<(File, Option<TempPath>)> {
-        let (mut file, path) = self.file.map_or_else(|| owner.create_file(), Ok)?;
+    pub(super) fn into_file(self, owner: &S) -> io::Result<S::File> {
+        let mut file = match self.file {
+            Some(file) => file.into_inner(),
+            None => owner.create_file()?,
+        };
         file.write_all(&self.unwritten)?;
-        Ok((file, path))
+        Ok(file)
+    }
+
+    /// Moves what is in memory to the file.
+    pub(super) async fn spill(
+        self,
+        owner: Arc<S>,
+        context: Arc<SinkContext>,
+    ) -> Result<Self, Reply> {
+        let (disk, wait) = (owner.disk().clone(), context.limits.stall_timeout);
+        let file = disk.run(wait, move || Ok(owner.disk().guard(self.into_file(&owner)?)));
+        Ok(Self::new(Some(file.await.map_err(not_stored)?)))
     }
 }
 
-struct SpoolSink<S> {
+struct SpoolSink<S: Spooler> {
     owner: Arc<S>,
     context: Arc<SinkContext>,
     /// Empty while it is `spilling`.
-    spool: Spool,
-    spilling: Option<BoxFuture<Result<Spool, Reply>>>,
+    spool: Spool<S>,
+    spilling: Option<BoxFuture<Result<Spool<S>, Reply>>>,
 }
 
 pub(super) fn spooled<S: Spooler>(owner: &Arc<S>, context: &Arc<SinkContext>) -> Box<dyn Sink> {
     let (owner, context) = (owner.clone(), context.clone());
-    Box::new(SpoolSink { owner, context, spool: Spool::default(), spilling: None })
+    Box::new(SpoolSink { owner, context, spool: Spool::new(None), spilling: None })
 }
 
 impl<S: Spooler> Sink for SpoolSink<S> {
@@ -67,13 +94,8 @@ impl<S: Spooler> Sink for SpoolSink<S> {
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Reply>> {
         if self.spool.unwritten.len() >= SPILL_FROM {
-            let (spool, owner) = (mem::take(&mut self.spool), self.owner.clone());
-            let wait = self.context.limits.stall_timeout;
-            self.spilling = Some(Box::pin(async move {
-                let file = on_disk(wait, move || spool.into_file(&*owner)).await;
-                let file = file.unwrap_or_else(|| Err(failed(NOT_ANSWERING)))?;
-                Ok(Spool { file: Some(file), unwritten: Vec::new() })
-            }));
+            let spool = mem::replace(&mut self.spool, Spool::new(None));
+            self.spilling = Some(Box::pin(spool.spill(self.owner.clone(), self.context.clone())));
         }
         if let Some(spilling) = &mut self.spilling {
             self.spool = ready!(spilling.as_mut().poll(cx))?;
@@ -87,16 +109,12 @@ impl<S: Spooler> Sink for SpoolSink<S> {
     }
 }
 
-pub(super) const NOT_ANSWERING: &str = "the disk is not answering";
-
-/// Runs blocking file work. `None` if it is still running after `wait`.
-pub(super) async fn on_disk<T: Send + 'static>(
-    wait: Duration,
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> Option<Result<T, Reply>> {
-    let done =
-        timeout(wait, spawn_blocking(work)).await.ok()?.unwrap_or_else(|error| Err(error.into()));
-    let cannot_store =
-        |error| failed(format_args!("cannot store the message: {}", describe(&error)));
-    Some(done.map_err(cannot_store))
+/// The reply when work that delivers nothing by itself has failed.
+pub(super) fn not_stored(error: DiskError) -> Reply {
+    match error {
+        DiskError::Failed(error) => {
+            failed(format_args!("cannot store the message: {}", describe(&error)))
+        }
+        DiskError::NotStarted | DiskError::Unfinished => failed(NOT_ANSWERING),
+    }
 }
