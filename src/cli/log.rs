@@ -2,6 +2,7 @@
 //! blocked or closed costs log lines and never holds up a node.
 
 use std::{
+    env,
     io::{self, Write},
     sync::{
         Arc,
@@ -9,13 +10,17 @@ use std::{
         mpsc::{self, Receiver, SyncSender},
     },
     thread,
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use tracing::level_filters::LevelFilter;
-use tracing_subscriber::EnvFilter;
+use tracing_subscriber::{EnvFilter, filter::Directive};
 
 use super::output::takes_colour;
+use crate::{
+    app::{ErrorLine, format_error_lines, write_whole},
+    text::quoted,
+};
 
 const MOST_QUEUED: usize = 1024;
 const LAST_WAIT: Duration = Duration::from_millis(200);
@@ -50,7 +55,9 @@ pub(super) fn start(format: LogFormat, default: LevelFilter) -> Log {
     // With no thread, the queue is closed and every line is dropped.
     _ = thread::Builder::new().name("log".into()).spawn(move || write_out(&queued, &dropped));
 
-    let filter = EnvFilter::builder().with_default_directive(default.into()).from_env_lossy();
+    let wanted = env::var_os("RUST_LOG").unwrap_or_default();
+    let wanted = wanted.to_string_lossy();
+    let (filter, meaningless) = filter(default, &wanted);
     let lines = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)
@@ -60,13 +67,51 @@ pub(super) fn start(format: LogFormat, default: LevelFilter) -> Log {
         LogFormat::Text => lines.with_ansi(takes_colour(&io::stderr())).try_init(),
         LogFormat::Json => lines.json().flatten_event(true).try_init(),
     };
+    if matches!(format, LogFormat::Json) {
+        format_error_lines(as_json);
+    }
+    for part in meaningless {
+        tracing::warn!(
+            "{} in RUST_LOG means nothing; the levels are off, error, warn, info, debug and trace",
+            quoted(part)
+        );
+    }
     Log(queue)
+}
+
+/// `wanted` on top of `default`, so that only a level can silence the log, and the parts left out.
+fn filter(default: LevelFilter, wanted: &str) -> (EnvFilter, Vec<&str>) {
+    let mut filter = EnvFilter::default().add_directive(default.into());
+    let mut meaningless = Vec::new();
+    for part in wanted.split(',').map(str::trim).filter(|part| !part.is_empty()) {
+        // Any bare word parses, as the name of a module.
+        let has_meaning = part.contains(['=', '['])
+            || part.parse::<LevelFilter>().is_ok()
+            || part.split("::").next() == Some(env!("CARGO_CRATE_NAME"));
+        match part.parse::<Directive>() {
+            Ok(directive) if has_meaning => filter = filter.add_directive(directive),
+            _ => meaningless.push(part),
+        }
+    }
+    (filter, meaningless)
+}
+
+/// A line of a program's standard error, in the shape of the log's own events.
+fn as_json(line: &ErrorLine<'_>) -> String {
+    let event = serde_json::json!({
+        "timestamp": humantime::format_rfc3339_micros(SystemTime::now()).to_string(),
+        "level": "INFO",
+        "message": line.text,
+        "node": line.node,
+        "program": line.program,
+    });
+    event.to_string()
 }
 
 fn write_out(queued: &Receiver<Entry>, dropped: &AtomicU64) {
     for entry in queued {
         match entry {
-            Entry::Line(line) => _ = io::stderr().write_all(&line),
+            Entry::Line(line) => _ = write_whole(&mut io::stderr().lock(), &line),
             Entry::Flushed(done) => _ = done.send(()),
         }
         if let lines @ 1.. = dropped.swap(0, Ordering::Relaxed) {
