@@ -6,19 +6,22 @@ mod certs;
 mod check;
 mod graph;
 mod health;
+mod init;
 mod log;
 mod manuals;
 mod node_options;
+mod notify;
 mod output;
 mod replay;
 mod routes;
 mod send;
+mod signals;
 mod trace;
 mod up;
 
-use std::{fmt, process::ExitCode, time::Duration};
+use std::{env, fmt, process::ExitCode, time::Duration};
 
-use clap::{Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
 use crate::{FileError, text::describe, transport::raise_descriptor_limit};
@@ -69,7 +72,12 @@ enum Command {
 
 /// Runs the `outernet` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
-    let command = CommandLine::parse().command;
+    let command = parse();
+    if matches!(command, Command::Up(_))
+        && let Some(status) = init::supervise_if_pid_1()
+    {
+        return status;
+    }
     raise_descriptor_limit();
     let outcome = match command {
         Command::Up(up) => up.run(),
@@ -93,6 +101,18 @@ pub fn run_command_line() -> ExitCode {
     };
     output::note(format_args!("error: {message}"));
     ExitCode::from(status)
+}
+
+/// An empty variable counts as unset, because that is how compose files and units unset one.
+fn parse() -> Command {
+    let unset_if_empty = |arg: Arg| match arg.get_env().and_then(env::var_os) {
+        Some(value) if value.is_empty() => arg.env(None),
+        _ => arg,
+    };
+    let mut definition =
+        CommandLine::command().mut_subcommands(|command| command.mut_args(unset_if_empty));
+    let parsed = CommandLine::from_arg_matches(&definition.get_matches_mut());
+    parsed.unwrap_or_else(|error| error.format(&mut definition).exit()).command
 }
 
 enum Failure {

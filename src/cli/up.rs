@@ -1,11 +1,10 @@
 //! `outernet up`: runs nodes until a signal, and reloads them on SIGHUP.
 
-use std::{fmt::Write, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::{
     runtime::Builder,
-    signal::unix::{Signal, SignalKind, signal},
-    task::spawn_blocking,
+    task::{JoinSet, spawn_blocking},
 };
 use tracing::level_filters::LevelFilter;
 
@@ -14,6 +13,8 @@ use super::{
     admin::{Admin, DEFAULT_ADMIN},
     block_on,
     log::{self, LogFormat},
+    notify,
+    signals::Signals,
 };
 use crate::{
     Daemon, FileError, Network, StartError,
@@ -24,6 +25,11 @@ use crate::{
     routing::Destination,
     text::{counted, describe},
 };
+
+/// All that blocks has a bound of its own: each application, each output, lookups and pages. A
+/// reload can add applications, so the pool's ceiling is Linux's own, and nobody waits for a thread
+/// that another holds. Threads are made only as they are needed.
+const MOST_BLOCKING_THREADS: usize = 1 << 22;
 
 #[derive(clap::Args)]
 pub(super) struct Up {
@@ -42,20 +48,46 @@ pub(super) struct Up {
 
 impl Up {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let network = load(self.file.clone())?;
         let _log = log::start(self.log_format, LevelFilter::INFO);
-        block_on(Builder::new_multi_thread(), self.serve(network))
+        let mut runtime = Builder::new_multi_thread();
+        runtime.max_blocking_threads(MOST_BLOCKING_THREADS);
+        block_on(runtime, self.serve())
     }
 
-    async fn serve(&self, network: Network) -> Result<(), Failure> {
-        let mut signals = Signals::new().map_err(|error| {
+    async fn serve(&self) -> Result<(), Failure> {
+        let signals = Signals::catch().map_err(|error| {
             Failure::negative(format_args!("cannot catch signals: {}", describe(&error)))
         })?;
+        // A load can hang on its disk, and must not keep the process from stopping.
+        let (mut daemon, admin) = tokio::select! {
+            started = self.start() => started?,
+            () = signals.stop() => return Ok(()),
+        };
+        tokio::select! {
+            () = self.reload_on_request(&mut daemon, &signals) => {}
+            () = signals.stop() => {}
+        }
+        // Healthy means listening, and that ends now.
+        drop(admin);
+        tracing::info!("stopping: messages in flight may finish; a second signal stops at once");
+        tokio::select! {
+            _ = async { tokio::join!(notify::stopping(), daemon.shutdown()) } => {
+                tracing::info!("stopped");
+            }
+            () = signals.stop() => tracing::info!("stopped at once"),
+        }
+        Ok(())
+    }
+
+    /// The running nodes, and the admin server's task.
+    async fn start(&self) -> Result<(Daemon, Option<JoinSet<()>>), Failure> {
+        let file = self.file.clone();
+        let network = spawn_blocking(|| load(file)).await.map_err(Failure::negative)??;
         let admin = self.bind_admin().await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
         let telemetry = admin.as_ref().map(Admin::telemetry);
-        let mut daemon =
+        let daemon =
             builder.with_telemetry(telemetry).start().await.map_err(|error| match error {
                 StartError::File(error) => error.into(),
                 error => Failure::negative(error),
@@ -70,18 +102,16 @@ impl Up {
             Duration::from_secs(10),
         ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
+        Ok((daemon, admin))
+    }
 
-        while signals.next().await == Request::Reload {
-            self.reload(&mut daemon).await;
+    async fn reload_on_request(&self, daemon: &mut Daemon, signals: &Signals) {
+        loop {
+            notify::ready().await;
+            signals.reload().await;
+            notify::reloading().await;
+            self.reload(daemon).await;
         }
-        // Healthy means listening, and that ends now.
-        drop(admin);
-        tracing::info!("stopping: messages in flight may finish; a second signal stops at once");
-        tokio::select! {
-            () = daemon.shutdown() => tracing::info!("stopped"),
-            () = signals.next_stop() => tracing::info!("stopped at once"),
-        }
-        Ok(())
     }
 
     async fn bind_admin(&self) -> Result<Option<Admin>, Failure> {
@@ -122,43 +152,6 @@ impl Up {
 
 fn load(file: Option<PathBuf>) -> Result<Network, FileError> {
     file.map_or_else(Network::demo, Network::load)
-}
-
-struct Signals {
-    interrupt: Signal,
-    terminate: Signal,
-    hangup: Signal,
-    _file_too_large: Signal,
-}
-
-#[derive(PartialEq, Eq)]
-enum Request {
-    Reload,
-    Stop,
-}
-
-impl Signals {
-    fn new() -> io::Result<Self> {
-        Ok(Self {
-            interrupt: signal(SignalKind::interrupt())?,
-            terminate: signal(SignalKind::terminate())?,
-            hangup: signal(SignalKind::hangup())?,
-            // Caught, a file size limit fails one write instead of ending the process.
-            _file_too_large: signal(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?,
-        })
-    }
-
-    async fn next(&mut self) -> Request {
-        tokio::select! {
-            _ = self.interrupt.recv() => Request::Stop,
-            _ = self.terminate.recv() => Request::Stop,
-            _ = self.hangup.recv() => Request::Reload,
-        }
-    }
-
-    async fn next_stop(&mut self) {
-        while self.next().await != Request::Stop {}
-    }
 }
 
 /// Where each port listens, and something to try.
