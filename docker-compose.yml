@@ -6,6 +6,8 @@ x-node: &node
   volumes:
     - ./config:/config:ro
   read_only: true
+  # `exec` spools its messages here.
+  tmpfs: ["/tmp:mode=1777,size=256m"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped

@@ -25,6 +25,10 @@ impl Project {
         for file in ["docker-compose.yml", "config/compose.toml"] {
             lab.write(file, fs::read(in_repository(file)).unwrap());
         }
+        // The image has one program to run.
+        let app = "[nodes.YELLOW]\napp.exec = [\"/outernet\", \"--version\"]\n";
+        let network = lab.read("config/compose.toml").replace("[nodes.YELLOW]\n", app);
+        lab.write("config/compose.toml", network);
         fs::create_dir_all(lab.path("out/empty")).unwrap();
         fs::copy(static_binary(), lab.path("out/outernet")).unwrap();
         lab.run("chmod -R a+rX .").exits(0);
@@ -112,6 +116,8 @@ fn a_message_crosses_three_containers_and_outages_are_named() {
     containers.iter().for_each(|container| project.wait_until_healthy(container));
     let [red, .., blue, white] = &containers;
     project.delivers("first");
+    project.lab.run("echo spooled | outernet send --via @4 YELLOW").exits(0);
+    assert!(project.compose("logs yellow").exits(0).contains(env!("CARGO_PKG_VERSION")));
 
     let reaches = |container, network| {
         let address = project.address(container, network);
