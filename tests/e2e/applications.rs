@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use crate::support::{Lab, eventually};
 
-fn exec(script: &str, more: &str) -> Lab {
+pub(crate) fn exec(script: &str, more: &str) -> Lab {
     let lab = Lab::chain(2, &format!("nodes.B.app.exec = [\"sh\", \"job\"]\n{more}"));
     lab.write("job", script);
     lab
