@@ -158,6 +158,21 @@ fn messages_wait_for_a_program_on_disk() {
 }
 
 #[test]
+fn large_messages_that_wait_for_a_program_take_little_memory() {
+    let lab = exec(UNTIL_GO, "");
+    let nodes = lab.start("exec outernet up net.toml --admin @80");
+    let (before, message) = (nodes.memory("VmRSS"), format!("DATA\n{}.\n", "x".repeat(400 << 10)));
+    let mut senders: Vec<_> = (0..400).map(|_| lab.session(10, "B")).collect();
+    senders.iter_mut().for_each(|sender| sender.say(&message));
+    let series = r#"received_bytes_total{node="B",port="0"}"#;
+    eventually("all have been read", || lab.metric(series) >= senders.len() * message.len());
+    lab.write("go", "");
+    senders.iter_mut().for_each(|sender| sender.hear(&["101"]));
+    let grown = nodes.memory("VmHWM") - before;
+    assert!(grown < 32.0, "{grown} MiB");
+}
+
+#[test]
 fn signals_are_caught_during_the_first_load() {
     let lab = Lab::chain(1, "");
     let loading = || {
