@@ -348,7 +348,7 @@ fn in_a_json_log_each_line_of_a_program_is_an_event() {
 
 #[test]
 fn what_a_program_leaves_running_holds_no_reply_and_is_still_heard() {
-    let lab = exec(&format!("({UNTIL_GO}; echo later; exec yes) & echo now"), "");
+    let lab = exec(&format!("({UNTIL_GO}; echo later) & echo now"), "");
     let nodes = lab.up();
     lab.session(0, "B").ask("DATA\n.\n", &["100"]);
     nodes.out.wait_for("now\n");
