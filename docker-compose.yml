@@ -6,8 +6,8 @@ x-node: &node
   volumes:
     - ./config:/config:ro
   read_only: true
-  # `exec` spools its messages here.
-  tmpfs: ["/tmp:mode=1777,size=256m"]
+  # `exec` spools its messages here. The mount takes the mode of the image's folder, not its owner.
+  tmpfs: ["/tmp:uid=65532,gid=65532,size=256m"]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   restart: unless-stopped
