@@ -31,6 +31,8 @@ const REMEMBERED: Duration = Duration::from_secs(3600);
 
 type Found = Result<Vec<SocketAddr>, String>;
 
+type Remembered = (Instant, Vec<SocketAddr>);
+
 static SYSTEM: LazyLock<Arc<Resolver>> = LazyLock::new(|| Resolver::new(ask_system));
 
 /// The addresses that `endpoint` has now. A lookup is given up after `wait`.
@@ -60,7 +62,7 @@ fn ask_system(name: &str) -> Found {
 struct Resolver {
     ask: Box<dyn Fn(&str) -> Found + Send + Sync>,
     running: Mutex<HashMap<Arc<str>, watch::Receiver<Option<Found>>>>,
-    known: Mutex<HashMap<Arc<str>, (Instant, Vec<SocketAddr>)>>,
+    known: Mutex<HashMap<Arc<str>, Remembered>>,
 }
 
 impl Resolver {
