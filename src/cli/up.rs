@@ -172,6 +172,7 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
         let netcat = first.ports[&node].listen.netcat().replacen("nc", "nc -N", 1);
         text +=
             &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");
+        text += "With ncat or BusyBox's nc, leave out -N.\n";
     }
     text
 }

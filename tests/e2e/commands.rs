@@ -18,6 +18,7 @@ fn up_says_where_it_listens_and_stops_cleanly_on_either_signal() {
             banner.contains(&lab.fill("link to B:1 at @11")) && banner.contains("TO:C"),
             "{banner}"
         );
+        nodes.out.wait_for("With ncat or BusyBox's nc, leave out -N.");
         nodes.signal(signal);
         nodes.wait().exits(0);
     }
