@@ -26,6 +26,8 @@ impl Pasted {
             }
             '\u{feff}' => ("a byte order mark", None),
             '\u{1b}' => ("a terminal's escape code", None),
+            '\u{1a}' => ("a DOS end-of-file mark", None),
+            '\u{b}' => ("a word processor's line break", Some('\n')),
             '\u{ad}' => ("a soft hyphen", None),
             '\u{85}' | '\u{2028}' | '\u{2029}' => ("a Unicode line separator", Some('\n')),
             '\u{201c}'..='\u{201f}' => ("a curly quote", Some('"')),

@@ -130,9 +130,10 @@ impl Source {
         let lead = if from > start { "…" } else { "" };
         let shown = printable(self.bytes[from..end].trim_ascii(), 100).replace("\\t", " ");
         let mut cause = cause.to_string();
-        if let Some(suspect) =
-            suspect(&self.bytes[start..end.min(comment).max(start)], offset - start, &cause)
-        {
+        let line = &self.bytes[start..end.min(comment).max(start)];
+        if let Some(kind) = document_kind(&self.bytes) {
+            cause = format!("this is {kind}; save it as plain text");
+        } else if let Some(suspect) = suspect(line, offset - start, &cause) {
             cause = format!("{cause}; {suspect}");
         }
         FileError {
@@ -157,6 +158,21 @@ impl Source {
     }
 }
 
+/// What a word processor or browser has saved, if it is not plain text.
+fn document_kind(bytes: &[u8]) -> Option<&'static str> {
+    const STARTS: [(&[u8], &str); 5] = [
+        (b"{\\rtf", "a rich text (RTF) document"),
+        (b"PK\x03\x04", "a word processor's document, or a zip archive"),
+        (b"%PDF-", "a PDF document"),
+        (b"<!doctype html", "a web page"),
+        (b"<html", "a web page"),
+    ];
+    let text = bytes.trim_ascii_start();
+    let has =
+        |start: &[u8]| text.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start));
+    STARTS.into_iter().find(|(start, _)| has(start)).map(|(_, kind)| kind)
+}
+
 /// What pasting may have left on `line`, nearest to the fault at `offset`.
 fn suspect(line: &[u8], offset: usize, cause: &str) -> Option<String> {
     if line.trim_ascii_start().starts_with(b"```") {
@@ -168,6 +184,14 @@ fn suspect(line: &[u8], offset: usize, cause: &str) -> Option<String> {
     };
     if let Some((at, pasted)) = Pasted::all_in(line).min_by_key(|(at, _)| at.abs_diff(offset)) {
         return Some(format!("column {} has {pasted}, so {}", column(at), pasted.advice()));
+    }
+    for (entity, plain) in [("&quot;", "\""), ("&#34;", "\""), ("&nbsp;", "a plain space")] {
+        if let Some(at) = memmem::find(line, entity.as_bytes()) {
+            let column = column(at);
+            return Some(format!(
+                "column {column} has HTML's {entity}, so type {plain} in its place"
+            ));
+        }
     }
     // A letter of another alphabet may pass for a Latin one. It counts only if the cause is about it.
     let mut characters = line.utf8_chunks().next()?.valid().char_indices();

@@ -49,6 +49,43 @@ fn a_pasted_character_is_named_wherever_it_stands() {
 }
 
 #[test]
+fn each_example_gives_the_clean_result_or_its_cause_however_it_is_saved() {
+    let lab = Lab::new();
+    let files = fs::read_dir(in_repository("config")).unwrap().map(|entry| entry.unwrap().path());
+    for path in files.filter(|path| path.is_file()) {
+        let text = fs::read_to_string(&path).unwrap();
+        let check = |saved: Vec<u8>| {
+            lab.write("net.toml", saved);
+            lab.run("outernet check net.toml")
+        };
+        let clean = check(text.clone().into());
+        let notepad = format!("\u{feff}{}", text.trim_end().replace('\n', "\r\n"));
+        for saved in [
+            notepad.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            notepad.into(),
+            text.replace('\n', " \n    ").into(),
+        ] {
+            let run = check(saved);
+            assert_eq!((run.status, &run.out), (clean.status, &clean.out), "{path:?}");
+        }
+        for (saved, cause) in [
+            (text.replace(' ', "\u{a0}"), "a no-break space"),
+            (text.replace('"', "”"), "a curly quote"),
+            (text.replace('"', "&quot;"), "HTML's &quot;, so type \" in its place"),
+            (text.replace(' ', "&nbsp;"), "HTML's &nbsp;"),
+            (text.replace('\n', "\u{b}"), "a word processor's line break (U+000B)"),
+            (format!("{text}\u{1a}"), "a DOS end-of-file mark (U+001A), so delete it"),
+            (format!("{{\\rtf1\\ansi\n{text}}}"), "(RTF) document; save it as plain text"),
+            (format!("PK\x03\x04{text}"), "a word processor's document"),
+            (format!("%PDF-1.7\n{text}"), "a PDF document"),
+            (format!("\n<!DOCTYPE html>\n<pre>{text}</pre>"), "this is a web page"),
+        ] {
+            check(saved.into()).fails(2, &[cause]);
+        }
+    }
+}
+
+#[test]
 fn a_pasted_character_is_named_in_batch_files_and_expected_transcripts() {
     let lab = Lab::new();
     for (file, status, named) in [
