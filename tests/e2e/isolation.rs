@@ -112,7 +112,7 @@ fn a_large_body_may_wait_behind_a_program_that_outlasts_the_stall_timeout() {
 #[test]
 fn clients_that_have_reset_free_their_permits_at_every_hop_while_the_peer_stalls() {
     let lab = chain_to_mock("limits.connections = 2");
-    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let (mock, nodes) = (lab.mock(50), lab.up());
     let stall = |()| {
         let mut client = lab.connect(0);
         client.say("TO:X\nDATA\n");
@@ -124,6 +124,7 @@ fn clients_that_have_reset_free_their_permits_at_every_hop_while_the_peer_stalls
     };
     let _stalled = [(); 2].map(stall);
     eventually("both nodes have room", || lab.run("outernet trace B").status == Some(0));
+    nodes.log.wait_for("dropped the input of a client that has reset");
 }
 
 #[test]

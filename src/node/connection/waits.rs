@@ -85,6 +85,9 @@ impl Connection {
                 self.client.receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx));
             }
             Wait::PeerToRead if self.may_abandon_upstream() => {
+                let event =
+                    "dropped the input of a client that has reset, since its peer stands still";
+                self.client.log.warn(Topic::Stall, self.client.port, event);
                 self.outlet = Outlet::None;
                 self.client.close_writing();
                 self.finish();
