@@ -30,7 +30,7 @@ impl Routes {
 }
 
 fn table(network: &Network, node: &NodeSpec) -> String {
-    let row = |Entry { pattern, port, source }: &Entry| {
+    let row = |Entry { pattern, port, source, .. }: &Entry| {
         [pattern.to_string(), port.to_string(), node.leads_to(*port), network.describe(*source)]
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];

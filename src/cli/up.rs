@@ -20,7 +20,7 @@ use crate::{
     Daemon, FileError, Network, StartError,
     app::write_to_stdout,
     engine::{Dialect, walk},
-    network::{AppSpec, Endpoint, NodeSpec, PeerSpec, Role},
+    network::{AppSpec, Dials, Endpoint, NodeSpec, PeerSpec, Role},
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
@@ -161,15 +161,20 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
     for node in running {
         for (port, details) in &node.ports {
             let name = if port.is_local() { node.name.as_str() } else { "" };
-            let listen = details.listen.with_addresses(&daemon.bound(&details.listen));
+            let listen = match details.listen.endpoint() {
+                Some(listen) => listen.with_addresses(&daemon.bound(listen)),
+                None => details.listen.to_string(),
+            };
             let (port, role) = (port.number(), role(node, &details.role));
             writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}")
                 .expect("a String has room");
         }
     }
-    if let Some(first) = running.first() {
-        let (node, destination) = example_session(daemon.network(), first);
-        let netcat = first.ports[&node].listen.netcat().replacen("nc", "nc -N", 1);
+    if let Some(first) = running.first()
+        && let (port, destination) = example_session(daemon.network(), first)
+        && let Some(listen) = first.ports[&port].listen.endpoint()
+    {
+        let netcat = listen.netcat().replacen("nc", "nc -N", 1);
         text +=
             &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");
         text += "With ncat or BusyBox's nc, leave out -N.\n";
@@ -188,9 +193,12 @@ fn role(node: &NodeSpec, role: &Role) -> String {
             format!("application: exec {}", program.name)
         }
         (Role::Terminal, _) => "terminal".into(),
-        (Role::Link(PeerSpec { address, dialect, neighbour }), _) => {
+        (Role::Link(PeerSpec { address, dialect, neighbour, dials, .. }), _) => {
             let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };
             match neighbour {
+                Some(far) if *dials == Dials::FarEnd => {
+                    format!("{kind} to {}:{}, which dials in", far.node, far.port)
+                }
                 Some(far) => format!("{kind} to {}:{} at {address}", far.node, far.port),
                 None => format!("{kind} to {address}"),
             }

@@ -15,13 +15,16 @@ use super::{
     session::{Decision, Ingress, Route, Session},
     upstream::{Answer, Upstream},
 };
-use crate::protocol::{BODY_END, Code, Codec, Command, DATA_LINE, Frame, Name, Port, Reply};
+use crate::protocol::{
+    BODY_END, Code, Codec, Command, DATA_LINE, Frame, Name, Notice, Port, Reply,
+};
 
 /// Takes a connection's replies, in the order in which they must be written.
 pub(crate) trait Output {
     fn reply(&mut self, reply: &Reply);
     /// `count` bodies in a row were accepted.
     fn confirm(&mut self, code: Code, count: u64);
+    fn notice(&mut self, notice: Notice);
     fn event(&mut self, event: Event<'_>);
 }
 
@@ -128,6 +131,8 @@ pub(crate) struct Downstream {
     state: State,
     outlet: OutletState,
     order: ReplyOrder,
+    /// The connection is ending while its client, a neighbour, takes the session for open.
+    owes_closing_notice: bool,
 }
 
 impl Downstream {
@@ -140,6 +145,7 @@ impl Downstream {
             state: State::Command,
             outlet: OutletState::Stale(Port::LOCAL),
             order: ReplyOrder::default(),
+            owes_closing_notice: false,
         }
     }
 
@@ -184,6 +190,22 @@ impl Downstream {
     /// The outlet takes no more bodies, so the next one must open another.
     pub(crate) fn mark_stale(&mut self) {
         self.outlet = OutletState::Stale(self.outlet_port());
+    }
+
+    /// [`Self::mark_stale`] for a path that has failed. The nodes before are told, since the way
+    /// round may start at any of them.
+    pub(crate) fn on_path_failed(&mut self, out: &mut impl Output) {
+        if self.outlet_is_ready() && self.session.takes_notices() {
+            out.notice(Notice::Stale);
+        }
+        self.mark_stale();
+    }
+
+    /// For a connection that has answered all that it will: spares the node before a 401.
+    pub(crate) fn say_closed(&mut self, out: &mut impl Output) {
+        if mem::take(&mut self.owes_closing_notice) {
+            out.notice(Notice::Closed);
+        }
     }
 
     fn outlet_port(&self) -> Port {
@@ -453,7 +475,7 @@ impl Downstream {
     /// Takes no more input: an unfinished body goes nowhere, and the session gets its `QUIT`.
     pub(crate) fn finish(&mut self) -> Action<'static> {
         self.phase = Phase::Finishing;
-        self.session.close();
+        self.owes_closing_notice |= self.session.close().is_some() && self.session.takes_notices();
         self.mark_stale();
         if let State::Carrying = mem::replace(&mut self.state, State::Command) {
             self.order.withdraw();

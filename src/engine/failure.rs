@@ -28,6 +28,12 @@ pub(crate) enum Failure {
     /// A whole body was not answered in time.
     #[error("the peer gave no answer for {0:.1?}")]
     DeliveryTimeout(Duration),
+    /// The link is known to be down, and was not tried.
+    #[error("{0}")]
+    Down(Box<str>),
+    /// A neighbour that reports while it is at work has fallen silent on this connection.
+    #[error("nothing came from the peer for the link_timeout of {0:.1?}")]
+    LinkTimeout(Duration),
     /// The fault is this node's own.
     #[error("shutting down")]
     ShuttingDown,

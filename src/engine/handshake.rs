@@ -23,9 +23,15 @@ pub(crate) struct Offer<'a> {
 }
 
 impl<'a> Offer<'a> {
-    pub(crate) fn new(node: &Name, route: &'a Route, answer_timeout: Duration) -> Self {
+    /// `spent` is the time that earlier offers of the same `TO` have taken.
+    pub(crate) fn new(
+        node: &Name,
+        route: &'a Route,
+        answer_timeout: Duration,
+        spent: Duration,
+    ) -> Self {
         let [own, next] = [0, 1].map(|more| hop_timeout(answer_timeout, route.via.hops() + more));
-        let timeout = route.with.within.map_or(own, |within| within.min(own));
+        let timeout = route.time_to_answer(answer_timeout).saturating_sub(spent);
         let (margin, is_hurried) = (own.saturating_sub(next), timeout < own / 2);
         Self { route, via: route.via.through(node), timeout, margin, is_hurried }
     }
@@ -63,7 +69,7 @@ impl<'a> Offer<'a> {
     /// Writes the offer to a neighbour, with `left` of the timeout to go.
     pub(crate) fn write_to_neighbour(&self, left: Duration, out: &mut BytesMut) -> Handshake {
         let within = Some(left.saturating_sub(self.margin).max(left / 2));
-        self.write(Some(With { within }), out)
+        self.write(Some(With { within, ..self.route.with.clone() }), out)
     }
 
     fn write(&self, with: Option<With>, out: &mut BytesMut) -> Handshake {

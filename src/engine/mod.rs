@@ -5,8 +5,12 @@
 //! daemon, the client, offline replay and the route checker.
 
 mod downstream;
+mod failover;
 mod failure;
 mod handshake;
+mod health;
+mod heartbeat;
+mod mesh;
 mod receiver;
 mod reply_order;
 mod routing;
@@ -17,10 +21,15 @@ mod timeouts;
 mod upstream;
 mod verdict;
 mod walk;
+mod walk_round;
 
 pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
+pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
 pub(crate) use handshake::{Handshake, Offer, Step};
+pub(crate) use health::{Backoff, LinkState};
+pub(crate) use heartbeat::{Heartbeat, Pulse};
+pub(crate) use mesh::{Link, Member, Mesh, Place};
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
@@ -28,3 +37,4 @@ pub(crate) use timeouts::{Deadlines, Wait, check_interval, hop_timeout};
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
 pub(crate) use walk::{FarEnd, Topology, walk};
+pub(crate) use walk_round::walk_round;

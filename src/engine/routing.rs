@@ -1,17 +1,20 @@
 //! Where a `TO` goes from one node.
 
+use super::mesh::{Place, Query};
 use crate::{
-    protocol::{Code, Name, Port, Reply},
+    protocol::{Code, DownLinks, Name, Port, Reply, Via},
     routing::{Destination, Table, why_malformed},
 };
 
 /// All that one node knows when it routes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(crate) struct Router<'a> {
     pub(crate) name: &'a Name,
     pub(crate) table: &'a Table,
     /// The most links that a session may cross.
     pub(crate) hop_limit: usize,
+    /// `None` for a node that knows no network file, and so no detour.
+    pub(crate) place: Option<Place<'a>>,
 }
 
 /// Why a node will not route a `TO`.
@@ -23,6 +26,10 @@ pub(crate) enum Refusal {
     TooManyHops,
     /// It would go straight back, through this port, to the node that it came from.
     StraightBack(Port, Name),
+    /// It would go from one neighbour to another, through a node with `transit = false`.
+    NoTransit,
+    /// Every path that is left is known to be down.
+    NoDetour,
 }
 
 /// What routing needs to know of a `VIA` list.
@@ -34,7 +41,29 @@ pub(super) struct Trail<'a> {
 }
 
 impl Router<'_> {
-    /// Picks the port for `destination`, which is `None` when it is malformed.
+    /// Picks the first port for a `TO`: by the table until it has met a failure, and else round
+    /// the links that are `down`.
+    pub(crate) fn route(
+        &self,
+        arrived_on: Port,
+        via: &Via,
+        destination: Option<Destination<'_>>,
+        down: &DownLinks,
+    ) -> Result<Port, Refusal> {
+        match (self.decide(arrived_on, via.nodes(), destination), destination) {
+            (refusal @ Err(Refusal::PassedBefore | Refusal::TooManyHops), _) => refusal,
+            (_, Some(destination)) if !down.is_empty() && self.place.is_some() => {
+                self.detour(Query { arrived_on, via, destination }, down).ok_or(Refusal::NoDetour)
+            }
+            (by_table, _) => by_table,
+        }
+    }
+
+    pub(super) fn detour(&self, query: Query<'_>, down: &DownLinks) -> Option<Port> {
+        self.place?.detour(query, down, self.hop_limit.saturating_sub(query.via.hops()))
+    }
+
+    /// Picks the table's port for `destination`, which is `None` when it is malformed.
     pub(crate) fn decide<'v>(
         &self,
         arrived_on: Port,
@@ -61,7 +90,8 @@ impl Router<'_> {
         }
         let (port, _) = destination.and_then(|to| self.table.lookup(to)).ok_or(Refusal::NoRoute)?;
         if port != arrived_on || port.is_local() {
-            return Ok(port);
+            let is_forbidden = self.place.is_some_and(|own| own.forbids_transit(arrived_on, port));
+            return if is_forbidden { Err(Refusal::NoTransit) } else { Ok(port) };
         }
         Err(match trail.last.and_then(|last| Name::parse(last.as_bytes())) {
             Some(last) => Refusal::StraightBack(port, last),
@@ -81,7 +111,8 @@ impl Router<'_> {
 impl Refusal {
     pub(crate) fn code(&self) -> Code {
         match self {
-            Self::NoRoute => Code::NoRoute,
+            Self::NoRoute | Self::NoTransit => Code::NoRoute,
+            Self::NoDetour => Code::Unreachable,
             Self::SamePort(_) => Code::SamePort,
             Self::PassedBefore | Self::TooManyHops | Self::StraightBack(..) => Code::Loop,
         }
@@ -95,6 +126,8 @@ impl Refusal {
             Self::TooManyHops => {
                 (reply.because(format_args!("over the limit of {} hops", router.hop_limit)), None)
             }
+            Self::NoTransit => (reply.because("it has transit = false"), None),
+            Self::NoDetour => (reply.because("every path that is left is down"), None),
             Self::SamePort(port) => (reply, Some(*port)),
             Self::StraightBack(port, last) => (reply.after(last, None), Some(*port)),
         };

@@ -1,8 +1,12 @@
 //! What each command means for a session, and how a client hears the answer.
 
-use std::{mem, str};
+use std::{mem, str, time::Duration};
 
-use super::routing::Router;
+use super::{
+    mesh::Query,
+    routing::{Refusal, Router},
+    timeouts::hop_timeout,
+};
 use crate::{
     protocol::{Caller, Code, Command, Name, Port, Reply, Via, With},
     routing::Destination,
@@ -31,6 +35,14 @@ pub(crate) struct Route {
     pub(crate) via: Via,
     pub(crate) with: With,
     pub(crate) port: Port,
+}
+
+impl Route {
+    /// How long this node has for all its offers, out of `answer_timeout`.
+    pub(crate) fn time_to_answer(&self, answer_timeout: Duration) -> Duration {
+        let own = hop_timeout(answer_timeout, self.via.hops());
+        self.with.within.map_or(own, |within| within.min(own))
+    }
 }
 
 /// What a command means.
@@ -158,18 +170,24 @@ impl Session {
     }
 
     fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Decision {
-        let (via, with) = match self.next.take().map(|next| *next).unwrap_or_default() {
+        let (via, mut with) = match self.next.take().map(|next| *next).unwrap_or_default() {
             Preamble { via: Ok(via), with: Ok(with) } => (via, with),
             Preamble { via: Err(refusal), .. } | Preamble { with: Err(refusal), .. } => {
                 return self.end_with(router.name, refusal);
             }
         };
         let destination = str::from_utf8(destination).unwrap_or_default();
-        match router.decide(self.ingress.port, via.nodes(), Destination::parse(destination)) {
+        let (arrived_on, parsed) = (self.ingress.port, Destination::parse(destination));
+        let is_from_released_node =
+            self.ingress.caller == Caller::Neighbour && with.within.is_none();
+        if is_from_released_node && let Some((place, destination)) = router.place.zip(parsed) {
+            place.infer_down(Query { arrived_on, via: &via, destination }, &mut with.down);
+        }
+        match router.route(arrived_on, &via, parsed, &with.down) {
             Ok(port) => Decision::Open(Route { destination: destination.into(), via, with, port }),
             Err(refusal) if self.has_sent_via => {
                 let reply = refusal.reply(router);
-                let hint = (reply.code == Code::NoRoute).then(|| router.hint(destination));
+                let hint = (refusal == Refusal::NoRoute).then(|| router.hint(destination));
                 Decision::Reply(hint.flatten().into_iter().fold(reply, Reply::because))
             }
             Err(refusal) => Decision::Reply(refusal.code().into()),
@@ -232,10 +250,10 @@ impl Session {
     pub(crate) fn reroute(&self, router: &Router<'_>) -> Result<Route, Reply> {
         let route = self.route.as_ref().ok_or_else(|| self.no_session(router.name))?;
         let destination = Destination::parse(&route.destination);
-        match router.decide(self.ingress.port, route.via.nodes(), destination) {
+        match router.route(self.ingress.port, &route.via, destination, &route.with.down) {
             Ok(port) => {
                 // The node before now waits for a body's answer, which may take far longer.
-                let with = With { within: None };
+                let with = With { within: None, ..route.with.clone() };
                 Ok(Route { port, with, ..route.clone() })
             }
             Err(refusal) if self.has_sent_via => Err(as_unreachable(refusal.reply(router))),
@@ -251,7 +269,11 @@ impl Session {
         answer: Reply,
     ) -> Result<(), Reply> {
         if !answer.code.is_accepted() {
-            return Err(self.as_heard(as_unreachable(answer), node, Some(route.port)));
+            return Err(self.as_heard(
+                as_unreachable(answer.without_down()),
+                node,
+                Some(route.port),
+            ));
         }
         self.route = Some(route);
         Ok(())
@@ -268,6 +290,9 @@ impl Session {
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
     fn as_heard(&self, mut answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+        if !self.takes_notices {
+            answer = answer.without_down();
+        }
         if !self.has_sent_with {
             answer.code = answer.code.as_released();
         }
@@ -285,7 +310,7 @@ fn too_long(line: &str) -> Reply {
     Reply::from(Code::OverLimit).because(format_args!("the {line} line is too long"))
 }
 
-fn as_unreachable(mut refusal: Reply) -> Reply {
+pub(super) fn as_unreachable(mut refusal: Reply) -> Reply {
     let code = mem::replace(&mut refusal.code, Code::Unreachable);
     if refusal.reason().is_some() { refusal } else { refusal.because(code.meaning()) }
 }

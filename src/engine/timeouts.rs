@@ -11,9 +11,11 @@ pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
 }
 
 /// How often a connection with work in hand looks at its sockets, and tells the node before it so.
-/// That is often enough to leave each hop's share of `timeout` apart from the next one's.
-pub(crate) fn check_interval(timeout: Duration) -> Duration {
-    (timeout / 32).clamp(Duration::from_millis(10), Duration::from_secs(2))
+/// That is often enough to leave each hop's share of `stall_timeout` apart from the next one's.
+pub(crate) fn check_interval(stall_timeout: Duration, link_timeout: Duration) -> Duration {
+    (stall_timeout / 32)
+        .min(link_timeout / 4)
+        .clamp(Duration::from_millis(10), Duration::from_secs(2))
 }
 
 /// Something that a connection can be waiting for.
@@ -25,17 +27,20 @@ pub(crate) enum Wait {
     ClientToRead,
     PeerToRead,
     PeerToAnswer,
+    /// For any bytes from a neighbour that owes an answer.
+    PeerToReport,
     /// For the next look at the sockets of a connection that has work in hand.
     Check,
 }
 
 impl Wait {
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::FirstLine,
         Self::BodyBytes,
         Self::ClientToRead,
         Self::PeerToRead,
         Self::PeerToAnswer,
+        Self::PeerToReport,
         Self::Check,
     ];
 }

@@ -22,6 +22,8 @@ pub(crate) struct Upstream {
     sent: u64,
     answered: u64,
     notices: u64,
+    /// The path has failed somewhere beyond the peer.
+    is_stale: bool,
     /// Where in the stream the next byte will stand.
     queued: u64,
     /// Where in the stream each queued body ends, for those not yet sent.
@@ -70,6 +72,7 @@ impl Upstream {
             sent: 0,
             answered: 0,
             notices: 0,
+            is_stale: false,
             queued: position,
             ends,
         }
@@ -87,6 +90,16 @@ impl Upstream {
     /// Whether every body has its answer.
     pub(crate) fn is_settled(&self) -> bool {
         self.answered == self.begun
+    }
+
+    /// Whether the next body should look for another path.
+    pub(crate) fn is_stale(&self) -> bool {
+        self.is_stale || self.failure().is_some()
+    }
+
+    /// Whether the peer owes an answer, and sends notices meanwhile.
+    pub(crate) fn expects_notices(&self) -> bool {
+        self.vocabulary == Some(Vocabulary::With) && !self.is_settled()
     }
 
     pub(crate) fn has_sent_bodies(&self) -> bool {
@@ -210,8 +223,21 @@ impl Upstream {
             *input = &[];
             return None;
         };
-        while vocabulary == Vocabulary::With && Notice::decode(input).is_some() {
+        while vocabulary == Vocabulary::With
+            && let Some(notice) = Notice::decode(input)
+        {
             self.notices += 1;
+            match notice {
+                Notice::Busy => {}
+                Notice::Stale => self.is_stale = true,
+                Notice::Closed => {
+                    let failure = Failure::Lost("the peer closed the connection".into());
+                    self.fail(failure.clone());
+                    // What it has not answered cannot have arrived.
+                    self.sent = self.sent.min(self.answered);
+                    return Some(Err(failure));
+                }
+            }
         }
         let is_confirmation = |line: &&[u8; 4]| matches!(line, [b'1', b'0', b'0' | b'1', b'\n']);
         let lines = input.as_chunks::<4>().0.iter().take(self.confirmable(most) as usize);
@@ -237,6 +263,7 @@ impl Upstream {
             return Err(Failure::Protocol(what.into()));
         }
         self.answered += 1;
+        self.is_stale |= matches!(reply.code, Code::Unreachable | Code::Unconfirmed);
         if is_early && self.is_settled() {
             // The rest of that body would only be dropped.
             self.leave_open(State::Cutting);

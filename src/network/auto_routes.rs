@@ -5,13 +5,12 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::HashMap;
-
 use super::{
     fault::{Fault, fault},
     spec::NodeSpec,
 };
 use crate::{
+    engine::Link,
     protocol::{Name, Port},
     routing::{Destination, NameIndex, Pattern},
 };
@@ -20,25 +19,18 @@ use crate::{
 const MOST_ROUTES: usize = 100_000_000;
 
 /// One breadth-first search for each name, outward from the nodes where it ends.
-pub(super) fn add(nodes: &mut [NodeSpec], positions: &HashMap<Name, usize>) -> Result<(), Fault> {
+pub(super) fn add(nodes: &mut [NodeSpec], links: &[Vec<Link>]) -> Result<(), Fault> {
     let ends = names_and_their_ends(nodes);
     if ends.len().saturating_mul(nodes.len()) > MOST_ROUTES {
         let cause =
             format!("this needs over {MOST_ROUTES} automatic routes; set auto_routes = false");
         return Err(fault(0, cause));
     }
-    // For each node, its neighbours with the port by which they reach it.
-    let inbound: Vec<Vec<(usize, Port)>> = nodes
-        .iter()
-        .map(|node| {
-            let neighbours = node.ports.keys().filter_map(|&port| node.neighbour(port));
-            neighbours.map(|far| (positions[&far.node], far.port)).collect()
-        })
-        .collect();
+    let is_transit: Vec<_> = nodes.iter().map(|node| node.is_transit).collect();
 
     let mut chosen = vec![vec![None; ends.len()]; nodes.len()];
     for (number, sources) in ends.values().enumerate() {
-        for (node, port) in first_steps(&inbound, sources).into_iter().enumerate() {
+        for (node, port) in first_steps(links, &is_transit, sources).into_iter().enumerate() {
             chosen[node][number] = port;
         }
     }
@@ -72,14 +64,17 @@ fn names_and_their_ends(nodes: &[NodeSpec]) -> BTreeMap<Name, Vec<usize>> {
 }
 
 /// For each node, the lowest port that starts a shortest path to one of `sources`.
-fn first_steps(inbound: &[Vec<(usize, Port)>], sources: &[usize]) -> Vec<Option<Port>> {
-    let mut steps = vec![None; inbound.len()];
-    let mut distances = vec![usize::MAX; inbound.len()];
+fn first_steps(links: &[Vec<Link>], is_transit: &[bool], sources: &[usize]) -> Vec<Option<Port>> {
+    let mut steps = vec![None; links.len()];
+    let mut distances = vec![usize::MAX; links.len()];
     sources.iter().for_each(|&source| distances[source] = 0);
     let mut queue: VecDeque<_> = sources.iter().copied().collect();
     while let Some(node) = queue.pop_front() {
         let distance = distances[node] + 1;
-        for &(neighbour, port) in &inbound[node] {
+        if distance > 1 && !is_transit[node] {
+            continue;
+        }
+        for &Link { far: neighbour, far_port: port, .. } in &links[node] {
             if distance < distances[neighbour] {
                 (distances[neighbour], steps[neighbour]) = (distance, Some(port));
                 queue.push_back(neighbour);

@@ -6,25 +6,27 @@ use std::{
     sync::Arc,
 };
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use ipnet::IpNet;
 use toml::Spanned;
 
 use super::{
     app_file::AppFile,
     auto_routes,
-    endpoint::{Endpoint, Host},
+    endpoint::Endpoint,
     fault::{Fault, fault},
     file::{LinkEnd, NetworkFile, NodeFile, port_number},
+    listeners::check_listeners,
     model::Network,
     parse::{invisible_characters, parse, placed},
     paths,
-    spec::{AppSpec, Neighbour, NodeSpec, PeerSpec, PortSpec, Program, Role},
+    port_lists::Ports,
+    spec::{AppSpec, Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Program, Role},
 };
 use crate::{
-    engine::Dialect,
+    engine::{Dialect, Link},
     protocol::{Name, Port},
-    routing::{Destination, Pattern, RouteSource, Table, short_name},
+    routing::{Destination, Entry, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, some_of},
 };
 
@@ -42,19 +44,36 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
     let mut context = Context { folder, warnings: invisible_characters(&source) };
     let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &mut context));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
-    drafts.check_listeners(&nodes).map_err(placed)?;
+    check_listeners(&drafts.nodes, &nodes).map_err(placed)?;
     if file.tls.is_some() {
         drafts.check_for_tls().map_err(placed)?;
     }
     let positions = drafts.positions;
+    let links = links(&nodes, &positions);
     if file.auto_routes.unwrap_or(true) {
-        auto_routes::add(&mut nodes, &positions).map_err(placed)?;
+        auto_routes::add(&mut nodes, &links).map_err(placed)?;
     }
     let nodes = nodes.into_iter().map(Arc::new).collect();
     let certificates = file.tls.map(|tls| context.locate(tls.dir.get_ref(), at(&tls.dir)));
     let mut warnings = context.warnings;
     warnings.sort_by_key(|warning| warning.at);
-    Ok(Network { nodes, limits: file.limits, certificates, source, positions, warnings })
+    let (limits, failover) = (file.limits, file.failover.unwrap_or(true));
+    Ok(Network { nodes, links, failover, limits, certificates, source, positions, warnings })
+}
+
+/// For each node, its ports that lead to another.
+fn links(nodes: &[NodeSpec], positions: &HashMap<Name, usize>) -> Vec<Vec<Link>> {
+    let link = |node: &NodeSpec, port| {
+        let neighbour = node.neighbour(port)?;
+        let (far, far_port) = (positions[&neighbour.node], neighbour.port);
+        let ends = [&node.ports[&port], &nodes[far].ports[&far_port]];
+        let is_plain = ends.iter().any(|end| end.role.dialect() == Dialect::Plain);
+        Some(Link { port, far, far_port, is_plain })
+    };
+    nodes
+        .iter()
+        .map(|node| node.ports.keys().filter_map(|&port| link(node, port)).collect())
+        .collect()
 }
 
 /// The folder where relative paths start, and the warnings so far.
@@ -77,7 +96,7 @@ impl Context {
     }
 }
 
-fn at<T>(value: &Spanned<T>) -> usize {
+pub(super) fn at<T>(value: &Spanned<T>) -> usize {
     value.span().start
 }
 
@@ -87,20 +106,24 @@ struct Drafts<'a> {
     positions: HashMap<Name, usize>,
 }
 
-struct Draft<'a> {
-    name: Name,
-    file: &'a NodeFile,
-    ports: BTreeMap<Port, PortDraft>,
+pub(super) struct Draft<'a> {
+    pub(super) name: Name,
+    /// Where its `address` stands, or else its name.
+    pub(super) at: usize,
+    pub(super) file: &'a NodeFile,
+    pub(super) ports: BTreeMap<Port, PortDraft>,
 }
 
 #[derive(Default)]
-struct PortDraft {
-    at: usize,
+pub(super) struct PortDraft {
+    pub(super) at: usize,
     terminal: bool,
-    neighbour: Option<Neighbour>,
-    listen: Option<Endpoint>,
-    peer: Option<Endpoint>,
-    plain: bool,
+    pub(super) neighbour: Option<Neighbour>,
+    pub(super) listen: Option<Endpoint>,
+    pub(super) peer: Option<Endpoint>,
+    pub(super) plain: bool,
+    /// Where the file makes it `outbound`.
+    pub(super) outbound_at: Option<usize>,
 }
 
 impl<'a> Drafts<'a> {
@@ -115,10 +138,16 @@ impl<'a> Drafts<'a> {
         }
         let mut drafts = Self { nodes: Vec::new(), positions: HashMap::default() };
         for (name, file) in in_order {
+            let place = file.address.as_ref().map_or(at(name), at);
             let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
-            let local = PortDraft { at: at(&file.address), ..PortDraft::default() };
+            let local = PortDraft { at: place, ..PortDraft::default() };
             drafts.positions.insert(name.clone(), drafts.nodes.len());
-            drafts.nodes.push(Draft { name, file, ports: [(Port::LOCAL, local)].into() });
+            drafts.nodes.push(Draft {
+                name,
+                at: place,
+                file,
+                ports: [(Port::LOCAL, local)].into(),
+            });
         }
         for link in &file.links {
             let [one, other] = &link.get_ref()[..] else {
@@ -128,6 +157,7 @@ impl<'a> Drafts<'a> {
             drafts.join(other, one.get_ref())?;
         }
         drafts.nodes.iter_mut().try_for_each(Draft::add_own_ports)?;
+        drafts.nodes.iter_mut().try_for_each(Draft::mark_outbound)?;
         Ok(drafts)
     }
 
@@ -153,20 +183,9 @@ impl<'a> Drafts<'a> {
 
     fn finish(&self, draft: &Draft<'_>, context: &mut Context) -> Result<NodeSpec, Fault> {
         let mut ports = BTreeMap::new();
-        for (&port, details) in &draft.ports {
-            let address = match (&details.peer, &details.neighbour) {
-                (Some(address), _) => Some(address.clone()),
-                (None, Some(far)) => {
-                    Some(self.nodes[self.positions[&far.node]].reached_at(far.port)?)
-                }
-                (None, None) => None,
-            };
-            let role = match address {
-                Some(address) => Role::Link(PeerSpec {
-                    address,
-                    dialect: if details.plain { Dialect::Plain } else { Dialect::Full },
-                    neighbour: details.neighbour.clone(),
-                }),
+        for &port in draft.ports.keys() {
+            let role = match self.peer(draft, port)? {
+                Some(peer) => Role::Link(peer),
                 None if port.is_local() => Role::Application,
                 None => Role::Terminal,
             };
@@ -177,54 +196,65 @@ impl<'a> Drafts<'a> {
             table: draft.table()?,
             app: draft.app(context)?,
             allow: draft.allow(context),
+            is_transit: draft.file.transit.unwrap_or(true),
             ports,
         })
     }
 
+    /// What is behind `port`, if it is a link.
+    fn peer(&self, draft: &Draft<'_>, port: Port) -> Result<Option<PeerSpec>, Fault> {
+        let near = &draft.ports[&port];
+        let dialect = if near.plain { Dialect::Plain } else { Dialect::Full };
+        let spec = |address, dials, shares_port| PeerSpec {
+            address,
+            dialect,
+            neighbour: near.neighbour.clone(),
+            dials,
+            shares_port,
+        };
+        let Some(Neighbour { node: far_name, port: far_port }) = &near.neighbour else {
+            return Ok(near.peer.clone().map(|address| spec(address, Dials::Both, false)));
+        };
+        let far_node = &self.nodes[self.positions[far_name]];
+        let refuse = |at, what| {
+            let link = format!("{}:{port} to {far_name}:{far_port}", draft.name);
+            Err(fault(at, format!("the link from {link} {what}")))
+        };
+        let dials = match (near.outbound_at, far_node.ports[far_port].outbound_at) {
+            (Some(at), Some(_)) => {
+                return refuse(at, "is `outbound` at both ends, so neither would listen");
+            }
+            (None, Some(at)) if near.plain => {
+                return refuse(at, "cannot be both `plain` and `outbound`");
+            }
+            (None, Some(at)) if near.peer.is_some() => {
+                return refuse(
+                    at,
+                    "has a `peer` address for an end that is `outbound`, and is never dialled",
+                );
+            }
+            (Some(_), None) => Dials::ThisEnd,
+            (None, Some(_)) => Dials::FarEnd,
+            (None, None) => Dials::Both,
+        };
+        let address = near.peer.clone().map_or_else(|| far_node.reached_at(*far_port), Ok)?;
+        Ok(Some(spec(address, dials, far_node.shares_port(*far_port))))
+    }
+
     fn check_for_tls(&self) -> Result<(), Fault> {
         let mut names = HashMap::default();
-        for Draft { name, file, ports } in &self.nodes {
+        for Draft { name, at, ports, .. } in &self.nodes {
             if let Some(twin) = names.insert(name.as_str().to_ascii_lowercase(), name) {
                 let cause = format!(
                     "certificates ignore case, so with [tls] {name} could pass for {twin}; rename one"
                 );
-                return Err(fault(at(&file.address), cause));
+                return Err(fault(*at, cause));
             }
             if let Some(port) = ports.values().find(|port| port.plain && port.neighbour.is_some()) {
                 return Err(fault(
                     port.at,
                     "with [tls], a link between this file's nodes cannot be `plain`",
                 ));
-            }
-        }
-        Ok(())
-    }
-
-    /// Nodes with different hosts are on different machines, where they may share TCP ports.
-    fn check_listeners(&self, nodes: &[NodeSpec]) -> Result<(), Fault> {
-        let mut taken = HashMap::<_, Vec<(&Host, &Name, Port)>>::default();
-        let (mut exact, mut wide) = (HashSet::default(), HashSet::default());
-        for (draft, node) in self.nodes.iter().zip(nodes) {
-            let machine =
-                Some(&draft.file.address.get_ref().host).filter(|host| !host.is_loopback());
-            for (&port, PortSpec { listen, .. }) in &node.ports {
-                let place = (machine, listen.port);
-                let rivals = taken.entry(place).or_default();
-                // Distinct hosts overlap only if one is wide, and that saves trying every pair.
-                if listen.host.is_wide() {
-                    wide.insert(place);
-                }
-                if (!exact.insert((place, &listen.host)) || wide.contains(&place))
-                    && let Some((_, rival, its_port)) =
-                        rivals.iter().find(|(host, ..)| host.overlaps(&listen.host))
-                {
-                    let name = &node.name;
-                    let cause = format!(
-                        "port {port} of {name} and port {its_port} of {rival} would both listen on {listen}"
-                    );
-                    return Err(fault(draft.ports[&port].at, cause));
-                }
-                rivals.push((&listen.host, &node.name, port));
             }
         }
         Ok(())
@@ -271,43 +301,6 @@ impl Draft<'_> {
         Ok(())
     }
 
-    fn tcp_port(&self, port: Port) -> Result<u16, Fault> {
-        let base = self.file.address.get_ref().port;
-        base.checked_add(port.number()).ok_or_else(|| {
-            let (name, sum) = (&self.name, u32::from(base) + u32::from(port.number()));
-            let cause = format!(
-                "port {port} of {name} would be TCP port {base} + {port} = {sum}, past 65535; \
-                 lower the address or set ports.{port}.listen"
-            );
-            fault(at(&self.file.address), cause)
-        })
-    }
-
-    fn listens_at(&self, port: Port, role: &Role) -> Result<Endpoint, Fault> {
-        if let Some(listen) = &self.ports[&port].listen {
-            return Ok(listen.clone());
-        }
-        let own = &self.file.address.get_ref().host;
-        let host = match role {
-            Role::Link(_) => self.file.bind.as_ref().unwrap_or(own).clone(),
-            _ if own.is_loopback() => own.clone(),
-            _ => Host::LOOPBACK,
-        };
-        Ok(Endpoint { host, port: self.tcp_port(port)? })
-    }
-
-    /// Where a neighbour dials to reach `port`.
-    fn reached_at(&self, port: Port) -> Result<Endpoint, Fault> {
-        let host = self.file.address.get_ref().host.clone();
-        Ok(match &self.ports[&port].listen {
-            Some(Endpoint { host: Host::Ip(ip), port }) if ip.is_unspecified() => {
-                Endpoint { host, port: *port }
-            }
-            Some(listen) => listen.clone(),
-            None => Endpoint { host, port: self.tcp_port(port)? },
-        })
-    }
-
     fn table(&self) -> Result<Table, Fault> {
         let mut table = Table::default();
         if let Some(subnet) = &self.file.subnet {
@@ -318,8 +311,10 @@ impl Draft<'_> {
             );
         }
         for route in &self.file.routes {
-            let (pattern, port) = (route.to.get_ref(), *route.port.get_ref());
-            if !self.ports.contains_key(&port) {
+            let (pattern, Ports { first, fallbacks }) = (route.to.get_ref(), route.port.get_ref());
+            let entry = Entry::new(pattern.clone(), *first, RouteSource::Written(at(&route.to)));
+            let entry = Entry { fallbacks: fallbacks.clone(), ..entry };
+            if let Some(port) = entry.ports().find(|port| !self.ports.contains_key(port)) {
                 let (name, known) = (&self.name, some_of(self.ports.keys()));
                 let cause = format!(
                     "the route to {pattern} uses port {port}, which {name} does not have \
@@ -327,7 +322,7 @@ impl Draft<'_> {
                 );
                 return Err(fault(at(&route.port), cause));
             }
-            table.push(pattern.clone(), port, RouteSource::Written(at(&route.to)));
+            table.push_entry(entry);
         }
         if table.lookup(Destination::Name(self.name.as_str())).is_none() {
             table.push(Pattern::Name(self.name.clone()), Port::LOCAL, RouteSource::OwnName);

@@ -10,6 +10,7 @@ use super::{
     app_file::AppFile,
     endpoint::{Endpoint, Host},
     limits::Limits,
+    port_lists::{Outbound, Ports},
 };
 use crate::{
     protocol::{Name, Port},
@@ -23,6 +24,7 @@ pub(super) struct NetworkFile {
     #[serde(default)]
     pub(super) links: Vec<Spanned<Vec<Spanned<LinkEnd>>>>,
     pub(super) auto_routes: Option<bool>,
+    pub(super) failover: Option<bool>,
     #[serde(default)]
     pub(super) nodes: BTreeMap<Spanned<String>, NodeFile>,
     #[serde(default)]
@@ -39,7 +41,7 @@ pub(super) struct TlsFile {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a node's table, such as [nodes.RED]")]
 pub(super) struct NodeFile {
-    pub(super) address: Spanned<Endpoint>,
+    pub(super) address: Option<Spanned<Endpoint>>,
     pub(super) bind: Option<Host>,
     pub(super) allow: Option<Vec<Spanned<Allowed>>>,
     #[serde(default)]
@@ -50,13 +52,17 @@ pub(super) struct NodeFile {
     pub(super) ports: BTreeMap<Spanned<String>, PortFile>,
     pub(super) subnet: Option<Spanned<Subnet>>,
     pub(super) app: Option<Spanned<AppFile>>,
+    pub(super) outbound: Option<Spanned<Outbound>>,
+    pub(super) transit: Option<bool>,
+    #[serde(default)]
+    pub(super) single_port: bool,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a route, such as { to = \"GREEN\", port = 2 }")]
 pub(super) struct RouteFile {
     pub(super) to: Spanned<Pattern>,
-    pub(super) port: Spanned<Port>,
+    pub(super) port: Spanned<Ports>,
 }
 
 #[derive(Deserialize)]

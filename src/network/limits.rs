@@ -8,6 +8,11 @@ use serde::{
     de::{self, Error as _, Visitor},
 };
 
+use crate::{
+    engine::Heartbeat,
+    protocol::{DownLinks, Name},
+};
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table of limits")]
 pub(crate) struct Limits {
@@ -37,12 +42,18 @@ pub(crate) struct Limits {
     pub(crate) stall_timeout: Duration,
     #[serde(deserialize_with = "duration")]
     pub(crate) drain_timeout: Duration,
+    #[serde(deserialize_with = "heartbeat")]
+    pub(crate) heartbeat: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) link_timeout: Duration,
 }
 
 impl Limits {
-    /// The longest reply to read from a peer: a path through every hop, and a reason.
+    /// The longest reply to read from a peer: a path through every hop, the links that are down,
+    /// and a reason.
     pub(crate) fn reply_line(&self) -> usize {
-        self.line.saturating_add(self.hops.saturating_mul(24)).saturating_add(1024)
+        let hops = self.hops.saturating_add(DownLinks::MOST);
+        self.line.saturating_add(hops.saturating_mul(Name::LONGEST + 9)).saturating_add(1024)
     }
 }
 
@@ -62,6 +73,8 @@ impl Default for Limits {
             exec_concurrency: 16,
             stall_timeout: Duration::from_secs(5 * 60),
             drain_timeout: Duration::from_secs(8),
+            heartbeat: Duration::from_secs(1),
+            link_timeout: Duration::from_secs(30),
         }
     }
 }
@@ -100,6 +113,13 @@ fn count<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
     match i64::deserialize(value)? {
         count @ 1..=100_000_000 => Ok(count as usize),
         _ => Err(D::Error::custom("this limit must be from 1 to 100000000")),
+    }
+}
+
+fn heartbeat<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
+    match duration(value)? {
+        interval if (Heartbeat::SHORTEST..=Heartbeat::LONGEST).contains(&interval) => Ok(interval),
+        _ => Err(D::Error::custom("`heartbeat` must be from 10ms to 1h")),
     }
 }
 

@@ -11,10 +11,12 @@ mod endpoint;
 mod fault;
 mod file;
 mod limits;
+mod listeners;
 mod load;
 mod model;
 mod parse;
 mod paths;
+mod port_lists;
 mod size;
 mod spec;
 #[cfg(test)]
@@ -26,4 +28,4 @@ pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use limits::Limits;
 pub use model::Network;
-pub(crate) use spec::{AppSpec, NodeSpec, PeerSpec, PortSpec, Program, Role};
+pub(crate) use spec::{AppSpec, Dials, Listen, NodeSpec, PeerSpec, PortSpec, Program, Role};

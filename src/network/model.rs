@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::{fault::Fault, limits::Limits, spec::NodeSpec};
 use crate::{
-    engine::{Dialect, FarEnd, Router, Topology},
+    engine::{Dialect, FarEnd, Link, Member, Mesh, Place, Router, Topology},
     protocol::{Name, Port},
     routing::RouteSource,
     text::{FileError, Source, quoted, some_of},
@@ -16,6 +16,9 @@ use crate::{
 #[derive(Debug)]
 pub struct Network {
     pub(crate) nodes: Vec<Arc<NodeSpec>>,
+    /// For each node.
+    pub(super) links: Vec<Vec<Link>>,
+    pub(super) failover: bool,
     pub(crate) limits: Limits,
     /// The folder of `[tls]`.
     pub(crate) certificates: Option<PathBuf>,
@@ -52,9 +55,24 @@ impl Network {
     }
 }
 
+impl Mesh for Network {
+    fn position(&self, name: &str) -> Option<usize> {
+        self.positions.get(name).copied()
+    }
+
+    fn member(&self, node: usize) -> Member<'_> {
+        let NodeSpec { name, table, is_transit, .. } = &*self.nodes[node];
+        Member { name, table, links: &self.links[node], is_transit: *is_transit }
+    }
+
+    fn has_failover(&self) -> bool {
+        self.failover
+    }
+}
+
 impl Topology for Network {
     fn router(&self, node: usize) -> Router<'_> {
-        self.nodes[node].router(&self.limits)
+        Router { place: Some(Place { mesh: self, node }), ..self.nodes[node].router(&self.limits) }
     }
 
     fn across(&self, node: usize, port: Port) -> Option<FarEnd> {

@@ -1,6 +1,6 @@
 //! One node as the network file describes it.
 
-use std::{collections::BTreeMap, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf};
 
 use ipnet::IpNet;
 
@@ -20,19 +20,36 @@ pub(crate) struct NodeSpec {
     pub(crate) app: AppSpec,
     /// `None` lets anyone connect.
     pub(crate) allow: Option<Vec<IpNet>>,
+    /// Whether it carries sessions from one neighbour to another.
+    pub(crate) is_transit: bool,
 }
 
 impl NodeSpec {
+    /// For a node that stands alone, with no network file.
     pub(crate) fn router(&self, limits: &Limits) -> Router<'_> {
-        Router { name: &self.name, table: &self.table, hop_limit: limits.hops }
+        Router { name: &self.name, table: &self.table, hop_limit: limits.hops, place: None }
     }
 
     /// Port 0 on loopback stays open to the node's own machine, whatever `allow` says.
     pub(crate) fn admits(&self, port: Port, from: IpAddr) -> bool {
-        let is_private = port.is_local() && self.ports[&port].listen.host.is_loopback();
+        let is_loopback = |listen: &Endpoint| listen.host.is_loopback();
+        (port.is_local() && self.ports[&port].listen.endpoint().is_some_and(is_loopback))
+            || self.allows(from)
+    }
+
+    pub(crate) fn allows(&self, from: IpAddr) -> bool {
         let lists =
             |ranges: &Vec<IpNet>| ranges.iter().any(|range| range.contains(&from.to_canonical()));
-        is_private || self.allow.as_ref().is_none_or(lists)
+        self.allow.as_ref().is_none_or(lists)
+    }
+
+    /// Each address that the node listens on, with the lowest port that is reached there.
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = (Port, &Endpoint)> {
+        let mut has_shared = false;
+        self.ports.iter().filter_map(move |(&port, details)| match &details.listen {
+            Listen::Shared(_) if mem::replace(&mut has_shared, true) => None,
+            listen => Some((port, listen.endpoint()?)),
+        })
     }
 
     pub(crate) fn peer(&self, port: Port) -> Option<&PeerSpec> {
@@ -60,8 +77,36 @@ impl NodeSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct PortSpec {
-    pub(crate) listen: Endpoint,
+    pub(crate) listen: Listen,
     pub(crate) role: Role,
+}
+
+/// Where a port takes connections.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Listen {
+    Own(Endpoint),
+    /// With the node's other links, under `single_port`.
+    Shared(Endpoint),
+    /// Nowhere: the port is `outbound`.
+    Never,
+}
+
+impl Listen {
+    pub(crate) fn endpoint(&self) -> Option<&Endpoint> {
+        match self {
+            Self::Own(endpoint) | Self::Shared(endpoint) => Some(endpoint),
+            Self::Never => None,
+        }
+    }
+}
+
+impl fmt::Display for Listen {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.endpoint() {
+            Some(endpoint) => endpoint.fmt(f),
+            None => f.write_str("outbound"),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +132,27 @@ pub(crate) struct PeerSpec {
     pub(crate) dialect: Dialect,
     /// `None` for a peer outside the file.
     pub(crate) neighbour: Option<Neighbour>,
+    pub(crate) dials: Dials,
+    /// The neighbour's links share one TCP port, so each connection must pick this one.
+    pub(crate) shares_port: bool,
+}
+
+impl PeerSpec {
+    /// Whether the link keeps a control connection.
+    pub(crate) fn has_heartbeat(&self) -> bool {
+        self.neighbour.is_some() && self.dialect == Dialect::Full
+    }
+}
+
+/// Which end of a link opens its connections.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dials {
+    /// Each, for its own sessions.
+    Both,
+    /// This one, which is `outbound`.
+    ThisEnd,
+    /// The other, so its address is not used.
+    FarEnd,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

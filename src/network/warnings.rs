@@ -2,12 +2,7 @@
 
 use std::net::SocketAddr;
 
-use super::{
-    endpoint::Endpoint,
-    fault::Fault,
-    model::Network,
-    spec::{NodeSpec, PortSpec},
-};
+use super::{endpoint::Endpoint, fault::Fault, model::Network, spec::NodeSpec};
 use crate::protocol::Port;
 
 impl Network {
@@ -18,7 +13,7 @@ impl Network {
 
     /// A warning for each port of `node` that strangers on other machines could use.
     pub(crate) fn exposed_ports(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
-        node.ports.keys().filter_map(|&port| self.exposure(node, port))
+        node.listeners().filter_map(|(port, listen)| self.exposure(node, port, listen))
     }
 
     /// [`Self::exposed_ports`] for a node that listens, where `bound` gives a port's real addresses.
@@ -28,7 +23,7 @@ impl Network {
         node: &NodeSpec,
         bound: impl Fn(&Endpoint) -> Vec<SocketAddr>,
     ) -> impl Iterator<Item = String> {
-        node.ports.iter().filter_map(move |(&port, PortSpec { listen, .. })| {
+        node.listeners().filter_map(move |(port, listen)| {
             let bound = bound(listen);
             let is_loopback = |address: &SocketAddr| address.ip().to_canonical().is_loopback();
             match bound.first() {
@@ -40,13 +35,12 @@ impl Network {
                         node.name, listen.host
                     ))
                 }
-                _ => self.exposure(node, port),
+                _ => self.exposure(node, port, listen),
             }
         })
     }
 
-    fn exposure(&self, node: &NodeSpec, port: Port) -> Option<String> {
-        let listen = &node.ports[&port].listen;
+    fn exposure(&self, node: &NodeSpec, port: Port, listen: &Endpoint) -> Option<String> {
         let has_tls = self.certificates.is_some() && node.neighbour(port).is_some();
         (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
             format!(

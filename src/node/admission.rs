@@ -1,55 +1,161 @@
-//! Who gets in: the allow list, the connection limit, and the TLS handshake, in that order.
+//! Who gets in: the allow list, then for a neighbour TLS and the first line, then the limit.
 
-use std::{net::SocketAddr, sync::Arc};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
+    config::RuntimeConfig,
     connection::{self, Admitted, QUIET},
+    control::{Link, serve_greeting},
+    registry::Screening,
     state::Node,
 };
 use crate::{
-    protocol::{Code, Port},
+    network::Listen,
+    protocol::{Code, Greeting, Port, Reply, Selector},
     telemetry::Topic,
     transport::{BufferedStream, Stream, describe_failure, within},
 };
 
-/// Serves `stream` as a connection to `port`, on a task of its own.
+/// A node sends its first line at once. A connection that takes longer is a client.
+const FIRST_LINE: Duration = Duration::from_secs(1);
+
+/// A connection that has yet to be let in.
+struct Caller {
+    node: Arc<Node>,
+    config: Arc<RuntimeConfig>,
+    port: Port,
+    from: Option<SocketAddr>,
+}
+
+/// Serves `stream` as a connection to `port`, on a task of its own. If that port shares its
+/// address, the connection itself says which of them it is for.
 pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<SocketAddr>) {
-    let (config, shutdown) = (node.config(), &node.context.shutdown);
-    if from.is_some_and(|from| !config.spec.admits(port, from.ip())) {
-        return log_refusal(node, Topic::NotAllowed, port, from, "it is not in the allow list");
+    let caller = Caller { node: node.clone(), config: node.config(), port, from };
+    let RuntimeConfig { spec, limits, .. } = &*caller.config;
+    if from.is_some_and(|from| !spec.admits(port, from.ip())) {
+        return caller.log(Topic::NotAllowed, "it is not in the allow list");
     }
-    let limit = config.limits.connections;
-    let Some(permit) = node.registry.claim(limit) else {
-        let why = format!("over the limit of {limit} connections");
-        log_refusal(node, Topic::ConnectionLimit, port, from, &why);
-        let mut stream = BufferedStream::new(stream);
-        stream.queue().extend_from_slice(&Code::OverLimit.line());
-        return shutdown.background_close(stream, |stream| stream.close(QUIET));
-    };
-    let is_tls = config.tls(port).is_some();
-    let admitted = Admitted { node: node.clone(), config, permit, port, from };
-    if is_tls {
-        shutdown.spawn(accept_tls(admitted, stream));
-    } else {
-        connection::spawn(admitted, stream);
+    if !spec.peer(port).is_some_and(|peer| peer.has_heartbeat()) {
+        return caller.admit(BufferedStream::new(stream));
+    }
+    match node.registry.screen(limits.connections, spec.ports.len()) {
+        Some(screening) => node.context.shutdown.spawn(caller.screen(screening, stream)),
+        None => caller.refuse_as_full(BufferedStream::new(stream)),
     }
 }
 
-fn log_refusal(node: &Node, topic: Topic, port: Port, from: Option<SocketAddr>, why: &str) {
-    let from = from.map(|from| format!(" from {from}")).unwrap_or_default();
-    node.context.log.warn(topic, port, format_args!("refused a connection{from}: {why}"));
+/// Serves a connection that needs no more checks, if there is room for it.
+pub(super) fn admit(
+    node: &Arc<Node>,
+    config: Arc<RuntimeConfig>,
+    port: Port,
+    stream: BufferedStream,
+    from: Option<SocketAddr>,
+) {
+    Caller { node: node.clone(), config, port, from }.admit(stream);
 }
 
-async fn accept_tls(admitted: Admitted, stream: Stream) {
-    let Admitted { node, config, port, from, .. } = &admitted;
-    let Some((credentials, neighbour)) = config.tls(*port) else { return };
-    let handshake = credentials.accept(neighbour, stream);
-    match within(config.limits.connect_timeout, "no TLS handshake", handshake).await {
-        // A new task, because this one is as large as a handshake.
-        Ok(stream) => connection::spawn(admitted, stream),
-        Err(error) => {
-            let why = format!("{} (this port is for {neighbour})", describe_failure(&error));
-            log_refusal(node, Topic::Handshake, *port, *from, &why);
+impl Caller {
+    fn admit(self, stream: BufferedStream) {
+        let Some(permit) = self.node.registry.claim(self.config.limits.connections) else {
+            return self.refuse_as_full(stream);
+        };
+        let Self { node, config, port, from } = self;
+        connection::spawn(Admitted { node, config, permit, port, from }, stream);
+    }
+
+    /// Finds out what a connection to a neighbour's port is for. Only a session needs a permit.
+    async fn screen(mut self, screening: Screening, mut stream: Stream) {
+        let wait = self.config.limits.connect_timeout;
+        if matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_)) {
+            match within(wait, "no PORT line", self.select_link(&mut stream)).await {
+                Ok(port) => self.port = port,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return,
+                Err(error) => {
+                    return self.refuse(BufferedStream::new(stream), &describe_failure(&error));
+                }
+            }
         }
+        let Some(peer) = self.config.peer(self.port) else { return };
+        let link = Link { node: self.node.clone(), peer: peer.clone(), stop: peer.control_token() };
+
+        if let Some((credentials, neighbour)) = self.config.tls(self.port) {
+            if !screening.had_room
+                && let Some(socket) = stream.socket()
+                && timeout(FIRST_LINE.min(wait), socket.peek(&mut [0])).await.is_err()
+            {
+                return self.refuse_as_full(BufferedStream::new(stream));
+            }
+            let handshake = Box::pin(credentials.accept(neighbour, stream));
+            stream = match within(wait, "no TLS handshake", handshake).await {
+                Ok(stream) => stream,
+                Err(error) => {
+                    let why =
+                        format!("{} (this port is for {neighbour})", describe_failure(&error));
+                    return self.log(Topic::Handshake, &why);
+                }
+            };
+        }
+
+        let mut stream = BufferedStream::new(stream);
+        match timeout(FIRST_LINE.min(wait), stream.decode(Greeting::decode)).await {
+            Err(_) | Ok(Ok(Ok(None))) => self.admit(stream),
+            Ok(Err(_closed)) => {}
+            Ok(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
+            Ok(Ok(Ok(Some(_)))) if self.node.config_after(&self.config).is_some() => {
+                // What let it in may no longer hold. It will dial again.
+            }
+            Ok(Ok(Ok(Some(greeting)))) => {
+                if let Err((stream, why)) = serve_greeting(link, &greeting, stream) {
+                    self.refuse(*stream, &why);
+                }
+            }
+        }
+    }
+
+    /// Reads the `PORT` line, and not a byte more, since TLS may follow.
+    async fn select_link(&self, stream: &mut Stream) -> io::Result<Port> {
+        let mut line = vec![0; Selector::SHORTEST];
+        stream.read_exact(&mut line).await?;
+        let selector = loop {
+            match Selector::decode(&mut &line[..]) {
+                Some(selector) => break selector,
+                None => line.push(stream.read_u8().await?),
+            }
+        };
+        let name = self.config.name();
+        let Selector(port) = selector.map_err(|garbled| {
+            io::Error::other(format!(
+                "{name} has `single_port`, and PORT:n was due, not a {garbled}"
+            ))
+        })?;
+        match self.config.spec.ports.get(&port).map(|details| &details.listen) {
+            Some(Listen::Shared(_)) => Ok(port),
+            _ => Err(io::Error::other(format!("{name} has no link {port} on its shared port"))),
+        }
+    }
+
+    fn refuse(&self, stream: BufferedStream, why: &str) {
+        self.log(Topic::Control, why);
+        self.close_with(stream, &Reply::from(Code::Unreachable).because(why));
+    }
+
+    fn refuse_as_full(&self, stream: BufferedStream) {
+        let why = format!("over the limit of {} connections", self.config.limits.connections);
+        self.log(Topic::ConnectionLimit, &why);
+        self.close_with(stream, &Code::OverLimit.into());
+    }
+
+    fn close_with(&self, mut stream: BufferedStream, reply: &Reply) {
+        reply.encode(stream.queue());
+        self.node.context.shutdown.background_close(stream, |stream| stream.close(QUIET));
+    }
+
+    fn log(&self, topic: Topic, why: &str) {
+        let from = self.from.map(|from| format!(" from {from}")).unwrap_or_default();
+        let event = format!("refused a connection{from}: {why}");
+        self.node.context.log.warn(topic, self.port, event);
     }
 }

@@ -6,8 +6,8 @@ use foldhash::HashMap;
 
 use crate::{
     app::{App, Budget, Terminal},
-    engine::{Dialect, Ingress, Router},
-    network::{Limits, NodeSpec, PortSpec, Role},
+    engine::{Dialect, Ingress, Place, Router},
+    network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
     protocol::{Caller, Name, Port},
     transport::{Credentials, ReadBudget},
@@ -16,6 +16,8 @@ use crate::{
 /// All that a node is started or reloaded with.
 pub(crate) struct Setup {
     pub(crate) spec: Arc<NodeSpec>,
+    /// The file that `spec` is a node of, for finding detours.
+    pub(crate) network: Option<Arc<Network>>,
     pub(crate) limits: Limits,
     pub(crate) app: App,
     /// With these, every link to another node of the file is TLS.
@@ -26,6 +28,8 @@ pub(crate) struct Setup {
 pub(super) struct RuntimeConfig {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
+    /// With this node's position in it.
+    network: Option<(Arc<Network>, usize)>,
     pub(super) limits: Arc<Limits>,
     pub(super) app: App,
     ports: HashMap<Port, PortTarget>,
@@ -48,25 +52,29 @@ pub(super) enum PortTarget {
 impl RuntimeConfig {
     /// A port that keeps its kind from `before` keeps its peer, or its receivers.
     pub(super) fn new(setup: Setup, node: &Arc<NodeContext>, before: Option<&Self>) -> Self {
-        let Setup { spec, limits, app, credentials } = setup;
+        let Setup { spec, network, limits, app, credentials } = setup;
+        let position =
+            network.as_ref().and_then(|network| network.position(spec.name.as_str()).ok());
+        let network = network.zip(position);
+        let allow_changed = before.is_some_and(|before| before.spec.allow != spec.allow);
         let limits = Arc::new(limits);
         let port = |(&port, PortSpec { listen, role }): (&Port, &PortSpec)| {
             let before = before.and_then(|before| before.behind(port));
             let behind = match (role, before) {
                 (Role::Application, _) => return None,
                 (Role::Terminal, Some(PortTarget::Terminal(terminal))) => {
-                    terminal.set_address(listen.clone());
+                    terminal.set_address(listen.endpoint()?.clone());
                     PortTarget::Terminal(terminal.clone())
                 }
                 (Role::Terminal, _) => {
-                    PortTarget::Terminal(Arc::new(Terminal::new(listen.clone())))
+                    PortTarget::Terminal(Arc::new(Terminal::new(listen.endpoint()?.clone())))
                 }
                 (Role::Link(spec), before) => {
                     let (limits, credentials) = (limits.clone(), credentials.clone());
                     let config = Arc::new(PeerConfig { spec: spec.clone(), limits, credentials });
                     let peer = match before {
                         Some(PortTarget::Link(peer, _)) => {
-                            peer.reconfigure(config.clone());
+                            peer.reconfigure(config.clone(), allow_changed);
                             peer.clone()
                         }
                         _ => Arc::new(Peer::new(node.clone(), port, config.clone())),
@@ -80,7 +88,7 @@ impl RuntimeConfig {
         let budgets = |&port| (port, before.map(|before| before.budgets(port)).unwrap_or_default());
         let budgets = spec.ports.keys().map(budgets).collect();
         let version = before.map_or(0, |before| before.version + 1);
-        Self { version, spec, limits, app, ports, budgets }
+        Self { version, spec, network, limits, app, ports, budgets }
     }
 
     pub(super) fn budgets(&self, port: Port) -> PortBudgets {
@@ -92,7 +100,8 @@ impl RuntimeConfig {
     }
 
     pub(super) fn router(&self) -> Router<'_> {
-        self.spec.router(&self.limits)
+        let place = self.network.as_ref().map(|(mesh, node)| Place { mesh: &**mesh, node: *node });
+        Router { place, ..self.spec.router(&self.limits) }
     }
 
     pub(super) fn behind(&self, port: Port) -> Option<&PortTarget> {
@@ -106,12 +115,15 @@ impl RuntimeConfig {
         }
     }
 
-    /// The peers that are nodes of the same file.
-    pub(super) fn neighbours(&self) -> impl Iterator<Item = &Arc<Peer>> {
-        self.spec.ports.keys().filter_map(|&port| match self.behind(port)? {
-            PortTarget::Link(peer, config) if config.spec.neighbour.is_some() => Some(peer),
-            _ => None,
-        })
+    pub(super) fn peer(&self, port: Port) -> Option<&Arc<Peer>> {
+        match self.behind(port)? {
+            PortTarget::Link(peer, _) => Some(peer),
+            PortTarget::Terminal(_) => None,
+        }
+    }
+
+    pub(super) fn peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        self.spec.ports.keys().filter_map(|&port| self.peer(port))
     }
 
     pub(super) fn ingress(&self, port: Port) -> Ingress {

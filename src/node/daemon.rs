@@ -148,6 +148,8 @@ impl Daemon {
     pub async fn shutdown(mut self) {
         self.pause_listening().await;
         self.sockets.clear();
+        // All at once, or the later ones would report their links to the earlier as down.
+        self.nodes.iter().for_each(|node| node.0.context.shutdown.drain());
         mem::take(&mut self.nodes).into_iter().for_each(|node| self.drain(node));
         while self.draining.join_next().await.is_some() {}
     }
@@ -206,8 +208,8 @@ impl Daemon {
                 }
                 None => Running(Node::new(setup, TcpDialler, self.telemetry.clone())),
             };
-            let listeners = spec.ports.iter().flat_map(|(&port, details)| {
-                sockets[&details.listen].iter().map(move |socket| (port, socket.clone()))
+            let listeners = spec.listeners().flat_map(|(port, address)| {
+                sockets[address].iter().map(move |socket| (port, socket.clone()))
             });
             let stop = self.stop_listening.clone().cancelled_owned();
             self.listening.spawn(supervise(node.0.clone(), listeners.collect(), stop));
@@ -229,8 +231,7 @@ impl Daemon {
     async fn bind(&self, specs: &[Arc<NodeSpec>]) -> Result<Sockets, StartError> {
         let mut sockets = Sockets::new();
         for spec in specs {
-            for (port, details) in &spec.ports {
-                let address = &details.listen;
+            for (port, address) in spec.listeners() {
                 let open =
                     match self.sockets.get(address).filter(|_| !sockets.contains_key(address)) {
                         Some(open) => Ok(open.clone()),
@@ -252,7 +253,7 @@ impl Daemon {
 
     async fn prepare(
         &self,
-        network: &Network,
+        network: &Arc<Network>,
         specs: Vec<Arc<NodeSpec>>,
     ) -> Result<Vec<Setup>, StartError> {
         let configs: HashMap<_, _> =
@@ -268,7 +269,8 @@ impl Daemon {
             };
             let app =
                 app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
-            setups.push(Setup { spec, limits: network.limits.clone(), app, credentials });
+            let limits = network.limits.clone();
+            setups.push(Setup { spec, network: Some(network.clone()), limits, app, credentials });
         }
         Ok(setups)
     }

@@ -1,6 +1,6 @@
-//! A node's own task: it accepts connections on each port, tends the pool and probes links.
+//! A node's own task: it accepts connections on each portand tends the pool.
 
-use std::{future::pending, io, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use tokio::{
     task::JoinSet,
@@ -16,7 +16,7 @@ use crate::{
 };
 
 const POOL_SWEEP: Duration = Duration::from_secs(1);
-const PROBE_PAUSE: Duration = Duration::from_secs(2);
+
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 
@@ -38,24 +38,11 @@ pub(super) async fn supervise(
         }
     };
     tokio::select! {
-        () = probe_links(&node) => {}
+
         _ = stop => {}
         () = tend_pool => {}
     }
     accepting.shutdown().await;
-}
-
-/// Only while someone has the map open, and never an outside peer, which may take one connection.
-async fn probe_links(node: &Arc<Node>) {
-    let Some(telemetry) = &node.context.telemetry else { return pending().await };
-    loop {
-        sleep(PROBE_PAUSE).await;
-        if telemetry.has_visitor() {
-            let config = node.config();
-            let probes: JoinSet<_> = config.neighbours().map(|peer| peer.clone().probe()).collect();
-            probes.join_all().await;
-        }
-    }
 }
 
 async fn accept(node: Arc<Node>, port: Port, listener: Arc<Listener>) {

@@ -6,6 +6,7 @@
 mod admission;
 mod config;
 mod connection;
+mod control;
 mod daemon;
 mod listen;
 mod registry;

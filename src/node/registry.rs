@@ -5,6 +5,8 @@ use std::{sync::Arc, task::Waker};
 use parking_lot::Mutex;
 use slab::Slab;
 
+use crate::peer::MOST_SPARES;
+
 #[derive(Default)]
 pub(super) struct ConnectionRegistry(Mutex<Slots>);
 
@@ -14,6 +16,7 @@ struct Slots {
     ever_taken: u64,
     /// How many of `taken` are orphans.
     orphans: usize,
+    being_screened: usize,
 }
 
 impl ConnectionRegistry {
@@ -32,11 +35,36 @@ impl ConnectionRegistry {
         })
     }
 
+    /// Counts a connection that has yet to show whether it needs a permit. As many may do so as
+    /// there are permits, and more for the control connections and spares of a node's `ports`.
+    pub(super) fn screen(self: &Arc<Self>, limit: usize, ports: usize) -> Option<Screening> {
+        let mut slots = self.0.lock();
+        let waiting = slots.being_screened;
+        (waiting < limit.saturating_add(4 * ports + MOST_SPARES)).then(|| {
+            slots.being_screened += 1;
+            let had_room = slots.taken.len() - slots.orphans + waiting < limit;
+            Screening { registry: self.clone(), had_room }
+        })
+    }
+
     /// Has every connection look at the node's state again.
     pub(super) fn wake_all(&self) {
         let wakers: Vec<_> =
             self.0.lock().taken.iter().filter_map(|(_, waker)| waker.clone()).collect();
         wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// A connection on a neighbour's port, before its first line.
+pub(super) struct Screening {
+    registry: Arc<ConnectionRegistry>,
+    /// There was a permit for it, and for each that was being screened before it.
+    pub(super) had_room: bool,
+}
+
+impl Drop for Screening {
+    fn drop(&mut self) {
+        self.registry.0.lock().being_screened -= 1;
     }
 }
 

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use super::{
     config::{RuntimeConfig, Setup},
+    control,
     registry::ConnectionRegistry,
 };
 use crate::{app::Budget, peer::NodeContext, telemetry::Telemetry, transport::Dialler};
@@ -34,13 +35,15 @@ impl Node {
         telemetry: Option<Arc<Telemetry>>,
     ) -> Arc<Self> {
         let context = Arc::new(NodeContext::new(setup.spec.name.clone(), dialler, telemetry));
-        Arc::new(Self {
+        let node = Arc::new(Self {
             config: Mutex::new(Arc::new(RuntimeConfig::new(setup, &context, None))),
             context,
             registry: Arc::default(),
             arriving: Arc::default(),
             version: AtomicU64::new(0),
-        })
+        });
+        control::start(&node);
+        node
     }
 
     pub(super) fn config(&self) -> Arc<RuntimeConfig> {
@@ -54,11 +57,16 @@ impl Node {
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.
-    pub(crate) fn reconfigure(&self, setup: Setup) {
+    pub(crate) fn reconfigure(self: &Arc<Self>, setup: Setup) {
         let mut config = self.config.lock();
-        *config = Arc::new(RuntimeConfig::new(setup, &self.context, Some(&config)));
+        let new = Arc::new(RuntimeConfig::new(setup, &self.context, Some(&config)));
+        for gone in config.peers().filter(|peer| new.peer(peer.port).is_none()) {
+            gone.control_token().cancel();
+        }
+        *config = new;
         self.version.store(config.version, Ordering::Release);
         drop(config);
+        control::start(self);
         self.registry.wake_all();
     }
 
@@ -68,6 +76,7 @@ impl Node {
         const ABORT_TIME: Duration = Duration::from_millis(50);
         let NodeContext { name, shutdown, .. } = &*self.context;
         shutdown.drain();
+        self.config().peers().for_each(|peer| peer.control_token().cancel());
         self.registry.wake_all();
         let wait = self.config().limits.drain_timeout.saturating_sub(ABORT_TIME);
         if timeout(wait, shutdown.tasks.wait()).await.is_err() {

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::Instant};
 
 use super::pool::Pool;
 use crate::{
     protocol::{Name, Port},
     telemetry::{PortMetrics, RateLimitedLog, Telemetry},
-    transport::{BufferedStream, Dialler, Meter, Shutdown, Stream},
+    transport::{BufferedStream, Dialler, Meter, Shutdown},
 };
 
 /// Connections to plain peers that are being closed. Those may take long over what they were sent.
@@ -21,6 +21,7 @@ pub(crate) struct NodeContext {
     pub(crate) telemetry: Option<Arc<Telemetry>>,
     pub(crate) shutdown: Shutdown,
     pub(crate) pool: Pool,
+    pub(crate) started: Instant,
     pub(super) dialler: Box<dyn Dialler>,
     pub(super) lingering: Arc<Semaphore>,
 }
@@ -37,6 +38,7 @@ impl NodeContext {
             telemetry,
             shutdown: Shutdown::new(),
             pool: Pool::default(),
+            started: Instant::now(),
             dialler: Box::new(dialler),
             lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
         }
@@ -47,7 +49,7 @@ impl NodeContext {
     }
 
     /// `stream`, with its bytes counted for `port` if the node has telemetry.
-    pub(crate) fn metered(&self, port: Port, stream: Stream) -> BufferedStream {
-        BufferedStream::metered(stream, self.metrics(port).map(|meter| meter as Arc<dyn Meter>))
+    pub(crate) fn metered(&self, port: Port, stream: BufferedStream) -> BufferedStream {
+        stream.metered(self.metrics(port).map(|meter| meter as Arc<dyn Meter>))
     }
 }

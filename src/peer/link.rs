@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -13,10 +14,12 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{context::NodeContext, loop_guard::LoopGuard, pool::PoolKey};
+use super::{
+    context::NodeContext, health::Health, loop_guard::LoopGuard, pool::PoolKey, spares::Spares,
+};
 use crate::{
-    engine::Failure,
-    network::{Limits, PeerSpec},
+    engine::LinkState,
+    network::{Dials, Limits, PeerSpec},
     protocol::{Name, Port, Vocabulary},
     telemetry::Topic,
     transport::{BufferedStream, Credentials},
@@ -57,9 +60,11 @@ impl PeerConfig {
 
 /// The far end of one link.
 pub(crate) struct Peer {
-    pub(super) port: Port,
+    pub(crate) port: Port,
     pub(super) node: Arc<NodeContext>,
-    settings: Mutex<(Arc<PeerConfig>, PoolKey)>,
+    settings: Mutex<Settings>,
+    pub(crate) health: Arc<Health>,
+    pub(crate) spares: Spares,
     pub(super) loop_guard: LoopGuard,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
     lingering: Mutex<HashMap<u64, CancellationToken>>,
@@ -67,43 +72,95 @@ pub(crate) struct Peer {
     never_closes: AtomicBool,
 }
 
+struct Settings {
+    config: Arc<PeerConfig>,
+    /// Of the idle connections that were dialled under `config`.
+    key: PoolKey,
+    /// Ends the control connections that were made under `config`.
+    control: CancellationToken,
+    has_control_task: bool,
+    /// Ends the newest control connection that the neighbour has dialled.
+    accepted: CancellationToken,
+}
+
 impl Peer {
     pub(crate) fn new(node: Arc<NodeContext>, port: Port, config: Arc<PeerConfig>) -> Self {
-        let settings = Mutex::new((config, node.pool.new_key()));
+        let (key, control, accepted) =
+            (node.pool.new_key(), Default::default(), Default::default());
         Self {
             port,
             node,
-            settings,
+            settings: Mutex::new(Settings {
+                config,
+                key,
+                control,
+                has_control_task: false,
+                accepted,
+            }),
+            health: Arc::new(Health::new()),
+            spares: Spares::default(),
             loop_guard: LoopGuard::default(),
             lingering: Mutex::default(),
             never_closes: AtomicBool::new(false),
         }
     }
 
-    pub(crate) fn reconfigure(&self, config: Arc<PeerConfig>) {
-        let (current, key) = &mut *self.settings.lock();
-        if !config.keeps_connections(current) {
-            self.node.pool.forget(*key);
-            *key = self.node.pool.new_key();
+    /// `allow_changed`: a caller that got in before may not be let in now.
+    pub(crate) fn reconfigure(&self, config: Arc<PeerConfig>, allow_changed: bool) {
+        let mut settings = self.settings.lock();
+        let before = mem::replace(&mut settings.config, config.clone());
+        let is_reversed = config.spec.dials == Dials::FarEnd;
+        let is_new_link = !config.keeps_connections(&before) || (allow_changed && is_reversed);
+        if is_new_link || allow_changed || config.limits.heartbeat != before.limits.heartbeat {
+            mem::take(&mut settings.control).cancel();
+            settings.has_control_task = false;
         }
-        *current = config;
+        if is_new_link {
+            let old_key = mem::replace(&mut settings.key, self.node.pool.new_key());
+            drop(settings);
+            self.node.pool.forget(old_key);
+            self.distrust_connections();
+            self.set_state(LinkState::Unknown);
+        }
+    }
+
+    pub(crate) fn config(&self) -> Arc<PeerConfig> {
+        self.settings.lock().config.clone()
     }
 
     /// The settings, and the key of the idle connections that were dialled under them.
     pub(super) fn settings(&self) -> (Arc<PeerConfig>, PoolKey) {
-        self.settings.lock().clone()
+        let settings = self.settings.lock();
+        (settings.config.clone(), settings.key)
     }
 
-    /// Notes how the latest session fared on the link.
-    pub(super) fn note_use(&self, failure: Option<&Failure>) {
-        if let Some(metrics) = self.node.metrics(self.port) {
-            metrics.note_use(failure.map(Failure::to_string));
-        }
+    /// Is cancelled when the link's control connections must end, for a reload or a drain.
+    pub(crate) fn control_token(&self) -> CancellationToken {
+        self.settings.lock().control.clone()
+    }
+
+    /// [`Self::control_token`], if the link needs a control task and has none under its settings.
+    pub(crate) fn claim_control(&self) -> Option<CancellationToken> {
+        let settings = &mut *self.settings.lock();
+        let is_needed = settings.config.spec.has_heartbeat();
+        (is_needed && !mem::replace(&mut settings.has_control_task, true))
+            .then(|| settings.control.clone())
+    }
+
+    /// Ends the control connection that the neighbour dialled before the one that `stop` ends.
+    pub(crate) fn replace_accepted(&self, stop: CancellationToken) {
+        mem::replace(&mut self.settings.lock().accepted, stop).cancel();
+    }
+
+    /// Closes the connections that carry no session, since they have probably failed.
+    pub(super) fn close_idle(&self) {
+        self.node.pool.forget(self.settings().1);
+        self.spares.clear();
     }
 
     /// Keeps a connection whose `QUIT` is queued for another session, once that is answered.
     pub(super) fn recycle(&self, stream: BufferedStream, vocabulary: Vocabulary, key: PoolKey) {
-        let (node, (config, _)) = (self.node.clone(), self.settings());
+        let (node, config) = (self.node.clone(), self.config());
         self.node.shutdown.background_close(stream, move |stream| async move {
             node.pool.put_after_quit(key, stream, vocabulary, &config.limits).await;
         });
@@ -121,7 +178,7 @@ impl Peer {
         let (peer, closed) = (self.clone(), CancellationToken::new());
         self.lingering.lock().extend(client.map(|client| (client, closed.clone())));
         self.node.shutdown.spawn(async move {
-            let longest = peer.settings().0.limits.stall_timeout;
+            let longest = peer.config().limits.stall_timeout;
             if stream.linger_close(longest, PAUSE, || !peer.node.shutdown.is_draining()).await {
                 peer.never_closes.store(false, Ordering::Relaxed);
             }

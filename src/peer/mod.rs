@@ -1,16 +1,19 @@
-//! The far end of one link: dialling, TLS, idle connections, and the sessions opened there.
+//! The far end of one link: dialling, TLS, health, idle connections, and the sessions opened there.
 //!
 //! A [`Peer`] outlives a reload, and opens an [`Upstream`] for any caller.
 
 mod context;
 mod dial;
+mod health;
 mod link;
 mod loop_guard;
 mod open;
 mod pool;
+mod spares;
 mod upstream;
 
 pub(crate) use context::NodeContext;
 pub(crate) use link::{Peer, PeerConfig};
 pub(crate) use open::{Request, poll_reply};
-pub(crate) use upstream::Upstream;
+pub(crate) use spares::MOST_SPARES;
+pub(crate) use upstream::{Upstream, lost};

@@ -14,10 +14,11 @@ use super::{
     upstream::{Upstream, lost},
 };
 use crate::{
-    engine::{Dialect, Failure, Handshake, Offer, Route, Step},
-    protocol::{Code, Command, Reply, Vocabulary, write_command},
+    engine::{Dialect, Failure, Handshake, LinkState, Offer, Route, Step},
+    network::Dials,
+    protocol::{Reply, Vocabulary},
     telemetry::Topic,
-    transport::{BufferedStream, within},
+    transport::BufferedStream,
 };
 
 /// A session that somebody wants at a peer.
@@ -27,6 +28,8 @@ pub(crate) struct Request<'a> {
     pub(crate) client: u64,
     /// The caller's last session on this plain link, whose connection the new one follows on.
     pub(crate) follows: Option<Box<Upstream>>,
+    /// The time that offers to other ports have taken.
+    pub(crate) spent: Duration,
 }
 
 /// A connection on which an offer has been answered.
@@ -40,11 +43,11 @@ impl Peer {
     /// Offers a session. Gives the peer's answer, with the upstream if it has accepted.
     pub(crate) async fn open(
         self: &Arc<Self>,
-        Request { route, client, follows }: Request<'_>,
+        Request { route, client, follows, spent }: Request<'_>,
     ) -> Result<(Reply, Option<Box<Upstream>>), Failure> {
         let (config, key) = self.settings();
         let limits = &config.limits;
-        let offer = Offer::new(&self.node.name, route, limits.answer_timeout);
+        let offer = Offer::new(&self.node.name, route, limits.answer_timeout, spent);
         let mut attempt = Attempt { peer: self, config: &config, offer, start: Instant::now() };
         let half = attempt.offer.timeout / 2;
 
@@ -56,7 +59,15 @@ impl Peer {
         } else {
             let most = limits.hops.min(limits.connections.div_ceil(4));
             match self.loop_guard.enter(&route.destination, most, half).await {
-                Ok(_pending) => attempt.make(self.node.pool.take(key)).await,
+                Ok(_pending) => {
+                    let is_reversed = config.spec.dials == Dials::FarEnd;
+                    let spare = || is_reversed.then(|| self.spares.take()).flatten();
+                    tokio::select! {
+                        biased;
+                        failure = self.health.until(LinkState::refusal) => Err(failure),
+                        outcome = async { attempt.make(self.node.pool.take(key).or_else(spare)).await } => outcome,
+                    }
+                }
                 Err(refusal) => {
                     let event = refusal.reason().unwrap_or_default();
                     self.node.log.warn(Topic::Loop, self.port, event);
@@ -70,7 +81,7 @@ impl Peer {
                 self.report_dial_failure(&config, failure);
             }
         })?;
-        self.note_use(None);
+        self.on_answer(vocabulary);
         if !reply.code.is_accepted() {
             self.node.pool.put(key, stream);
             return Ok((reply, None));
@@ -81,31 +92,11 @@ impl Peer {
     fn report_dial_failure(&self, config: &PeerConfig, failure: &Failure) {
         self.note_use(Some(failure));
         self.node.metrics(self.port).inspect(|metrics| metrics.dial_failures.inc());
-        let event = format!("cannot reach {}: {failure}", config.spec.address);
-        self.node.log.warn(Topic::Dial, self.port, event);
-    }
-
-    /// Asks the neighbour for a sign of life, so that the map can show an idle link down.
-    pub(crate) async fn probe(self: Arc<Self>) {
-        let (config, _) = self.settings();
-        let greeting = async {
-            let mut stream =
-                BufferedStream::new(self.connect(&config, config.limits.answer_timeout).await?);
-            if config.spec.dialect == Dialect::Plain {
-                return Ok(());
-            }
-            write_command(Command::Via(""), stream.queue());
-            stream.flush().await.map_err(lost)?;
-            let limit = config.limits.reply_line();
-            let reply = std::future::poll_fn(|cx| {
-                poll_reply(&mut stream, cx, Vocabulary::Statement, limit)
-            });
-            match within(config.limits.connect_timeout, "no answer", reply).await.map_err(lost)? {
-                Reply { code: Code::OverLimit, .. } => Err(Failure::OverLimit),
-                _ => Ok(()),
-            }
+        let event = match config.neighbour().filter(|_| config.spec.dials == Dials::FarEnd) {
+            Some(name) => format!("cannot reach {name}: {failure}"),
+            None => format!("cannot reach {}: {failure}", config.spec.address),
         };
-        self.note_use(greeting.await.err().as_ref());
+        self.node.log.warn(Topic::Dial, self.port, event);
     }
 }
 
@@ -127,14 +118,14 @@ impl Attempt<'_> {
                 Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))
                 | Err(Stage::Later(Failure::Protocol(why))) => return Err(Failure::Protocol(why)),
                 Err(Stage::Later(failure @ Failure::OfferTimeout(_))) => return Err(failure),
-                Err(_) => peer.node.pool.forget(peer.settings().1),
+                Err(_) => peer.close_idle(),
                 Ok(answered) => return Ok(answered),
             }
         }
         // A lookup that is too slow must be named before the offer's own time is up.
         let lookup = timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
         let stream = self.by(self.start + timeout, peer.connect(config, lookup)).await?;
-        let answered = self.exchange(peer.node.metered(peer.port, stream), timeout).await;
+        let answered = self.exchange(stream, timeout).await;
         answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
     }
 

@@ -21,9 +21,11 @@ pub(crate) struct Upstream {
     peer: Arc<Peer>,
     key: PoolKey,
     client: u64,
+    /// The link's count of breaks when the session was opened, if the peer is a neighbour.
+    breaks: Option<u64>,
 }
 
-pub(super) fn lost(error: io::Error) -> Failure {
+pub(crate) fn lost(error: io::Error) -> Failure {
     Failure::Lost(describe_failure(&error).into())
 }
 
@@ -36,7 +38,16 @@ impl Upstream {
         vocabulary: Option<Vocabulary>,
     ) -> Self {
         let state = engine::Upstream::new(vocabulary, stream.written());
-        Self { state, stream, peer, key, client }
+        let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
+        Self { state, stream, peer, key, client, breaks }
+    }
+
+    /// Whether the next body should look for another path, or another connection.
+    pub(crate) fn is_stale(&self) -> bool {
+        match self.breaks {
+            Some(breaks) => self.state.is_stale() || breaks != self.peer.health.breaks(),
+            None => self.state.failure().is_some(),
+        }
     }
 
     /// Whether it takes bodies, and the socket has yet to take what it was given.
@@ -46,6 +57,9 @@ impl Upstream {
 
     /// If the session is in `wait`: a counter that moves with progress.
     pub(crate) fn progress(&self, wait: Wait) -> Option<u64> {
+        if wait == Wait::PeerToReport {
+            return self.state.expects_notices().then(|| self.stream.received());
+        }
         self.state.progress(wait, (!self.stream.is_flushed()).then(|| self.stream.taken()))
     }
 
@@ -110,7 +124,7 @@ impl Upstream {
             Poll::Pending => {}
         }
         self.stream.sever();
-        let answer = self.state.answer_by_counts(self.peer.settings().0.neighbour());
+        let answer = self.state.answer_by_counts(self.peer.config().neighbour());
         if let (Some(Answer::Refused(refusal)), Some(failure)) = (&answer, self.state.failure()) {
             let code = refusal.code;
             self.peer.node.log.warn(
@@ -133,14 +147,16 @@ impl Upstream {
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
     pub(crate) fn release(mut self) {
         self.quit();
-        let Self { state, mut stream, peer, key, client } = self;
+        let is_suspect = self.breaks.is_some_and(|breaks| breaks != self.peer.health.breaks());
+        let Self { state, mut stream, peer, key, client, .. } = self;
         let client = state.has_sent_bodies().then_some(client);
         match state.into_ending() {
+            Ending::Reuse(_) if is_suspect => stream.flush_now(),
             Ending::Reuse(vocabulary) => peer.recycle(stream, vocabulary, key),
             Ending::Linger => peer.linger_close(stream, client),
             Ending::Close => {
                 stream.discard_unsent();
-                let wait = peer.settings().0.limits.answer_timeout;
+                let wait = peer.config().limits.answer_timeout;
                 peer.node.shutdown.background_close(stream, move |stream| stream.close(wait));
             }
             Ending::Failed(failure) => {

@@ -1,6 +1,9 @@
 //! The one writer of commands, for nodes and clients alike.
 
-use std::io;
+use std::{
+    fmt::{self, Write},
+    io,
+};
 
 use bytes::BytesMut;
 use tokio_util::codec::Encoder;
@@ -50,4 +53,9 @@ pub(crate) fn write_command(command: Command<&str>, out: &mut BytesMut) {
 pub(crate) fn write_chunk(chunk: &[u8], last: bool, out: &mut BytesMut) {
     // A body may hold any bytes, so this cannot fail.
     _ = FrameEncoder.encode(Frame::Body { chunk, last }, out);
+}
+
+/// Appends a line that is no command: a reply, a notice or a control line.
+pub(crate) fn write_line(line: impl fmt::Display, out: &mut BytesMut) {
+    writeln!(out, "{line}").expect("a buffer that grows has room");
 }

@@ -4,6 +4,8 @@
 
 mod body;
 mod codec;
+mod control;
+mod down;
 mod encoder;
 mod name;
 mod notice;
@@ -15,7 +17,9 @@ mod with;
 
 pub(crate) use body::{escape, unescape};
 pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, Mistake};
-pub(crate) use encoder::{FrameEncoder, write_chunk, write_command};
+pub(crate) use control::{ControlLine, Greeting, Purpose, Selector};
+pub(crate) use down::DownLinks;
+pub(crate) use encoder::{FrameEncoder, write_chunk, write_command, write_line};
 pub(crate) use name::{Name, Port, Via};
 pub(crate) use notice::Notice;
 pub use reply::{Code, Hop, Reply};

@@ -1,11 +1,13 @@
 //! Reply lines: a code, and for clients that sent `VIA` a path and a reason.
 
-use std::fmt::{self, Write};
+use std::fmt;
 
 use bytes::BytesMut;
 use memchr::memchr;
 
 use super::{
+    down::DownLinks,
+    encoder::write_line,
     name::{Name, Port},
     notice::Notice,
 };
@@ -142,7 +144,7 @@ impl Hop {
         self.port.map(Port::number)
     }
 
-    fn parse(word: &[u8]) -> Option<Self> {
+    pub(super) fn parse(word: &[u8]) -> Option<Self> {
         let (node, port) = match memchr(b':', word) {
             Some(colon) => (&word[..colon], Some(Port::parse(&word[colon + 1..])?)),
             None => (word, None),
@@ -165,6 +167,8 @@ impl fmt::Display for Hop {
 pub struct Reply {
     pub(crate) code: Code,
     pub(crate) path: Vec<Hop>,
+    /// Only between neighbours: what a refused `TO` has learnt.
+    pub(crate) down: DownLinks,
     reason: Option<Box<str>>,
 }
 
@@ -207,11 +211,15 @@ impl Reply {
         Self { path: Vec::new(), ..self }
     }
 
+    pub(crate) fn without_down(self) -> Self {
+        Self { down: DownLinks::default(), ..self }
+    }
+
     pub(crate) fn encode(&self, wire: &mut BytesMut) {
         if self.path.is_empty() && self.reason.is_none() {
             wire.extend_from_slice(&self.code.line());
         } else {
-            writeln!(wire, "{self}").expect("a buffer that grows has room");
+            write_line(self, wire);
         }
     }
 
@@ -223,7 +231,11 @@ impl Reply {
                 return Some(reply.because(String::from_utf8_lossy(reason)));
             }
             let space = memchr(b' ', rest);
-            reply.path.push(Hop::parse(&rest[..space.unwrap_or(rest.len())])?);
+            let word = &rest[..space.unwrap_or(rest.len())];
+            match word.strip_prefix(b"down=") {
+                Some(list) => reply.down = DownLinks::parse(list)?,
+                None => reply.path.push(Hop::parse(word)?),
+            }
             match space {
                 Some(space) => rest = &rest[space + 1..],
                 None => return Some(reply),
@@ -282,7 +294,7 @@ impl Vocabulary {
 
 impl From<Code> for Reply {
     fn from(code: Code) -> Self {
-        Self { code, path: Vec::new(), reason: None }
+        Self { code, path: Vec::new(), down: DownLinks::default(), reason: None }
     }
 }
 
@@ -290,6 +302,9 @@ impl fmt::Display for Reply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.code.fmt(f)?;
         self.path.iter().try_for_each(|hop| write!(f, " {hop}"))?;
+        if !self.down.is_empty() {
+            write!(f, " {}", self.down)?;
+        }
         self.reason.iter().try_for_each(|reason| write!(f, " -- {reason}"))
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use super::down::DownLinks;
 use crate::text::quoted;
 
 /// Who is at the other end of a connection, which decides whose words are believed.
@@ -17,6 +18,7 @@ pub(crate) enum Caller {
 pub(crate) struct With {
     /// How long the node before will still wait for the answer to this `TO`.
     pub(crate) within: Option<Duration>,
+    pub(crate) down: DownLinks,
 }
 
 /// A word of a `WITH` line that this version cannot read.
@@ -38,7 +40,8 @@ impl With {
 
     fn add(&mut self, word: &str, caller: Caller) -> Option<()> {
         match (word.split_once('=')?, caller) {
-            (("within", _), Caller::Client) => {}
+            (("within" | "down", _), Caller::Client) => {}
+            (("down", list), Caller::Neighbour) => self.down = DownLinks::parse(list.as_bytes())?,
             (("within", ms), Caller::Neighbour) => {
                 self.within = Some(Duration::from_millis(ms.parse().ok()?));
             }
@@ -51,6 +54,11 @@ impl With {
 
 impl fmt::Display for With {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.within.iter().try_for_each(|wait| write!(f, "within={}", wait.as_millis()))
+        let mut gap = "";
+        if let Some(wait) = self.within {
+            write!(f, "within={}", wait.as_millis())?;
+            gap = " ";
+        }
+        if self.down.is_empty() { Ok(()) } else { write!(f, "{gap}{}", self.down) }
     }
 }

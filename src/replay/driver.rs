@@ -85,26 +85,27 @@ impl Driver for Offline {
                 observer.sent_on(port, onward);
             }
         };
-        let reply = match session.command(&Router { name, table, hop_limit: 0 }, command) {
-            Decision::Reply(reply) | Decision::DropBody(reply) => reply,
-            Decision::Open(route) => {
-                let port = route.port;
-                let (ended, reply) =
-                    session.opened(name, route, Session::confirmation(port).into());
-                ended.into_iter().for_each(|old| send_on(old, Command::Quit));
-                let destination = session.route().map_or("", |route| &route.destination);
-                send_on(port, Command::To(destination));
-                reply
-            }
-            Decision::Carry(port) => {
-                send_on(port, Command::Data);
-                session.carried(name, port, Session::confirmation(port).into())
-            }
-            Decision::End(port, reply) => {
-                send_on(port, Command::Quit);
-                reply
-            }
-        };
+        let reply =
+            match session.command(&Router { name, table, hop_limit: 0, place: None }, command) {
+                Decision::Reply(reply) | Decision::DropBody(reply) => reply,
+                Decision::Open(route) => {
+                    let port = route.port;
+                    let (ended, reply) =
+                        session.opened(name, route, Session::confirmation(port).into());
+                    ended.into_iter().for_each(|old| send_on(old, Command::Quit));
+                    let destination = session.route().map_or("", |route| &route.destination);
+                    send_on(port, Command::To(destination));
+                    reply
+                }
+                Decision::Carry(port) => {
+                    send_on(port, Command::Data);
+                    session.carried(name, port, Session::confirmation(port).into())
+                }
+                Decision::End(port, reply) => {
+                    send_on(port, Command::Quit);
+                    reply
+                }
+            };
         observer.replied(from, &reply);
         Ok(())
     }

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::{
     app::App,
     engine::Dialect,
-    network::{AppSpec, Endpoint, Limits, NodeSpec, PeerSpec, PortSpec, Role},
+    network::{AppSpec, Dials, Endpoint, Limits, Listen, NodeSpec, PeerSpec, PortSpec, Role},
     node::{Node, Setup},
     protocol::{Name, Port, Reply},
     routing::Table,
@@ -85,9 +85,14 @@ impl Loopback {
         dialect: Dialect,
         dialler: impl Dialler + 'static,
     ) -> Arc<Node> {
-        let port = |role| PortSpec { listen: self.address.clone(), role };
-        let link =
-            port(Role::Link(PeerSpec { address: self.address.clone(), dialect, neighbour: None }));
+        let port = |role| PortSpec { listen: Listen::Own(self.address.clone()), role };
+        let link = port(Role::Link(PeerSpec {
+            address: self.address.clone(),
+            dialect,
+            neighbour: None,
+            dials: Dials::Both,
+            shares_port: false,
+        }));
         let local = (Port::LOCAL, port(Role::Application));
         let ports = links.map(|number| (number, link.clone())).chain([local]).collect();
         let limits = Limits {
@@ -100,7 +105,18 @@ impl Loopback {
             answer_timeout: 2 * TIMEOUT,
             ..Limits::default()
         };
-        let spec = Arc::new(NodeSpec { name, ports, table, app: AppSpec::Discard, allow: None });
-        Node::new(Setup { spec, limits, app: App::Discard, credentials: None }, dialler, None)
+        let spec = Arc::new(NodeSpec {
+            name,
+            ports,
+            table,
+            app: AppSpec::Discard,
+            allow: None,
+            is_transit: true,
+        });
+        Node::new(
+            Setup { spec, network: None, limits, app: App::Discard, credentials: None },
+            dialler,
+            None,
+        )
     }
 }

@@ -34,7 +34,7 @@ impl Mesh {
 impl Topology for Mesh {
     fn router(&self, node: usize) -> Router<'_> {
         let (name, table) = &self.0[node];
-        Router { name, table, hop_limit: self.0.len() }
+        Router { name, table, hop_limit: self.0.len(), place: None }
     }
 
     fn across(&self, node: usize, port: Port) -> Option<FarEnd> {

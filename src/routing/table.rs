@@ -35,7 +35,20 @@ impl RouteSource {
 pub(crate) struct Entry {
     pub(crate) pattern: Pattern,
     pub(crate) port: Port,
+    /// The ports to try if `port` fails, in order.
+    pub(crate) fallbacks: Box<[Port]>,
     pub(crate) source: RouteSource,
+}
+
+impl Entry {
+    pub(crate) fn new(pattern: Pattern, port: Port, source: RouteSource) -> Self {
+        Self { pattern, port, fallbacks: Box::default(), source }
+    }
+
+    /// In order of preference.
+    pub(crate) fn ports(&self) -> impl Iterator<Item = Port> {
+        [self.port].into_iter().chain(self.fallbacks.iter().copied())
+    }
 }
 
 /// The indexes hold positions in `entries`; the earliest wins a tie.
@@ -51,8 +64,12 @@ pub(crate) struct Table {
 
 impl Table {
     pub(crate) fn push(&mut self, pattern: Pattern, port: Port, source: RouteSource) {
+        self.push_entry(Entry::new(pattern, port, source));
+    }
+
+    pub(crate) fn push_entry(&mut self, entry: Entry) {
         let position = self.entries.len();
-        match (&pattern, source) {
+        match (&entry.pattern, entry.source) {
             (Pattern::Name(name), _) => _ = self.names.entry(name.clone()).or_insert(position),
             (Pattern::X400(pattern), _) => self.x400.insert(pattern.example(), position),
             (Pattern::Ipv4(subnet), RouteSource::OwnSubnet(_)) => {
@@ -60,7 +77,7 @@ impl Table {
             }
             (Pattern::Ipv4(subnet), _) => self.ipv4.insert(*subnet, position),
         }
-        self.entries.push(Entry { pattern, port, source });
+        self.entries.push(entry);
     }
 
     /// Gives the table a port for each name of `index` that it has no route of its own for.
@@ -115,7 +132,7 @@ impl Table {
         routes.sort_unstable();
         let source = RouteSource::Automatic;
         let entry =
-            |(name, port): (&Name, _)| Entry { pattern: Pattern::Name(name.clone()), port, source };
+            |(name, port): (&Name, _)| Entry::new(Pattern::Name(name.clone()), port, source);
         routes.into_iter().map(entry).collect()
     }
 

@@ -17,8 +17,11 @@ pub(crate) enum Topic {
     Accept,
     Application,
     ConnectionLimit,
+    Control,
     Dial,
     Handshake,
+    /// Each link has its own allowance, since each change matters.
+    Health(Port),
     Hint,
     Link,
     LongLine,
@@ -53,6 +56,14 @@ impl RateLimitedLog {
         if let Some(telemetry) = &self.telemetry {
             telemetry.record(&self.node, port, true, event);
         }
+    }
+
+    /// The same as [`Self::warn`], for good news.
+    pub(crate) fn info(&self, topic: Topic, port: Port, event: impl fmt::Display) {
+        let Some(left_out) = self.admit(topic) else { return };
+        let similar_left_out = (left_out > 0).then_some(left_out);
+        tracing::info!(node = %self.node, port = port.number(), similar_left_out, "{event}");
+        self.telemetry.iter().for_each(|to| to.record(&self.node, port, false, &event));
     }
 
     /// If a line may be written now, how many were left out since the last.

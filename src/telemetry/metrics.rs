@@ -25,6 +25,7 @@ pub(super) struct Families {
     dial_failures: IntCounterVec,
     sessions: IntGaugeVec,
     latency: HistogramVec,
+    link_up: IntGaugeVec,
     tasks: IntGauge,
     pub(super) reload_failures: IntCounter,
     expiry: IntGaugeVec,
@@ -54,6 +55,7 @@ impl Families {
             add(&registry, IntGaugeVec::new(Opts::new(name, help), &["node", "certificate"]))
         };
         let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
+        let link_up = Opts::new("outernet_link_up", "1 while a port's neighbour can be reached.");
         let latency = HistogramOpts::new(
             "outernet_reply_latency_seconds",
             "Time from a TO or DATA line to its reply, for one command of a connection at a time.",
@@ -94,6 +96,7 @@ impl Families {
                 &registry,
                 HistogramVec::new(latency.buckets(SECONDS.into()), &["node", "port"]),
             ),
+            link_up: add(&registry, IntGaugeVec::new(link_up, &["node", "port"])),
             tasks: add(
                 &registry,
                 IntGauge::new("outernet_tasks", "Asynchronous tasks alive in the process."),
@@ -132,7 +135,7 @@ impl Families {
             dial_failures: self.dial_failures.with_label_values(&labels),
             sessions: self.sessions.with_label_values(&labels),
             latency: self.latency.with_label_values(&labels),
-            failure: Mutex::default(),
+            link: Mutex::default(),
         }
     }
 
@@ -152,6 +155,18 @@ impl Families {
         }
         _ = self.sessions.remove_label_values(&labels);
         _ = self.latency.remove_label_values(&labels);
+    }
+
+    /// Replaces the ports that have `link_up`.
+    pub(super) fn set_links<'a>(
+        &self,
+        links: impl Iterator<Item = (&'a (Name, Port), &'a PortMetrics)>,
+    ) {
+        self.link_up.reset();
+        for ((node, port), metrics) in links {
+            let gauge = self.link_up.with_label_values(&[node.as_str(), &port.to_string()]);
+            gauge.set((*metrics.link.lock() == Some(Ok(()))).into());
+        }
     }
 
     pub(super) fn set_certificates(&self, certificates: Vec<(Name, &'static str, Expiry)>) {
@@ -190,7 +205,8 @@ pub(crate) struct PortMetrics {
     pub(crate) dial_failures: IntCounter,
     pub(crate) sessions: IntGauge,
     pub(super) latency: Histogram,
-    failure: Mutex<Option<String>>,
+    /// `None` until something is known of the link.
+    link: Mutex<Option<Result<(), String>>>,
 }
 
 impl PortMetrics {
@@ -223,12 +239,12 @@ impl PortMetrics {
 
     /// Why the link is thought to be down.
     pub(crate) fn failure(&self) -> Option<String> {
-        self.failure.lock().clone()
+        self.link.lock().clone()?.err()
     }
 
-    /// Notes how the latest session or probe fared on the link.
-    pub(crate) fn note_use(&self, failure: Option<String>) {
-        *self.failure.lock() = failure;
+    /// Notes what the heartbeat, or else the latest session, has shown of the link.
+    pub(crate) fn set_link(&self, failure: Option<String>) {
+        *self.link.lock() = Some(failure.map_or(Ok(()), Err));
     }
 }
 

@@ -21,7 +21,7 @@ use slab::Slab;
 
 use self::metrics::Families;
 use crate::{
-    network::{Network, NodeSpec},
+    network::{Network, NodeSpec, PeerSpec},
     protocol::{Name, Port},
     text::printable,
     transport::Credentials,
@@ -33,9 +33,6 @@ const LONGEST_TEXT: usize = 300;
 /// Routine events are sampled: so many in each second, for the whole process.
 const EVENTS_IN_A_SECOND: u32 = 20;
 
-/// For how long after a request someone is taken to be looking at the map.
-const ATTENTION: Duration = Duration::from_secs(5);
-
 pub(crate) struct Telemetry {
     families: Families,
     snapshot: Mutex<Option<Arc<Snapshot>>>,
@@ -43,7 +40,8 @@ pub(crate) struct Telemetry {
     events: Mutex<VecDeque<Event>>,
     /// When the current second began, and the routine events in it.
     sampled: Mutex<(Instant, u32)>,
-    last_visit: Mutex<Option<Instant>>,
+    /// Held while the metrics that are worked out at each reading are.
+    encoding: Mutex<()>,
 }
 
 /// One version of the network.
@@ -80,7 +78,7 @@ impl Telemetry {
             sessions: Mutex::default(),
             events: Mutex::default(),
             sampled: Mutex::new((Instant::now(), 0)),
-            last_visit: Mutex::default(),
+            encoding: Mutex::default(),
         }
     }
 
@@ -132,6 +130,15 @@ impl Telemetry {
 
     /// In Prometheus's text format.
     pub(crate) fn encode_metrics(&self) -> String {
+        let _alone = self.encoding.lock();
+        if let Some(Snapshot { network, metrics, .. }) = self.snapshot().as_deref() {
+            let has_heartbeat = |(node, port): &(Name, Port)| {
+                let peer = network.node(node.as_str()).ok().and_then(|node| node.peer(*port));
+                peer.is_some_and(PeerSpec::has_heartbeat)
+            };
+            let links = metrics.iter().filter(|(key, _)| has_heartbeat(key));
+            self.families.set_links(links.map(|(key, metrics)| (key, &**metrics)));
+        }
         self.families.encode()
     }
 
@@ -181,14 +188,6 @@ impl Telemetry {
         }
         *count = count.saturating_add(1);
         *count <= EVENTS_IN_A_SECOND
-    }
-
-    pub(crate) fn note_visit(&self) {
-        *self.last_visit.lock() = Some(Instant::now());
-    }
-
-    pub(crate) fn has_visitor(&self) -> bool {
-        self.last_visit.lock().is_some_and(|visit| visit.elapsed() < ATTENTION)
     }
 }
 

@@ -77,13 +77,9 @@ enum Writing {
 
 impl BufferedStream {
     pub(crate) fn new(stream: Stream) -> Self {
-        Self::metered(stream, None)
-    }
-
-    pub(crate) fn metered(stream: Stream, meter: Option<Arc<dyn Meter>>) -> Self {
         Self {
             stream,
-            meter,
+            meter: None,
             unread: Backlog::default(),
             reading: Reading::Normal,
             unsent: Backlog::default(),
@@ -94,6 +90,13 @@ impl BufferedStream {
             written: 0,
             acknowledged: 0,
         }
+    }
+
+    /// Has `meter` count from here on, starting with what is unread.
+    pub(crate) fn metered(mut self, meter: Option<Arc<dyn Meter>>) -> Self {
+        meter.iter().for_each(|meter| meter.received(self.unread() as u64));
+        self.meter = meter;
+        self
     }
 
     /// Bytes read from the stream so far.

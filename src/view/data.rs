@@ -94,7 +94,11 @@ pub(super) fn routes(snapshot: &Snapshot, node: &NodeSpec) -> Value {
     json!({ "node": node.name.as_str(), "total": entries.count(), "routes": routes })
 }
 
-fn route(snapshot: &Snapshot, node: &NodeSpec, Entry { pattern, port, source }: &Entry) -> Value {
+fn route(
+    snapshot: &Snapshot,
+    node: &NodeSpec,
+    Entry { pattern, port, source, .. }: &Entry,
+) -> Value {
     json!({
         "to": pattern.to_string(),
         "port": port.number(),
@@ -112,13 +116,8 @@ pub(super) fn path(snapshot: &Snapshot, start: usize, to: &str) -> Value {
     }
     let hops = reply.path().iter().map(|hop| {
         let winner = network.node(hop.node()).ok().zip(hop.port).and_then(|(node, port)| {
-            let automatic = || {
-                Some(Entry {
-                    pattern: Pattern::parse(to).ok()?,
-                    port,
-                    source: RouteSource::Automatic,
-                })
-            };
+            let automatic =
+                || Some(Entry::new(Pattern::parse(to).ok()?, port, RouteSource::Automatic));
             Some(route(
                 snapshot,
                 node,

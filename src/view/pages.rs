@@ -64,10 +64,7 @@ impl Pages {
                 self.telemetry.encode_metrics().into(),
             )),
             DRAWING => Ok(("image/svg+xml", self.drawing(&snapshot))),
-            "/api/state" => {
-                self.telemetry.note_visit();
-                json(data::state(&self.telemetry, &snapshot))
-            }
+            "/api/state" => json(data::state(&self.telemetry, &snapshot)),
             "/api/routes" => json(data::routes(&snapshot, &snapshot.network.nodes[node()?])),
             "/api/path" => json(data::path(&snapshot, node()?, &parameter("to")?)),
             _ => Err((StatusCode::NOT_FOUND, "not found".into())),

@@ -6,7 +6,7 @@ use super::{port_1, red, reply};
 use crate::{
     Network,
     engine::{Action, Answer, Decoded, Dialect, Downstream, Event, Opened, Output, Topology},
-    protocol::{Code, Frame, Reply},
+    protocol::{Code, Frame, Notice, Reply},
     testing::seeded,
 };
 
@@ -17,6 +17,10 @@ impl Output for Vec<String> {
 
     fn confirm(&mut self, code: Code, count: u64) {
         self.extend((0..count).map(|_| code.to_string()));
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.push(format!("{notice:?}"));
     }
 
     fn event(&mut self, _: Event<'_>) {}

@@ -15,7 +15,7 @@ fn route(via: &str, with: With) -> Route {
 }
 
 fn offer(route: &Route) -> Offer<'_> {
-    Offer::new(&Name::parse(b"RED").unwrap(), route, TEN)
+    Offer::new(&Name::parse(b"RED").unwrap(), route, TEN, Duration::ZERO)
 }
 
 /// What a neighbour's `replies` come to.
@@ -52,7 +52,7 @@ fn the_replies_show_what_a_peer_knows() {
 
 #[test]
 fn a_neighbour_is_told_the_time_that_is_left_and_an_outsider_is_not() {
-    let route = route("A", With { within: Some(Duration::from_secs(4)) });
+    let route = route("A", With { within: Some(Duration::from_secs(4)), ..With::default() });
     let (offer, mut out) = (offer(&route), BytesMut::new());
     assert_eq!(offer.timeout, Duration::from_secs(4));
     _ = offer.write_to_outsider(&mut out);
@@ -69,7 +69,8 @@ fn a_via_that_would_not_fit_is_refused_before_it_is_sent() {
 #[test]
 fn a_timeout_that_the_node_before_cut_short_is_not_the_links_fault() {
     for (seconds, is_blamed) in [(1, false), (9, true)] {
-        let route = route("A", With { within: Some(Duration::from_secs(seconds)) });
+        let route =
+            route("A", With { within: Some(Duration::from_secs(seconds)), ..With::default() });
         let offer = offer(&route);
         assert_eq!(offer.blames_link(&Failure::OfferTimeout(offer.timeout)), is_blamed);
         assert!(offer.blames_link(&Failure::Connect("refused".into())));

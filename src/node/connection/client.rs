@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use crate::{
     app::Receiver,
     engine::{Event, Output, Verdict},
-    protocol::{Code, Command, Mistake, Port, Reply},
+    protocol::{Code, Command, Mistake, Notice, Port, Reply},
     telemetry::{ConnectionMetrics, RateLimitedLog, Topic},
     transport::{BufferedStream, Progress},
 };
@@ -126,6 +126,10 @@ impl Output for Client {
         let start = queue.len();
         queue.resize(start + 4 * count as usize, 0);
         queue[start..].as_chunks_mut().0.fill(code.line());
+    }
+
+    fn notice(&mut self, notice: Notice) {
+        self.stream.queue().extend_from_slice(notice.line());
     }
 
     fn event(&mut self, event: Event<'_>) {

@@ -11,7 +11,8 @@ use std::{
 
 use super::{
     client::{Client, MOST_UNSENT},
-    outlet::{self, Offered, Outlet},
+    opener::{Offered, Opener},
+    outlet::Outlet,
     timer::Timer,
 };
 use crate::{
@@ -22,9 +23,10 @@ use crate::{
         registry::ConnectionPermit,
         state::Node,
     },
+    peer::Upstream,
     protocol::{Code, Command, Frame, Port, Reply},
     telemetry::ConnectionMetrics,
-    transport::{BoxFuture, Input, Progress, ReadBudget, Reservation, Stream},
+    transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
 
 /// After so many rounds with no wait, other tasks get the thread.
@@ -43,7 +45,7 @@ pub(in crate::node) struct Admitted {
 }
 
 /// Serves `stream` on a task of its own.
-pub(in crate::node) fn spawn(admitted: Admitted, stream: Stream) {
+pub(in crate::node) fn spawn(admitted: Admitted, stream: BufferedStream) {
     let node = admitted.node.clone();
     // Boxed, so that the task holds the state once and not again in each stage of the future.
     let mut connection = Box::new(Connection::new(admitted, stream));
@@ -79,7 +81,7 @@ enum Ending {
 }
 
 impl Connection {
-    fn new(admitted: Admitted, stream: Stream) -> Self {
+    fn new(admitted: Admitted, stream: BufferedStream) -> Self {
         let Admitted { node, config, permit, port, .. } = &admitted;
         let (context, limits) = (&node.context, &config.limits);
         let receiver = match config.behind(*port) {
@@ -93,7 +95,10 @@ impl Connection {
         Self {
             state: Downstream::new(config.ingress(*port), limits.line, limits.message),
             client: Client {
-                stream: context.metered(*port, stream),
+                stream: match config.peer(*port) {
+                    Some(peer) => peer.metered(stream),
+                    None => context.metered(*port, stream),
+                },
                 port: *port,
                 log: context.log.clone(),
                 receiver,
@@ -111,7 +116,8 @@ impl Connection {
     }
 
     /// The permit is held until the socket is closed.
-    fn close(self: Box<Self>) -> BoxFuture<()> {
+    fn close(mut self: Box<Self>) -> BoxFuture<()> {
+        self.state.say_closed(&mut self.client);
         let (stream, permit) = (self.client.stream, self.admitted.permit);
         Box::pin(async move {
             stream.close(QUIET).await;
@@ -128,6 +134,7 @@ impl Connection {
             let mut progress = self.poll_opening(cx);
             self.follow_node();
             progress |= self.poll_answers(cx);
+            self.follow_path();
             progress |= self.poll_input(cx);
             progress |= self.outlet.poll_write(cx);
             progress |= self.client.poll_write(cx);
@@ -190,6 +197,13 @@ impl Connection {
         if !config.keeps_caller(&before, *port, from.map(|from| from.ip())) {
             self.refuse_body(Code::Unreachable, "a reload has closed this port to the sender");
             self.finish();
+        }
+    }
+
+    /// Notices that the session's path has failed, here or further on.
+    fn follow_path(&mut self) {
+        if self.outlet.upstream().is_some_and(Upstream::is_stale) {
+            self.state.on_path_failed(&mut self.client);
         }
     }
 
@@ -315,9 +329,14 @@ impl Connection {
     }
 
     fn open(&mut self, route: Box<Route>, last: Outlet) {
-        let Admitted { node, config, permit, .. } = &self.admitted;
-        let opening = outlet::open(node.clone(), config.clone(), permit.serial, route, last);
-        self.opening = Some(Box::pin(opening));
+        let Admitted { node, config, permit, port, .. } = &self.admitted;
+        let opener = Opener {
+            node: node.clone(),
+            config: config.clone(),
+            client: permit.serial,
+            arrived_on: *port,
+        };
+        self.opening = Some(Box::pin(opener.open(route, last)));
     }
 
     fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
@@ -359,7 +378,10 @@ impl Connection {
             let most = state.answers_wanted().min(MOST_UNSENT as u64 / 4);
             match outlet.poll_answer(cx, most, config.limits.reply_line()) {
                 Poll::Ready(Some(answer)) => state.answered(config.name(), answer, client),
-                Poll::Ready(None) => outlet.release(),
+                Poll::Ready(None) => {
+                    state.on_path_failed(client);
+                    outlet.release();
+                }
                 Poll::Pending => break,
             }
             if state.is_settled() && state.session().route().is_none() {

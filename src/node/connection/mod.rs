@@ -6,6 +6,7 @@
 
 mod client;
 mod driver;
+mod opener;
 mod outlet;
 mod timer;
 mod waits;

@@ -2,19 +2,13 @@
 
 use std::{
     mem,
-    sync::Arc,
     task::{Context, Poll},
 };
 
 use crate::{
-    app::{App, Deliveries, Envelope, SinkContext},
-    engine::{Answer, Failure, Route},
-    node::{
-        config::{PortTarget, RuntimeConfig},
-        state::Node,
-    },
-    peer::{Request, Upstream},
-    protocol::{Code, Reply},
+    app::Deliveries,
+    engine::{Answer, Failure},
+    peer::Upstream,
     transport::Progress,
 };
 
@@ -26,56 +20,6 @@ pub(super) enum Outlet {
     None,
     Local(Box<Deliveries>),
     Upstream(Box<Upstream>),
-}
-
-/// A port's answer to a `TO`.
-pub(super) struct Offered {
-    pub(super) route: Route,
-    pub(super) answer: Reply,
-    /// `None` unless the answer accepts.
-    pub(super) outlet: Outlet,
-}
-
-/// Offers `route` to its port. `last` is what [`Outlet::take_shared`] gave.
-pub(super) async fn open(
-    node: Arc<Node>,
-    config: Arc<RuntimeConfig>,
-    client: u64,
-    route: Box<Route>,
-    last: Outlet,
-) -> Offered {
-    let (app, acceptance) = match config.behind(route.port) {
-        Some(PortTarget::Link(peer, link)) => {
-            let follows = if let Outlet::Upstream(last) = last { Some(last) } else { None };
-            let (answer, outlet) = match peer.open(Request { route: &route, client, follows }).await
-            {
-                Ok((answer, upstream)) => (answer, upstream.map_or(Outlet::None, Outlet::Upstream)),
-                Err(failure) => (failure.reply(Code::Unreachable, link.neighbour()), Outlet::None),
-            };
-            return Offered { route: *route, answer, outlet };
-        }
-        Some(PortTarget::Terminal(terminal)) => (App::Terminal(terminal.clone()), Code::Forwarded),
-        None => (config.app.clone(), Code::Delivered),
-    };
-    let name = config.name();
-    let context = SinkContext {
-        envelope: Envelope {
-            node: name.clone(),
-            destination: route.destination.clone(),
-            path: route.via.through(name),
-        },
-        port: route.port,
-        limits: config.limits.clone(),
-        arriving: node.arriving.clone(),
-        waiting: config.budgets(route.port).held,
-        log: node.context.log.clone(),
-    };
-    let mut deliveries = Box::new(Deliveries::new(app, context));
-    let (answer, outlet) = match deliveries.open(matches!(last, Outlet::Local(_))).await {
-        Ok(()) => (acceptance.into(), Outlet::Local(deliveries)),
-        Err(refusal) => (refusal, Outlet::None),
-    };
-    Offered { route: *route, answer, outlet }
 }
 
 impl Outlet {

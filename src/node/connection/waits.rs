@@ -1,13 +1,19 @@
 //! What a connection is waiting for, and what it does when a wait has lasted too long.
 
 use std::{
+    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
 
-use super::{client::Client, driver::Connection, outlet::Outlet};
+use super::{
+    client::Client,
+    driver::{Admitted, Connection},
+    outlet::Outlet,
+};
 use crate::{
-    engine::{Failure, ReceiverState, Wait, check_interval, hop_timeout},
+    engine::{Failure, Heartbeat, Output, ReceiverState, Wait, check_interval, hop_timeout},
+    peer::Peer,
     protocol::{Code, Notice},
     telemetry::Topic,
     transport::Progress,
@@ -34,7 +40,7 @@ impl Connection {
                 upstream.progress(wait).map(|_| !upstream.stream.taken())
             }
             // While the client is not reading, neither is this node, and the peer is not to blame.
-            Wait::PeerToRead | Wait::PeerToAnswer => {
+            Wait::PeerToRead | Wait::PeerToAnswer | Wait::PeerToReport => {
                 self.outlet.upstream()?.progress(wait).filter(|_| self.client.keeps_up())
             }
             Wait::Check => {
@@ -64,7 +70,8 @@ impl Connection {
             Wait::PeerToRead if may_abandon => ORPHAN_STALL.min(limits.stall_timeout),
             Wait::PeerToRead => hop_timeout(limits.stall_timeout, hops),
             Wait::PeerToAnswer => hop_timeout(limits.delivery_timeout, hops),
-            Wait::Check => check_interval(limits.stall_timeout),
+            Wait::PeerToReport => limits.link_timeout,
+            Wait::Check => check_interval(limits.stall_timeout, limits.link_timeout),
         };
         let progress = Wait::ALL.map(|wait| self.progress(wait));
         let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, timeout) else {
@@ -94,6 +101,7 @@ impl Connection {
             }
             Wait::PeerToRead => self.outlet.fail(Failure::WriteTimeout(waited)),
             Wait::PeerToAnswer => self.outlet.fail(Failure::DeliveryTimeout(waited)),
+            Wait::PeerToReport => self.outlet.fail(Failure::LinkTimeout(waited)),
             Wait::BodyBytes if self.state.is_carrying() => {
                 report(&self.client, "refused a body that stood still");
                 self.refuse_body(
@@ -121,7 +129,24 @@ impl Connection {
         if self.client.write_closed || stream.is_reset() {
             self.admitted.permit.make_orphan(self.admitted.config.limits.connections);
         } else if tells_neighbour && stream.is_flushed() {
-            stream.queue().extend_from_slice(Notice::Busy.line());
+            self.client.notice(Notice::Busy);
         }
+        if self.sender_is_gone() {
+            let event = "dropped a body, because its link has been silent for the link_timeout";
+            self.client.log.warn(Topic::Link, self.client.port, event);
+            self.finish();
+        }
+    }
+
+    /// Whether a body is coming from a neighbour that has fallen silent altogether.
+    fn sender_is_gone(&self) -> bool {
+        let Admitted { config, port, .. } = &self.admitted;
+        let is_silent = |peer: &Arc<Peer>| {
+            peer.health.silence()
+                >= config.limits.link_timeout.max(Heartbeat::silence(config.limits.heartbeat))
+        };
+        self.state.session().takes_notices()
+            && self.progress(Wait::BodyBytes).is_some()
+            && config.peer(*port).is_some_and(is_silent)
     }
 }

@@ -77,7 +77,7 @@ impl fmt::Display for End {
 pub(super) type Arrival = (End, Vec<u8>);
 
 pub(super) struct World {
-    network: Network,
+    network: Arc<Network>,
     /// Whether bytes from one node to another are held back.
     held: Mutex<[[bool; NODES]; NODES]>,
     /// A `watch` would wake its waiters in an order that no seed fixes.
@@ -135,7 +135,7 @@ impl World {
             healed: false,
         };
         let world = Arc::new(Self {
-            network: Network::parse(&file).unwrap(),
+            network: Network::parse(&file).unwrap().into(),
             held: Mutex::default(),
             released: Notify::new(),
             state: state.into(),
@@ -176,6 +176,7 @@ impl World {
             Limits { message: self.random().u64(300..3000), ..self.network.limits.clone() };
         Setup {
             spec: self.network.nodes[node].clone(),
+            network: Some(self.network.clone()),
             limits,
             app: App::Mailbox(sender),
             credentials: None,

@@ -1,0 +1,88 @@
+//! The tries that one node makes for one `TO`: which refusals are final, and what comes next.
+
+use std::{mem, ops::ControlFlow};
+
+use super::{
+    mesh::Query,
+    routing::Router,
+    session::{Route, as_unreachable},
+};
+use crate::{
+    protocol::{DownLinks, Port, Reply},
+    routing::Destination,
+};
+
+/// A `TO` that is being offered to one port after another.
+#[derive(Debug)]
+pub(crate) struct Failover {
+    route: Route,
+    /// The first failure, and the links that were known to be down before it.
+    first: Option<Box<(Port, Reply, DownLinks)>>,
+}
+
+impl Failover {
+    pub(crate) fn new(route: Route) -> Self {
+        Self { route, first: None }
+    }
+
+    /// What to offer now.
+    pub(crate) fn route(&self) -> &Route {
+        &self.route
+    }
+
+    /// Takes the port's answer. `Break` has the answer to the `TO`; else there is another to try.
+    pub(crate) fn answered(
+        &mut self,
+        router: &Router<'_>,
+        arrived_on: Port,
+        mut answer: Reply,
+    ) -> ControlFlow<Reply> {
+        let Route { destination, via, with, port } = &mut self.route;
+        let learnt = mem::take(&mut answer.down);
+        let is_routing_error = !answer.code.is_fault();
+        let Some(place) = router.place.filter(|_| !answer.code.is_accepted()) else {
+            return ControlFlow::Break(answer);
+        };
+        let is_from_the_end = answer.path.last().is_some_and(|hop| place.is_end(hop));
+        if is_from_the_end || (is_routing_error && with.down.is_empty()) {
+            return ControlFlow::Break(answer);
+        }
+
+        let first = self.first.get_or_insert_with(|| Box::new((*port, answer, with.down.clone())));
+        learnt.iter().for_each(|(node, port)| with.down.add(node, port));
+        // The neighbour has tried all that it can, so its link is of no more use either.
+        with.down.add(router.name, *port);
+        let destination = Destination::parse(destination).filter(|_| !with.down.is_full());
+        let query = destination.map(|destination| Query { arrived_on, via, destination });
+        if let Some(next) = query.and_then(|query| router.detour(query, &with.down)) {
+            *port = next;
+            return ControlFlow::Continue(());
+        }
+        let (first_port, failure, _) = &**first;
+        *port = *first_port;
+        ControlFlow::Break(Self::handed_back(failure.clone(), &with.down))
+    }
+
+    /// The answer when there is no time for another try. `None` before the first has failed.
+    pub(crate) fn give_up(&mut self) -> Option<Reply> {
+        let (port, failure, _) = &**self.first.as_ref()?;
+        self.route.port = *port;
+        Some(Self::handed_back(failure.clone(), &self.route.with.down))
+    }
+
+    /// A dead end on a detour is no mistake of the sender's, so it is told as an outage.
+    fn handed_back(failure: Reply, down: &DownLinks) -> Reply {
+        let mut reply = if failure.code.is_fault() { failure } else { as_unreachable(failure) };
+        reply.down = down.clone();
+        reply
+    }
+
+    /// The route of the port that gave the answer. It forgets the failures that were met here, so
+    /// that the session tries those links again if it is ever routed afresh.
+    pub(crate) fn into_route(mut self) -> Route {
+        if let Some(first) = self.first {
+            self.route.with.down = first.2;
+        }
+        self.route
+    }
+}

@@ -1,0 +1,111 @@
+//! A control connection, from its greeting to its end.
+
+use std::{fmt, time::Duration};
+
+use tokio::time::{Instant, sleep_until};
+
+use super::Link;
+use crate::{
+    engine::{Failure, Heartbeat, LinkState, Pulse},
+    network::Dials,
+    peer::lost,
+    protocol::{ControlLine, write_line},
+    telemetry::Topic,
+    transport::BufferedStream,
+};
+
+/// With this many bytes unsent, the other end has stopped reading.
+const MOST_UNSENT: usize = 4096;
+
+/// What one end of a control connection does, beside beating.
+pub(super) struct Duties<F> {
+    /// This connection shows the health of this node's direction.
+    pub(super) shows_health: bool,
+    /// Opens so many spares.
+    pub(super) open_spares: F,
+}
+
+/// Why a control connection has ended.
+pub(super) enum Ended {
+    /// By this node's own doing.
+    Stopped,
+    Silent(Duration),
+    Bye,
+    /// The connection has failed, which need not mean that the link has.
+    Lost(Failure),
+}
+
+impl fmt::Display for Ended {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Stopped => Failure::ShuttingDown.fmt(f),
+            Self::Silent(silence) => write!(f, "no heartbeat for {silence:.1?}"),
+            Self::Bye => f.write_str("the peer is shutting down"),
+            Self::Lost(failure) => failure.fmt(f),
+        }
+    }
+}
+
+pub(super) async fn beat(
+    link: &Link,
+    mut stream: BufferedStream,
+    mut heartbeat: Heartbeat,
+    mut duties: Duties<impl FnMut(usize)>,
+) -> Ended {
+    let Link { node, peer, stop } = link;
+    let keeps_spares = peer.config().spec.dials == Dials::FarEnd;
+    let dead = || Ended::Lost(Failure::Lost("the control connection has gone dead".into()));
+    loop {
+        let (limits, last_data) = (peer.config().limits.clone(), peer.health.data.get());
+        let wake =
+            match heartbeat.poll(Instant::now().into(), last_data.into(), limits.link_timeout) {
+                Pulse::RestUntil(wake) => wake,
+                Pulse::LinkSilent => {
+                    return Ended::Silent(Heartbeat::silence(heartbeat.interval()));
+                }
+                Pulse::ConnectionDead => return dead(),
+                Pulse::Beat => {
+                    write_line(ControlLine::Beat, stream.queue());
+                    continue;
+                }
+            };
+        if keeps_spares && let count @ 1.. = peer.spares.shortfall(limits.connect_timeout) {
+            write_line(ControlLine::Spare(count), stream.queue());
+        }
+        stream.flush_now();
+        if stream.unsent() > MOST_UNSENT {
+            return dead();
+        }
+
+        let line = tokio::select! {
+            biased;
+            () = stop.cancelled() => break,
+            line = stream.decode(ControlLine::decode) => line,
+            () = peer.spares.demand.notified(), if keeps_spares => continue,
+            () = sleep_until(wake.into()) => continue,
+        };
+        match line {
+            Err(error) => return Ended::Lost(lost(error)),
+            Ok(Ok(ControlLine::Bye)) => return Ended::Bye,
+            Ok(Ok(ControlLine::Beat)) => {}
+            Ok(Ok(ControlLine::Spare(count))) => (duties.open_spares)(count),
+            Ok(Err(garbled)) => {
+                let event = format!("ignored a {garbled} on the control connection");
+                node.context.log.warn(Topic::Control, peer.port, event);
+                continue;
+            }
+        }
+        peer.health.control.set_to_now();
+        if duties.shows_health {
+            link.set_state(LinkState::Up);
+        }
+        if heartbeat.on_line(Instant::now().into()) {
+            write_line(ControlLine::Beat, stream.queue());
+        }
+    }
+    if node.context.shutdown.is_draining() {
+        write_line(ControlLine::Bye, stream.queue());
+        stream.flush_now();
+    }
+    Ended::Stopped
+}

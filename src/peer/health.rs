@@ -1,0 +1,189 @@
+//! What a node knows of one link's health, and how it tells the log, the metrics and its sessions.
+
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{sync::Notify, time::Instant};
+
+use super::link::Peer;
+use crate::{
+    engine::{Failure, LinkState},
+    network::Dials,
+    protocol::Vocabulary,
+    telemetry::{PortMetrics, Topic},
+    transport::{BufferedStream, Meter},
+};
+
+/// A time that many tasks set, without a lock.
+pub(crate) struct LastHeard {
+    origin: Instant,
+    nanoseconds: AtomicU64,
+}
+
+impl LastHeard {
+    fn new() -> Self {
+        Self { origin: Instant::now(), nanoseconds: AtomicU64::new(0) }
+    }
+
+    pub(crate) fn set_to_now(&self) {
+        self.nanoseconds.store(self.origin.elapsed().as_nanos() as u64, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> Instant {
+        self.origin + Duration::from_nanos(self.nanoseconds.load(Relaxed))
+    }
+}
+
+/// The health of this node's direction of a link.
+pub(crate) struct Health {
+    state: Mutex<LinkState>,
+    changed: Notify,
+    /// Counts the events after which the link's older connections are suspect.
+    breaks: AtomicU64,
+    /// The neighbour has shown itself, so a dial need not wait for its turn.
+    pub(crate) redial: Notify,
+    /// Bytes of any session, in either direction.
+    pub(crate) data: LastHeard,
+    /// A line on either control connection.
+    pub(crate) control: LastHeard,
+}
+
+impl Health {
+    pub(super) fn new() -> Self {
+        Self {
+            state: Mutex::new(LinkState::Unknown),
+            changed: Notify::new(),
+            breaks: AtomicU64::new(0),
+            redial: Notify::new(),
+            data: LastHeard::new(),
+            control: LastHeard::new(),
+        }
+    }
+
+    pub(crate) fn state(&self) -> LinkState {
+        self.state.lock().clone()
+    }
+
+    pub(super) fn breaks(&self) -> u64 {
+        self.breaks.load(Relaxed)
+    }
+
+    /// For how long nothing at all has come from the neighbour.
+    pub(crate) fn silence(&self) -> Duration {
+        self.data.get().max(self.control.get()).elapsed()
+    }
+
+    /// Waits for a state in which `find` finds something.
+    pub(crate) async fn until<T>(&self, find: impl Fn(&LinkState) -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(found) = find(&self.state.lock()) {
+                return found;
+            }
+            changed.await;
+        }
+    }
+}
+
+/// Takes the bytes of a session for a sign of life, and counts them.
+struct LinkMeter(Arc<Health>, Option<Arc<PortMetrics>>);
+
+impl Meter for LinkMeter {
+    fn received(&self, bytes: u64) {
+        if bytes > 0 {
+            self.0.data.set_to_now();
+            self.1.iter().for_each(|metrics| metrics.received(bytes));
+        }
+    }
+
+    fn sent(&self, bytes: u64) {
+        self.1.iter().for_each(|metrics| metrics.sent(bytes));
+    }
+}
+
+impl Peer {
+    /// `stream`, as a session's connection on this link.
+    pub(crate) fn metered(&self, stream: BufferedStream) -> BufferedStream {
+        stream.metered(Some(Arc::new(LinkMeter(self.health.clone(), self.node.metrics(self.port)))))
+    }
+
+    /// Moves to `new`, and gives the state before it.
+    pub(crate) fn set_state(&self, new: LinkState) -> LinkState {
+        let mut state = self.health.state.lock();
+        let old = mem::replace(&mut *state, new.clone());
+        if old == new {
+            return old;
+        }
+        if new != LinkState::Unknown {
+            let outage = new.outage().map(String::from);
+            self.node.metrics(self.port).inspect(|metrics| metrics.set_link(outage));
+        }
+        drop(state);
+
+        let (log, topic, config) = (&self.node.log, Topic::Health(self.port), self.config());
+        match (old.outage(), new.outage(), config.neighbour()) {
+            _ if self.node.shutdown.is_draining() => {}
+            (None, Some(why), Some(name)) => {
+                self.distrust_connections();
+                log.warn(topic, self.port, format_args!("the link to {name} is down: {why}"));
+            }
+            (Some(_), None, Some(name)) if new != LinkState::Unknown => {
+                log.info(topic, self.port, format_args!("the link to {name} is up"));
+            }
+            _ => {}
+        }
+        self.health.changed.notify_waiters();
+        old
+    }
+
+    /// Closes the idle connections, and has each open session use another for its next body.
+    pub(crate) fn distrust_connections(&self) {
+        self.health.breaks.fetch_add(1, Relaxed);
+        self.close_idle();
+    }
+
+    /// The neighbour has dialled in, or answered a session, so it is worth a dial at once.
+    pub(crate) fn on_sign_of_life(&self) {
+        match self.health.state() {
+            LinkState::Unknown | LinkState::Up => return,
+            LinkState::Unwatched => _ = self.set_state(LinkState::Unknown),
+            LinkState::Silent(why) => _ = self.set_state(LinkState::Refused(why)),
+            LinkState::Refused(_) => {}
+        }
+        self.health.redial.notify_one();
+    }
+
+    /// Notes that a session has got an answer, from a peer that knows `vocabulary`.
+    pub(super) fn on_answer(&self, vocabulary: Option<Vocabulary>) {
+        let config = self.config();
+        let is_own_dial = config.spec.has_heartbeat() && config.spec.dials == Dials::Both;
+        match vocabulary {
+            Some(Vocabulary::With) if is_own_dial => self.on_sign_of_life(),
+            Some(_) if is_own_dial && self.health.state() != LinkState::Up => {
+                self.set_state(LinkState::Unwatched);
+            }
+            _ => {}
+        }
+        self.note_use(None);
+    }
+
+    /// Notes how a session fared. That counts only on a link with no heartbeat to say more.
+    pub(super) fn note_use(&self, failure: Option<&Failure>) {
+        let is_unwatched = self.health.state() == LinkState::Unwatched;
+        if is_unwatched || !self.config().spec.has_heartbeat() {
+            let failure = failure.map(Failure::to_string);
+            self.node.metrics(self.port).inspect(|metrics| metrics.set_link(failure));
+        }
+        if is_unwatched && matches!(failure, Some(Failure::Connect(_))) {
+            // Dialling for a control connection shows when it is back, whatever it then answers.
+            self.set_state(LinkState::Unknown);
+        }
+    }
+}

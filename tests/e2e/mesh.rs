@@ -1,0 +1,1 @@
+//! Routing round failures, heartbeats, and nodes that only dial out.

@@ -1,0 +1,1 @@
+//! What `check`, `routes` and the map say about a mesh, and the longer names.

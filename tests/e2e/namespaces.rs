@@ -1,0 +1,1 @@
+//! Links through NAT and over slow lines, in network namespaces.
