@@ -1,9 +1,13 @@
 //! Whole networks under faults, on a simulated clock, checked against the delivery promise.
 //!
 //! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
-//! byte, and `sender` drives them. One seed fixes a whole run.
+//! byte, and `sender` drives them. `reach` checks routing round failures on larger networks.
+//! One seed fixes a whole run.
 
 mod edges;
+mod plan;
+mod reach;
+mod released_node;
 mod sender;
 mod world;
 
@@ -25,20 +29,12 @@ use self::{
 type Tally = BTreeMap<String, u64>;
 
 #[test]
-#[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
 fn the_promise_holds_under_faults() {
-    let mut tally = Tally::new();
-    let seeds = seeds();
-    for seed in seeds.clone() {
-        let run = panic::catch_unwind(|| run(seed));
-        let run =
-            run.unwrap_or_else(|_| panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1));
-        run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
-    }
-    println!("seeds {seeds:?}: {tally:#?}");
+    let (tally, seeds) = (run_seeds(simulate), seeds());
     for kind in ["an application", "a terminal", "a plain link"] {
         assert!(tally.contains_key(&format!("confirmed at {kind}")), "{kind}");
     }
+    assert!(seeds.end - seeds.start < 100 || tally.contains_key("delivered on a detour"));
     // Faults that never bite would prove nothing.
     for outcome in ["100", "101", "302", "400", "401", "402", "403", "none"] {
         assert!(
@@ -50,8 +46,31 @@ fn the_promise_holds_under_faults() {
 }
 
 #[test]
+fn a_session_is_accepted_exactly_when_a_path_is_up() {
+    let tally = run_seeds(reach::simulate);
+    for outcome in
+        ["TO 100", "TO 400", "TO accepted on a detour", "detours through a released node"]
+    {
+        assert!(seeds().count() < 100 || tally.contains_key(outcome), "{outcome}");
+    }
+}
+
+#[test]
 fn a_seed_repeats_its_run() {
-    assert_eq!(run(7), run(7));
+    assert_eq!(run(7, simulate), run(7, simulate));
+}
+
+#[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
+fn run_seeds<F: Future<Output = Tally>>(simulate: fn(Rng) -> F) -> Tally {
+    let mut tally = Tally::new();
+    for seed in seeds() {
+        let run = panic::catch_unwind(|| run(seed, simulate));
+        let run =
+            run.unwrap_or_else(|_| panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1));
+        run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    }
+    println!("seeds {:?}: {tally:#?}", seeds());
+    tally
 }
 
 fn seeds() -> Range<u64> {
@@ -60,7 +79,9 @@ fn seeds() -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn run(seed: u64) -> Tally {
+fn run<F: Future<Output = Tally>>(seed: u64, simulate: fn(Rng) -> F) -> Tally {
+    // The nodes' own jitter.
+    fastrand::seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
     let within_a_day =
         async { timeout(Duration::from_secs(86_400), simulate(Rng::with_seed(seed))).await };

@@ -23,11 +23,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Tally, edges::read_bodies};
 use crate::{
-    Mailbox, Network,
+    Hop, Mailbox, Network,
     app::{App, MailboxSender},
-    network::Limits,
+    engine::walk,
+    network::{Dials, Limits},
     node::{Node, Setup, attach},
     protocol::Port,
+    routing::Destination,
     transport::{BoxFuture, Dialler, Duplex, Stream},
 };
 
@@ -105,26 +107,37 @@ struct Life {
 }
 
 impl World {
-    /// A tree with one more link. `LOOP` goes back and forth between the first two nodes.
+    /// A tree with more links, some of them `outbound`.
+    /// `LOOP` goes back and forth between the first two nodes.
     pub(super) fn new(mut random: Rng) -> Arc<Self> {
         let mut pairs: Vec<_> =
             (1..NODES).map(|far| (random.usize(far.saturating_sub(2)..far), far)).collect();
-        pairs.extend(random.bool().then_some((0, NODES - 1)));
+        pairs.extend([(0, 3), (1, 4), (0, 4)].into_iter().filter(|_| random.u8(..3) > 0));
+        let mut outbound: [Vec<usize>; NODES] = Default::default();
+        for &(a, b) in &pairs {
+            match random.u8(..8) {
+                0 => outbound[a].push(b + 1),
+                1 => outbound[b].push(a + 1),
+                _ => {}
+            }
+        }
         let links: String =
             pairs.iter().map(|(a, b)| format!("['N{a}:{}', 'N{b}:{}'],", b + 1, a + 1)).collect();
-        let node = |node| {
+        let node = |node: usize| {
             let more = ["{ to = 'LOOP', port = 2 }", "{ to = 'LOOP', port = 1 }"].get(node);
             format!(
-                "[nodes.N{node}]\naddress = 'n{node}:1'\nterminals = [{TERMINAL}]\n\
+                "[nodes.N{node}]\naddress = 'n{node}:1'\nterminals = [{TERMINAL}]\noutbound = {:?}\n\
                  ports.{PLAIN_LINK} = {{ peer = 'p:1', plain = true }}\n\
                  routes = [{{ to = 'T{node}', port = {TERMINAL} }}, \
                  {{ to = 'P{node}', port = {PLAIN_LINK} }}, {}]\n",
+                outbound[node],
                 more.unwrap_or(&"")
             )
         };
         let file = format!(
             "links = [{links}]\n\
-             limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s' }}\n{}",
+             limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s', \
+             link_timeout = '6s' }}\n{}",
             (0..NODES).map(node).collect::<String>()
         );
         let state = State {
@@ -206,6 +219,12 @@ impl World {
                 8 if !healed => sleep(Duration::from_secs(15)).await,
                 _ => sleep(Duration::from_millis(random.u64(..10))).await,
             }
+            let origin = delivery.path().next().and_then(|first| self.network.position(first).ok());
+            let by_tables =
+                walk(&*self.network, origin.unwrap(), Destination::parse(delivery.destination()));
+            if !delivery.path().eq(by_tables.path().iter().map(Hop::node)) {
+                self.count("delivered on a detour");
+            }
             self.state.lock().arrivals.push((End::Application(node), delivery.accept()));
         }
     }
@@ -286,20 +305,30 @@ impl World {
 
     pub(super) async fn heal(&self) {
         self.state.lock().healed = true;
-        sleep(Duration::from_secs(600)).await;
+        sleep(Duration::from_secs(90)).await;
     }
 
     pub(super) async fn expect_idle(&self) {
         let nodes: Vec<_> = (0..NODES).map(|node| self.life(node).unwrap().node).collect();
-        sleep(Duration::from_secs(60)).await;
+        let pause = || sleep(Duration::from_secs(15));
         self.over.cancel();
-        sleep(Duration::from_secs(60)).await;
+        pause().await;
         nodes.iter().for_each(|node| node.context.pool.expire());
-        sleep(Duration::from_secs(60)).await;
-        assert!(
-            nodes.iter().all(|node| node.context.shutdown.tasks.is_empty()),
-            "a task outlives its connection"
-        );
+        pause().await;
+        for (node, spec) in nodes.iter().zip(&self.network.nodes) {
+            let links = spec.ports.keys().filter_map(|&port| spec.peer(port));
+            let control_tasks =
+                links.filter(|link| link.has_heartbeat()).map(|link| match link.dials {
+                    Dials::Both => 2,
+                    Dials::ThisEnd | Dials::FarEnd => 1,
+                });
+            let tasks = node.context.shutdown.tasks.len();
+            assert_eq!(tasks, control_tasks.sum::<usize>(), "a task outlives its connection");
+        }
+        for node in &nodes {
+            node.drain().await;
+            assert!(node.context.shutdown.tasks.is_empty(), "a task outlives its node");
+        }
     }
 
     /// A client's connection to port 0, and a token that is cancelled if a fault ends it.
