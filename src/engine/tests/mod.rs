@@ -1,5 +1,6 @@
 mod downstream;
 mod handshake;
+mod heartbeat;
 mod session;
 mod upstream;
 mod verdict;

@@ -61,6 +61,19 @@ fn only_a_session_that_ends_between_bodies_gives_its_connection_back() {
     assert_eq!([cut, whole, plain].map(Upstream::into_ending), due);
 }
 
+#[test]
+fn a_peer_that_says_it_has_closed_leaves_no_body_in_doubt() {
+    let mut upstream = in_second_body(Vocabulary::With);
+    assert_eq!(upstream.decode(&mut &b"+busy\n+later\n+sta"[..], 9, 99), None);
+    assert!(!upstream.is_stale());
+    assert_eq!(upstream.decode(&mut &b"+stale\n"[..], 9, 99), None);
+    assert!(upstream.is_stale());
+    assert!(hear(&mut upstream, "+closed").is_err());
+    let refused = || Some(Answer::Refused(reply("400 -- the peer closed the connection")));
+    assert_eq!([(); 3].map(|()| upstream.answer_by_counts(None)), [refused(), refused(), None]);
+    assert!(hear(&mut in_second_body(Vocabulary::Via), "+busy").is_err());
+}
+
 proptest! {
     #![proptest_config(seeded(500))]
 
