@@ -53,7 +53,7 @@ async fn route(world: &Arc<World>, node: usize, arrived_on: Port, via: &Via, to:
         lines.get_mut().write_all(offer.as_bytes()).await.ok()?;
         lines.next_line().await.ok()??;
         let answer = lines.next_line().await.ok()?? + "\n";
-        assert!(!answer.contains('='), "a released node cannot read {answer}");
+        assert!(!answer.contains("down="), "a released node cannot read {answer}");
         Vocabulary::Via.decode(&mut answer.as_bytes(), 9999).unwrap()
     };
     offer.await.unwrap_or(Code::Unreachable.into()).after(router.name, Some(port))

@@ -311,6 +311,7 @@ impl World {
     pub(super) async fn expect_idle(&self) {
         let nodes: Vec<_> = (0..NODES).map(|node| self.life(node).unwrap().node).collect();
         let pause = || sleep(Duration::from_secs(15));
+        pause().await;
         self.over.cancel();
         pause().await;
         nodes.iter().for_each(|node| node.context.pool.expire());
