@@ -145,13 +145,16 @@ fn is_full(error: &io::Error) -> bool {
 }
 
 /// `20261225T093000.000000Z-RED-BLUE`: the arrival, the first node and the destination.
+///
+/// Only those three are parted by hyphens. With at most 188 bytes, the name leaves room for the
+/// marks of a claim within a file system's 255.
 fn file_name(arrival: SystemTime, envelope: &Envelope) -> String {
     let stamp = humantime::format_rfc3339_micros(arrival).to_string().replace(['-', ':'], "");
     let first = envelope.path.nodes().next().unwrap_or_default();
     let harmless =
         |c: char| if c.is_ascii_alphanumeric() || matches!(c, '.' | '=') { c } else { '_' };
-    let destination: String = envelope.destination.chars().take(100).map(harmless).collect();
-    format!("{stamp}-{first:.32}-{destination}")
+    let part = |text: &str, longest| text.chars().take(longest).map(harmless).collect::<String>();
+    format!("{stamp}-{}-{}", part(first, Name::LONGEST), part(&envelope.destination, 100))
 }
 
 fn arrival_in(file_name: &str) -> Option<SystemTime> {
@@ -181,5 +184,11 @@ mod tests {
         assert_eq!(name, "20261225T093001.000250Z-RED-_C=.._O=a_b_");
         assert_eq!(arrival_in(&name), Some(arrival));
         assert_eq!(arrival_in("notes-for-me.txt"), None);
+
+        let long = "a-".repeat(500);
+        let path = Via::parse(long.as_bytes()).unwrap();
+        let name =
+            file_name(arrival, &Envelope { destination: long.as_str().into(), path, ..envelope });
+        assert_eq!(name.split('-').map(str::len).collect::<Vec<_>>(), [23, 63, 100]);
     }
 }

@@ -71,9 +71,10 @@ impl Write for Unfinished {
     }
 }
 
-/// Nodes may share a folder, and each sweeps only its own files.
+/// Nodes may share a folder, and each sweeps only its own files. A hyphen ends the name, so one
+/// inside it is written as a dot, which no name has: `edge` must not sweep for `edge-01`.
 fn prefix(node: &Name) -> String {
-    format!(".outernet-{node}-")
+    format!(".outernet-{}-", node.as_str().replace('-', "."))
 }
 
 /// A sweep can take the file before it is locked. `AlreadyExists` then asks for another name.
@@ -109,6 +110,20 @@ pub(super) fn sweep(entry: &DirEntry, node: &Name) -> io::Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_node_sweeps_nothing_of_one_with_a_like_name() {
+        let folder = tempfile::tempdir().unwrap();
+        let nodes = ["a", "a-b", "a_b", "a-"].map(|name| Name::parse(name.as_bytes()).unwrap());
+        for node in &nodes {
+            Unfinished::create(folder.path(), node).unwrap().0.keep().unwrap();
+        }
+        let entries = || fs::read_dir(folder.path()).unwrap();
+        for (node, left) in nodes.iter().zip([3, 2, 1, 0]) {
+            entries().for_each(|entry| sweep(&entry.unwrap(), node).unwrap());
+            assert_eq!(entries().count(), left, "{node}");
+        }
+    }
 
     #[test]
     fn with_no_hard_links_a_name_that_is_taken_or_claimed_is_left_alone() {

@@ -32,6 +32,9 @@ use crate::{
 
 const MOST_NODES: usize = 10_000;
 
+/// What the authority's files are called in the folder of `[tls]`, where each node's have its name.
+pub(crate) const AUTHORITY: &str = "outernet-ca";
+
 pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileError> {
     let folder = path::absolute(folder.join("."))
         .map(|folder| folder.components().collect::<PathBuf>())
@@ -244,6 +247,11 @@ impl<'a> Drafts<'a> {
     fn check_for_tls(&self) -> Result<(), Fault> {
         let mut names = HashMap::default();
         for Draft { name, at, ports, .. } in &self.nodes {
+            if name.as_str().eq_ignore_ascii_case(AUTHORITY) {
+                let cause =
+                    format!("with [tls], {name}.key is the authority's key; rename this node");
+                return Err(fault(*at, cause));
+            }
             if let Some(twin) = names.insert(name.as_str().to_ascii_lowercase(), name) {
                 let cause = format!(
                     "certificates ignore case, so with [tls] {name} could pass for {twin}; rename one"

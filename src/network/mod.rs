@@ -24,6 +24,7 @@ mod tests;
 mod tokens;
 mod warnings;
 
+pub(crate) use build::AUTHORITY;
 pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use limits::Limits;

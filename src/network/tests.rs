@@ -33,6 +33,9 @@ fn a_bad_file_gives_the_line_and_the_cause() {
         (format!("{A}{A}"), 3, "duplicate"),
         (format!("{A}allow = [\"lab\"]"), 3, "no IP address"),
         (format!("{A}{}[tls]\ndir = \"c\"", B.replace('B', "a")), 4, "could pass for A"),
+        (format!("tls.dir = \"c\"\n{}", A.replace('A', "Outernet-CA")), 3, "the authority's key"),
+        (A.replace('A', "-A"), 1, "starts with a letter or a digit"),
+        (A.replace('A', &"A".repeat(64)), 1, "1 to 63"),
         (
             format!("links = [[\"A:1\", \"B:1\"]]\ntls.dir = \"c\"\n{A}ports.1.plain = true\n{B}"),
             5,

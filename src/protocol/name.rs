@@ -36,20 +36,32 @@ impl fmt::Display for Port {
     }
 }
 
-/// Letters and digits, so it is safe in a path, a log line or a file name.
+/// A letter or digit, and then those, `-` and `_`. So it is safe in a path, a log line or a file
+/// name, and is never taken for a flag or for the `--` before a reason.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Name(Arc<str>);
 
 impl Name {
     /// The longest name in a network file. Batch files may go past it.
-    pub(crate) const LONGEST: usize = 15;
+    pub(crate) const LONGEST: usize = 63;
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
         Self::is_valid(bytes).then(|| Self(String::from_utf8_lossy(bytes).into()))
     }
 
+    /// A name as the batch formats have it: letters and digits only.
+    pub(crate) fn parse_alphanumeric(bytes: &[u8]) -> Option<Self> {
+        Self::parse(bytes).filter(|_| bytes.iter().all(u8::is_ascii_alphanumeric))
+    }
+
     pub(crate) fn is_valid(bytes: &[u8]) -> bool {
-        !bytes.is_empty() && bytes.iter().all(u8::is_ascii_alphanumeric)
+        bytes.first().is_some_and(u8::is_ascii_alphanumeric)
+            && bytes.iter().all(|&byte| Self::may_hold(byte.into()))
+    }
+
+    /// Whether `c` may stand after a name's first character.
+    pub(crate) fn may_hold(c: char) -> bool {
+        c.is_ascii_alphanumeric() || matches!(c, '-' | '_')
     }
 
     pub(crate) fn as_str(&self) -> &str {

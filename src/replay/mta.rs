@@ -123,8 +123,9 @@ fn read_tables<'a>(
     for number in 1..=count {
         let [field, entries] =
             reader.record(format_args!("MTA {number} of {count} (NAME ENTRIES)"))?;
-        let name =
-            Name::parse(field).filter(|_| field.len() <= LONGEST_FIELD).ok_or_else(|| {
+        let name = Name::parse_alphanumeric(field)
+            .filter(|_| field.len() <= LONGEST_FIELD)
+            .ok_or_else(|| {
                 reader.error(format_args!(
                     "{} is no MTA name: a name is up to {LONGEST_FIELD} letters and digits",
                     quoted(field)

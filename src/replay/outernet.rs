@@ -82,7 +82,7 @@ fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result
         }
         let [name, port] =
             reader.record(format_args!("route {} of {routes} (NAME PORT)", found + 1))?;
-        let name = Name::parse(name).ok_or_else(|| {
+        let name = Name::parse_alphanumeric(name).ok_or_else(|| {
             reader.error(format_args!("{} is no name: a name is letters and digits", quoted(name)))
         })?;
         let port = Port::parse(port).ok_or_else(|| {

@@ -22,6 +22,7 @@ fn over_sockets(file: &str) -> String {
 fn transcripts_are_exact_in_both_modes() {
     for (file, transcript) in [
         ("1\nA 2\n#-1\n", "#-1\n"),
+        ("1\nA 2\n#1\nTO:A-1\nTO:A_\n#-1\n", "#1\n301\n301\n#-1\n"),
         ("1\nA 2\n#1\nTO:A\nTO:A\n#-1\n0\n", "#2\nTO:A\n#1\n100\n#2\nQUIT\nTO:A\n#1\n100\n#-1\n"),
         (
             "2\nA 2\nME 0\n#1\nTO:A\nTO:ME\nDATA\nx.\nQUIT\n#-1\n",
@@ -57,6 +58,8 @@ fn a_broken_file_gives_the_line_and_the_cause() {
         ("99999999999\nA 1\n#1\n#-1\n", 1, "only 1 come before"),
         ("999999999999999999999999\nA 1\n#-1\n", 1, "too large"),
         ("1\nA 1\nB 2\n#1\n#-1\n", 3, "too small"),
+        ("1\nA-1 1\n#1\n#-1\n", 2, "a name is letters and digits"),
+        ("1\nA_1 1\nA_1 * * * *\n1\nA_1 w x y z\n", 2, "is no MTA name"),
         ("2\nA 1\nA 2\n#-1\n", 3, "twice; the first is on line 2"),
         ("1\nA 32768\n#-1\n", 2, "is no port"),
         ("1\nA 1\n#0\n#-1\n", 3, "is no header"),

@@ -44,6 +44,7 @@ pub(crate) fn why_malformed(destination: &str) -> Option<String> {
     if Destination::parse(destination).is_some() {
         return None;
     }
+    const IN_A_NAME: &str = "a name is letters, digits, `-` and `_`";
     let is_in_ipv4 = |c: char| c.is_ascii_digit() || matches!(c, '.' | '/');
     let why = if let Some(pasted) = destination.chars().find_map(Pasted::new) {
         format!("the destination has {pasted}; {}", pasted.advice())
@@ -52,14 +53,17 @@ pub(crate) fn why_malformed(destination: &str) -> Option<String> {
     } else if destination.trim_ascii() != destination {
         "the destination starts or ends with a blank".into()
     } else {
-        match destination.chars().find(|c| !c.is_ascii_alphanumeric()) {
-            None => "the destination is empty, or is not UTF-8 text".into(),
+        match destination.chars().find(|&c| !Name::may_hold(c)) {
+            None if destination.is_empty() => {
+                "the destination is empty, or is not UTF-8 text".into()
+            }
+            None => "a name starts with a letter or a digit".into(),
             Some('.') if destination.chars().all(is_in_ipv4) => {
                 "an IPv4 address is four numbers from 0 to 255, with no leading zeros and no mask"
                     .into()
             }
-            Some(c @ ' '..='~') => format!("a name is letters and digits, and this has `{c}`"),
-            Some(c) => format!("a name is letters and digits, and this has U+{:04X}", u32::from(c)),
+            Some(c @ ' '..='~') => format!("{IN_A_NAME}, and this has `{c}`"),
+            Some(c) => format!("{IN_A_NAME}, and this has U+{:04X}", u32::from(c)),
         }
     };
     Some(why.chars().map(|c| if matches!(c, ' '..='~') { c } else { '?' }).collect())
@@ -89,7 +93,12 @@ impl Pattern {
 /// A name as the protocol bounds it.
 pub(crate) fn short_name(text: &str) -> Result<Name, String> {
     Name::parse(text.as_bytes()).filter(|_| text.len() <= Name::LONGEST).ok_or_else(|| {
-        format!("{} is no name: a name is 1 to {} letters or digits", quoted(text), Name::LONGEST)
+        format!(
+            "{} is no name: a name is 1 to {} letters, digits, `-` or `_`, and starts with a letter \
+             or a digit",
+            quoted(text),
+            Name::LONGEST
+        )
     })
 }
 

@@ -28,6 +28,12 @@ fn one_table_holds_all_three_kinds() {
 }
 
 #[test]
+fn a_hyphen_and_an_underscore_make_different_names() {
+    let names = ["edge-01", "edge_01", "edge01", "edge-", &"e".repeat(63)];
+    assert_eq!(names.map(|to| port(&table(&names), to).unwrap()), [1, 2, 3, 4, 5]);
+}
+
+#[test]
 fn a_star_in_a_destination_is_an_ordinary_value() {
     let table = table(&["C=US", "C=*"]);
     assert_eq!(port(&table, "C=*"), Some(2));
@@ -50,7 +56,9 @@ fn bad_patterns_say_why() {
         ("C=US;X=1", "is no X.400 label"),
         ("C=US;OU1=net", "only C, A, P and O, so leave out `OU1`"),
         ("A=1;ADMD=2", "given twice"),
-        ("SIXTEENLETTERSXX", "1 to 15"),
+        (&"a".repeat(64), "1 to 63"),
+        ("-a", "starts with a letter or a digit"),
+        ("_a", "starts with a letter or a digit"),
     ] {
         assert!(Pattern::parse(pattern).unwrap_err().contains(why), "{pattern}");
     }
@@ -78,7 +86,10 @@ fn a_malformed_destination_says_why() {
     for (to, why) in [
         ("", "is empty"),
         ("HQ ", "ends with a blank"),
-        ("my-lab", "this has `-`"),
+        ("my+lab", "this has `+`"),
+        ("my-lab!", "this has `!`"),
+        ("-lab", "starts with a letter or a digit"),
+        ("_", "starts with a letter or a digit"),
         ("lab.example", "this has `.`"),
         ("Köln", "U+00F6"),
         ("1.2.3", "four numbers"),

@@ -12,13 +12,11 @@ use memchr::memmem;
 use nix::unistd::{Uid, User};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject};
 
+pub(super) use crate::network::AUTHORITY;
 use crate::{
     protocol::Name,
     text::{FileError, Source, describe, printable},
 };
-
-/// No node's name has a hyphen.
-pub(super) const AUTHORITY: &str = "outernet-ca";
 
 /// Why a key that is well-formed PEM is refused by ring.
 pub(super) const UNSUPPORTED_KEY: &str = "it is damaged, or not a key of a supported kind: ECDSA on \
@@ -28,8 +26,16 @@ pub(super) const UNSUPPORTED_KEY: &str = "it is damaged, or not a key of a suppo
 pub(crate) struct Folder(pub(crate) PathBuf);
 
 /// `RED.outernet`. The suffix makes a DNS name even of a node called `7`.
+///
+/// A DNS label cannot end in a hyphen, so those at the end are counted in a label of their own:
+/// `edge--` is `edge.2.outernet`. No name has a dot, so that is no other node's.
 pub(super) fn subject_name(node: &Name) -> ServerName<'static> {
-    format!("{node}.outernet").try_into().expect("up to 15 letters and digits are a DNS label")
+    let label = node.as_str().trim_end_matches('-');
+    let name = match node.as_str().len() - label.len() {
+        0 => format!("{label}.outernet"),
+        hyphens => format!("{label}.{hyphens}.outernet"),
+    };
+    name.try_into().expect("a name in a network file is no longer than a DNS label")
 }
 
 pub(super) fn shown(path: &Path) -> String {
@@ -99,4 +105,26 @@ fn how_to_permit(path: &Path) -> String {
         "permission denied to user {user}; if that user runs the node, run `chown {user} {}` as root",
         shown(closed)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_name_has_a_subject_of_its_own() {
+        let subject = |name: &str| subject_name(&Name::parse(name.as_bytes()).unwrap());
+        for (name, label) in
+            [("RED", "RED"), ("7", "7"), ("a-b_", "a-b_"), ("a-", "a.1"), ("7-_--", "7-_.2")]
+        {
+            assert_eq!(subject(name).to_str(), format!("{label}.outernet"));
+        }
+        let mut names = vec![String::from("1")];
+        for shorter in 0..121 {
+            names.extend(['1', '-', '_'].map(|last| format!("{}{last}", names[shorter])));
+        }
+        names.extend(["1", "-", "_"].map(|rest| format!("1{}", rest.repeat(Name::LONGEST - 1))));
+        let subjects: foldhash::HashSet<_> = names.iter().map(|name| subject(name)).collect();
+        assert_eq!(subjects.len(), names.len());
+    }
 }

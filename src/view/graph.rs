@@ -7,7 +7,12 @@ use super::{
     space::Space,
     svg::{Escaped, FAINT, Frame, INK, PAPER, Point, Svg, TINT, width_of},
 };
-use crate::{Network, network::Role, protocol::Port, text::printable};
+use crate::{
+    Network,
+    network::Role,
+    protocol::{Name, Port},
+    text::printable,
+};
 
 const BOX_HEIGHT: f64 = 38.0;
 const MARGIN: f64 = 16.0;
@@ -23,7 +28,7 @@ pub(crate) struct Graph {
     edges: Vec<Edge>,
 }
 
-/// A node, or a peer outside the file. A label is letters, digits and the marks of an address.
+/// A node, or a peer outside the file. A label is a name or an address, so it has no quote.
 struct Vertex {
     label: String,
     /// Empty, or the node's terminal ports.
@@ -100,13 +105,14 @@ impl Graph {
     /// Vertices get numbers, because a node may be called `end`, which is a word of Mermaid's own.
     pub(crate) fn mermaid(&self) -> String {
         let mut text = String::from("flowchart LR\n");
-        for (number, Vertex { label, detail, .. }) in self.vertices.iter().enumerate() {
+        for (number, vertex) in self.vertices.iter().enumerate() {
+            let (label, detail) = (vertex.mermaid_label(), &vertex.detail);
             let gap = if detail.is_empty() { "" } else { "<br>" };
             text += &format!("  n{number}[\"{label}{gap}{detail}\"]\n");
         }
         for Edge { ends: [near, far], ports } in &self.edges {
             let end = |(vertex, port): (&usize, &Option<Port>)| {
-                Some(format!("{}:{}", self.vertices[*vertex].label, (*port)?))
+                Some(format!("{}:{}", self.vertices[*vertex].mermaid_label(), (*port)?))
             };
             let ends: Vec<_> = [near, far].into_iter().zip(ports).filter_map(end).collect();
             text += &format!("  n{near} ---|\"{}\"| n{far}\n", ends.join(" - "));
@@ -212,8 +218,16 @@ impl Graph {
 }
 
 impl Vertex {
+    /// Mermaid reads Markdown, where an underscore after a hyphen can start italics.
+    fn mermaid_label(&self) -> String {
+        let could_be_markdown = self.is_node && self.label.contains("-_");
+        if could_be_markdown { self.label.replace('_', "#95;") } else { self.label.clone() }
+    }
+
+    /// A name is shown whole, because long ones often differ only at their ends.
     fn shown(&self) -> [String; 2] {
-        [printable(self.label.as_bytes(), 24), printable(self.detail.as_bytes(), 16)]
+        let longest = if self.is_node { Name::LONGEST } else { 24 };
+        [printable(self.label.as_bytes(), longest), printable(self.detail.as_bytes(), 16)]
     }
 
     fn width(&self) -> f64 {
