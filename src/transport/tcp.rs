@@ -103,7 +103,10 @@ impl Listener {
     }
 
     pub(crate) fn close(&self) {
-        self.0.lock().take();
+        if let Some(listener) = self.0.lock().take() {
+            // A child that is being spawned holds a copy until its exec, and so the address too.
+            _ = SockRef::from(&listener).shutdown(std::net::Shutdown::Read);
+        }
     }
 }
 
