@@ -52,13 +52,14 @@ impl Check {
             let line = line.map(|line| format!(":{line}")).unwrap_or_default();
             text += &format!("{file}{line}: {severity}: {message}\n");
         }
-        let errors = findings.partition_point(|(severity, ..)| *severity == Severity::Error);
+        let count = |wanted| findings.iter().filter(|(severity, ..)| *severity == wanted).count();
+        let errors = count(Severity::Error);
         text += &format!(
             "{file}: followed {} from {}: {}, {}\n",
             counted(report.destinations.len(), "destination"),
             counted(network.nodes.len(), "node"),
             counted(errors, "error"),
-            counted(findings.len() - errors, "warning"),
+            counted(count(Severity::Warning), "warning"),
         );
         output::result(text)?;
         if errors == 0 { Ok(()) } else { Err(Failure::Reported) }

@@ -13,6 +13,8 @@ mod file;
 mod limits;
 mod listeners;
 mod load;
+#[cfg(test)]
+mod mesh_tests;
 mod model;
 mod parse;
 mod paths;

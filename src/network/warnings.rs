@@ -2,8 +2,13 @@
 
 use std::net::SocketAddr;
 
-use super::{endpoint::Endpoint, fault::Fault, model::Network, spec::NodeSpec};
-use crate::protocol::Port;
+use super::{
+    endpoint::Endpoint,
+    fault::Fault,
+    model::Network,
+    spec::{Dials, NodeSpec},
+};
+use crate::{protocol::Port, text::some_of};
 
 impl Network {
     /// The warnings about the file's text, each with its line.
@@ -13,7 +18,8 @@ impl Network {
 
     /// A warning for each port of `node` that strangers on other machines could use.
     pub(crate) fn exposed_ports(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
-        node.listeners().filter_map(|(port, listen)| self.exposure(node, port, listen))
+        let open = node.listeners().filter_map(|(port, listen)| self.exposure(node, port, listen));
+        open.chain(self.unproven_callers(node))
     }
 
     /// [`Self::exposed_ports`] for a node that listens, where `bound` gives a port's real addresses.
@@ -23,7 +29,7 @@ impl Network {
         node: &NodeSpec,
         bound: impl Fn(&Endpoint) -> Vec<SocketAddr>,
     ) -> impl Iterator<Item = String> {
-        node.listeners().filter_map(move |(port, listen)| {
+        let of_ports = node.listeners().filter_map(move |(port, listen)| {
             let bound = bound(listen);
             let is_loopback = |address: &SocketAddr| address.ip().to_canonical().is_loopback();
             match bound.first() {
@@ -37,7 +43,45 @@ impl Network {
                 }
                 _ => self.exposure(node, port, listen),
             }
-        })
+        });
+        // The other end may run on another machine, so each end warns for itself.
+        of_ports.chain(self.unproven_callers(node)).chain(self.unproven_calls(node))
+    }
+
+    /// One warning for all the `outbound` neighbours that a stranger could pass for at `node`.
+    fn unproven_callers(&self, node: &NodeSpec) -> Option<String> {
+        Some(format!(
+            "{} has outbound links from {} beyond loopback without [tls], so whoever passes for \
+             such a neighbour receives its messages",
+            node.name,
+            self.open_outbound_links(node, Dials::FarEnd)?
+        ))
+    }
+
+    fn unproven_calls(&self, node: &NodeSpec) -> Option<String> {
+        Some(format!(
+            "{name} has outbound links to {} beyond loopback without [tls], so whoever passes for \
+             {name} receives its messages",
+            self.open_outbound_links(node, Dials::ThisEnd)?,
+            name = node.name,
+        ))
+    }
+
+    /// The far ends of the links of `node` that `dials` opens, beyond loopback and with no TLS.
+    fn open_outbound_links(&self, node: &NodeSpec, dials: Dials) -> Option<String> {
+        // Whether this end of a link listens, or dials, beyond loopback.
+        let is_open = |node: &NodeSpec, port| {
+            let dialled = || Some(&node.peer(port)?.address);
+            let address = node.ports[&port].listen.endpoint().or_else(dialled);
+            address.is_some_and(|address| !address.host.is_loopback())
+        };
+        let far_end = |&port: &Port| {
+            let far = node.peer(port).filter(|peer| peer.dials == dials)?.neighbour.as_ref()?;
+            (is_open(node, port) || is_open(&self.nodes[self.positions[&far.node]], far.port))
+                .then(|| format!("{}:{}", far.node, far.port))
+        };
+        let ends: Vec<_> = node.ports.keys().filter_map(far_end).collect();
+        (self.certificates.is_none() && !ends.is_empty()).then(|| some_of(ends.iter()))
     }
 
     fn exposure(&self, node: &NodeSpec, port: Port, listen: &Endpoint) -> Option<String> {

@@ -116,15 +116,16 @@ fn check_finds_each_fault_and_calls_it_an_error_only_where_the_node_runs() {
 
 #[test]
 fn check_passes_on_a_machine_with_one_key_or_none() {
+    // LONE has no link, which is one warning throughout.
     let lab = Lab::chain(3, &format!("{TLS}\nnodes.LONE.address = \"@40\""));
-    check(&lab, "", 0, &["outernet-ca.crt", "`outernet certs` makes", "0 errors, 1 warning"]);
+    check(&lab, "", 0, &["outernet-ca.crt", "`outernet certs` makes", "0 errors, 2 warnings"]);
     check(&lab, "--node A", 1, &["outernet-ca.crt", "1 error"]);
-    check(&lab, "--node LONE", 0, &["0 errors, 0 warnings"]);
+    check(&lab, "--node LONE", 0, &["partition", "0 errors, 1 warning"]);
     lab.run("outernet certs net.toml; rm certs/[BC].* certs/LONE.* certs/outernet-ca.key").exits(0);
-    check(&lab, "", 0, &["the certificate of B, C is missing", "--node", "0 errors, 1 warning"]);
-    check(&lab, "--node A", 0, &["0 errors, 0 warnings"]);
+    check(&lab, "", 0, &["the certificate of B, C is missing", "--node", "0 errors, 2 warnings"]);
+    check(&lab, "--node A", 0, &["partition", "0 errors, 1 warning"]);
     lab.run("rm certs/A.key").exits(0);
-    check(&lab, "", 0, &["the key of A is missing", "0 errors, 2 warnings"]);
+    check(&lab, "", 0, &["the key of A is missing", "0 errors, 3 warnings"]);
     check(&lab, "--node A", 1, &["A.key: cannot be used: it is missing"]);
 }
 

@@ -1,5 +1,7 @@
 //! Follows every route from every node, and reports the ones that lead astray.
 
+mod connectivity;
+mod fallbacks;
 mod loops;
 mod probes;
 mod survey;
@@ -9,6 +11,8 @@ use std::fmt;
 use foldhash::HashSet;
 
 use self::{
+    connectivity::Connectivity,
+    fallbacks::Fallbacks,
     loops::Loops,
     survey::{Outcome, Step, Survey},
 };
@@ -26,6 +30,8 @@ const MOST_LOOKUPS: u64 = 500_000_000;
 pub(crate) enum Severity {
     Error,
     Warning,
+    /// Worth knowing, and often meant.
+    Note,
 }
 
 #[derive(Debug)]
@@ -57,14 +63,21 @@ pub(crate) fn check(network: &Network) -> Report {
         useful: HashSet::default(),
         too_far: None,
     };
+    let mut fallbacks = Fallbacks::new(network);
     for text in &probes.destinations {
         if let Some(destination) = Destination::parse(text) {
-            checker.follow(text, destination);
+            let survey = Survey::new(network, destination);
+            fallbacks.follow(text, destination, &survey);
+            checker.follow(text, survey);
         }
     }
     too_large.into_iter().for_each(|message| checker.report(Severity::Error, None, message));
     checker.report_dead_ends();
+    for (severity, offset, message) in fallbacks.findings() {
+        checker.report(severity, offset, message);
+    }
     checker.report_distance();
+    checker.report_connectivity();
     checker.report_hidden_routes();
     for warning in network.nodes.iter().flat_map(|node| network.exposed_ports(node)) {
         checker.report(Severity::Warning, None, warning);
@@ -126,8 +139,7 @@ struct TooFar<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn follow(&mut self, text: &'a str, destination: Destination<'_>) {
-        let Survey { steps, outcomes, loops } = Survey::new(self.network, destination);
+    fn follow(&mut self, text: &'a str, Survey { steps, outcomes, loops }: Survey) {
         for ring in loops {
             let ring: Vec<_> = ring.iter().filter_map(|&node| Some((node, steps[node]?))).collect();
             if let Some((offset, message)) = self.loops.describe(self.network, text, &ring) {
@@ -135,7 +147,7 @@ impl<'a> Checker<'a> {
             }
         }
         for (node, (step, outcome)) in steps.iter().zip(outcomes).enumerate() {
-            let Some(Step { port, source, next: Some(next) }) = *step else { continue };
+            let Some(Step { port, source, next: Some(next), is_barred }) = *step else { continue };
             match outcome {
                 Outcome::Arrives(links) => {
                     if source.offset().is_some() {
@@ -143,10 +155,14 @@ impl<'a> Checker<'a> {
                     }
                     self.note_distance(node, text, links);
                 }
-                Outcome::Lost if steps[next].is_none() && self.reported.insert((node, source)) => {
+                Outcome::Lost
+                    if (is_barred || steps[next].is_none())
+                        && self.reported.insert((node, source)) =>
+                {
                     let [from, at] = [node, next].map(|node| &self.network.nodes[node].name);
+                    let why = if is_barred { ", which has transit = false" } else { "" };
                     let message = format!(
-                        "dead end: {from} sends {text} out of port {port}, and it is unable to route at {at}"
+                        "dead end: {from} sends {text} out of port {port}, and it is unable to route at {at}{why}"
                     );
                     self.dead_ends.push(((node, source), message));
                 }
@@ -185,6 +201,16 @@ impl<'a> Checker<'a> {
             counted(pairs, "path")
         );
         self.report(Severity::Error, None, message);
+    }
+
+    fn report_connectivity(&mut self) {
+        let connectivity = Connectivity::of(self.network);
+        if let Some(message) = connectivity.partition() {
+            self.report(Severity::Warning, None, message);
+        }
+        if let Some(message) = connectivity.single_points() {
+            self.report(Severity::Note, None, message);
+        }
     }
 
     fn report_hidden_routes(&mut self) {
@@ -243,6 +269,7 @@ impl fmt::Display for Severity {
         f.write_str(match self {
             Self::Error => "error",
             Self::Warning => "warning",
+            Self::Note => "note",
         })
     }
 }

@@ -5,7 +5,7 @@ use std::iter;
 use crate::{
     engine::Topology,
     network::model::Network,
-    protocol::Port,
+    protocol::{Code, Port},
     routing::{Destination, RouteSource},
 };
 
@@ -16,6 +16,8 @@ pub(super) struct Step {
     pub(super) source: RouteSource,
     /// `None` where it leaves the file's links: port 0, a terminal or an outside peer.
     pub(super) next: Option<usize>,
+    /// The next node has a route, and its `transit = false` forbids it.
+    pub(super) is_barred: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,8 +41,12 @@ impl Survey {
             let router = network.router(node);
             let port = router.decide(Port::LOCAL, iter::empty(), Some(destination)).ok()?;
             let (_, source) = router.table.lookup(destination)?;
-            let next = network.nodes[node].neighbour(port).map(|far| network.positions[&far.node]);
-            Some(Step { port, source, next })
+            let far = network.nodes[node].neighbour(port);
+            let next = far.map(|far| network.positions[&far.node]);
+            let is_barred = far
+                .zip(next)
+                .is_some_and(|(far, next)| !carries_on(network, next, far.port, destination));
+            Some(Step { port, source, next, is_barred })
         };
         let steps: Vec<_> = (0..network.nodes.len()).map(step).collect();
 
@@ -58,7 +64,7 @@ impl Survey {
                 }
                 outcomes[node] = Some(Outcome::Lost);
                 match steps[node] {
-                    None => break Outcome::Lost,
+                    None | Some(Step { is_barred: true, .. }) => break Outcome::Lost,
                     Some(Step { next: None, .. }) => {
                         break *outcomes[node].insert(Outcome::Arrives(0));
                     }
@@ -77,6 +83,16 @@ impl Survey {
         }
         Self { steps, outcomes: outcomes.into_iter().flatten().collect(), loops }
     }
+}
+
+/// Whether `node` does with a session from `port` what it does with one of its own. Only a node
+/// with `transit = false` may not, so the others are spared a second lookup.
+pub(super) fn carries_on(network: &Network, node: usize, port: Port, to: Destination<'_>) -> bool {
+    let has_no_route = |arrived_on| {
+        let decision = network.router(node).decide(arrived_on, iter::empty(), Some(to));
+        decision.is_err_and(|refusal| refusal.code() == Code::NoRoute)
+    };
+    network.nodes[node].is_transit || !has_no_route(port) || has_no_route(Port::LOCAL)
 }
 
 fn from_lowest(ring: &[usize]) -> Vec<usize> {
