@@ -30,8 +30,15 @@ impl Routes {
 }
 
 fn table(network: &Network, node: &NodeSpec) -> String {
-    let row = |Entry { pattern, port, source, .. }: &Entry| {
-        [pattern.to_string(), port.to_string(), node.leads_to(*port), network.describe(*source)]
+    let row = |entry: &Entry| {
+        let (ports, next): (Vec<_>, Vec<_>) =
+            entry.ports().map(|port| (port.to_string(), node.describe_port(port))).unzip();
+        [
+            entry.pattern.to_string(),
+            ports.join(", "),
+            next.join(", "),
+            network.describe(entry.source),
+        ]
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
     rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));

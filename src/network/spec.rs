@@ -69,6 +69,16 @@ impl NodeSpec {
         }
     }
 
+    /// [`Self::leads_to`], with a mark on a link that only one end dials.
+    pub(crate) fn describe_port(&self, port: Port) -> String {
+        let mark = match self.peer(port).map(|peer| peer.dials) {
+            Some(Dials::ThisEnd) => " (outbound)",
+            Some(Dials::FarEnd) => " (dials in)",
+            Some(Dials::Both) | None => "",
+        };
+        self.leads_to(port) + mark
+    }
+
     /// The node of the same file that `port` leads to.
     pub(crate) fn neighbour(&self, port: Port) -> Option<&Neighbour> {
         self.peer(port)?.neighbour.as_ref()

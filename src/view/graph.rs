@@ -1,6 +1,6 @@
 //! A network as boxes and lines, with a port number at each end: SVG, DOT and Mermaid.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use super::{
     layout,
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     Network,
-    network::Role,
+    network::{Dials, NodeSpec, Role},
     protocol::{Name, Port},
     text::printable,
 };
@@ -32,7 +32,9 @@ pub(crate) struct Graph {
 struct Vertex {
     label: String,
     /// Empty, or the node's terminal ports.
-    detail: String,
+    terminals: String,
+    /// Empty, or the lists of ports in its routes.
+    port_lists: String,
     is_node: bool,
 }
 
@@ -40,6 +42,8 @@ struct Edge {
     ends: [usize; 2],
     /// An outside peer has none.
     ports: [Option<Port>; 2],
+    /// As the first end sees it. An outbound link is drawn as an arrow from the end that dials.
+    dials: Dials,
 }
 
 impl Graph {
@@ -48,12 +52,13 @@ impl Graph {
         for node in &network.nodes {
             let terminals = node.ports.iter().filter(|(_, details)| details.role == Role::Terminal);
             let terminals: Vec<_> = terminals.map(|(port, _)| port.to_string()).collect();
-            let detail = if terminals.is_empty() {
+            let terminals = if terminals.is_empty() {
                 String::new()
             } else {
                 format!("terminal {}", terminals.join(","))
             };
-            vertices.push(Vertex { label: node.name.to_string(), detail, is_node: true });
+            let (label, port_lists) = (node.name.to_string(), port_lists(node));
+            vertices.push(Vertex { label, terminals, port_lists, is_node: true });
         }
         for (near, node) in network.nodes.iter().enumerate() {
             for (&port, peer) in
@@ -64,7 +69,8 @@ impl Graph {
                     None => *outside.entry(&peer.address).or_insert_with(|| {
                         vertices.push(Vertex {
                             label: peer.address.to_string(),
-                            detail: String::new(),
+                            terminals: String::new(),
+                            port_lists: String::new(),
                             is_node: false,
                         });
                         vertices.len() - 1
@@ -74,6 +80,7 @@ impl Graph {
                     edges.push(Edge {
                         ends: [near, far],
                         ports: [Some(port), peer.neighbour.as_ref().map(|far| far.port)],
+                        dials: peer.dials,
                     });
                 }
             }
@@ -85,18 +92,24 @@ impl Graph {
         let mut text = String::from(
             "graph outernet {\n  node [shape=box, style=rounded];\n  edge [minlen=2, labeldistance=1.5];\n",
         );
-        for Vertex { label, detail, is_node } in &self.vertices {
+        for vertex @ Vertex { label, is_node, .. } in &self.vertices {
+            let detail = vertex.detail();
             text += &match (is_node, detail.as_str()) {
                 (false, _) => format!("  \"{label}\" [style=dashed];\n"),
                 (true, "") => format!("  \"{label}\";\n"),
                 (true, _) => format!("  \"{label}\" [label=\"{label}\\n{detail}\"];\n"),
             };
         }
-        for Edge { ends, ports } in &self.edges {
+        for Edge { ends, ports, dials } in &self.edges {
             let [near, far] = ends.map(|end| &self.vertices[end].label);
             let [tail, head] = ports.map(port_label);
+            let arrow = match dials {
+                Dials::Both => "",
+                Dials::ThisEnd => ", dir=forward",
+                Dials::FarEnd => ", dir=back",
+            };
             text += &format!(
-                "  \"{near}\" -- \"{far}\" [taillabel=\"{tail}\", headlabel=\"{head}\"];\n"
+                "  \"{near}\" -- \"{far}\" [taillabel=\"{tail}\", headlabel=\"{head}\"{arrow}];\n"
             );
         }
         text + "}\n"
@@ -106,16 +119,21 @@ impl Graph {
     pub(crate) fn mermaid(&self) -> String {
         let mut text = String::from("flowchart LR\n");
         for (number, vertex) in self.vertices.iter().enumerate() {
-            let (label, detail) = (vertex.mermaid_label(), &vertex.detail);
+            let (label, detail) = (vertex.mermaid_label(), vertex.detail());
             let gap = if detail.is_empty() { "" } else { "<br>" };
             text += &format!("  n{number}[\"{label}{gap}{detail}\"]\n");
         }
-        for Edge { ends: [near, far], ports } in &self.edges {
+        for &Edge { mut ends, mut ports, dials } in &self.edges {
+            if dials == Dials::FarEnd {
+                ends.reverse();
+                ports.reverse();
+            }
+            let ([near, far], line) = (&ends, if dials == Dials::Both { "---" } else { "-->" });
             let end = |(vertex, port): (&usize, &Option<Port>)| {
                 Some(format!("{}:{}", self.vertices[*vertex].mermaid_label(), (*port)?))
             };
-            let ends: Vec<_> = [near, far].into_iter().zip(ports).filter_map(end).collect();
-            text += &format!("  n{near} ---|\"{}\"| n{far}\n", ends.join(" - "));
+            let ends: Vec<_> = [near, far].into_iter().zip(&ports).filter_map(end).collect();
+            text += &format!("  n{near} {line}|\"{}\"| n{far}\n", ends.join(" - "));
         }
         text
     }
@@ -128,7 +146,7 @@ impl Graph {
             (reach(|b| b.centre.x + b.width / 2.0), reach(|b| b.centre.y + b.height / 2.0));
         let mut svg = Svg::new(width, height, "The network");
         let lines = self.lines(&boxes);
-        for (Edge { ends, ports }, [from, to]) in self.edges.iter().zip(&lines) {
+        for (Edge { ends, ports, dials }, [from, to]) in self.edges.iter().zip(&lines) {
             let [a, b] = [0, 1].map(|side| {
                 format!("{}:{}", self.vertices[ends[side]].label, port_label(ports[side]))
             });
@@ -142,6 +160,11 @@ impl Graph {
                     Escaped(&b)
                 ),
             );
+            match dials {
+                Dials::Both => {}
+                Dials::ThisEnd => draw_arrowhead(&mut svg, *from, *to),
+                Dials::FarEnd => draw_arrowhead(&mut svg, *to, *from),
+            }
         }
         svg.add(r#"<g class="traffic"/>"#);
         let mut space = Space::default();
@@ -218,6 +241,10 @@ impl Graph {
 }
 
 impl Vertex {
+    fn detail(&self) -> String {
+        side_by_side([&self.terminals, &self.port_lists])
+    }
+
     /// Mermaid reads Markdown, where an underscore after a hyphen can start italics.
     fn mermaid_label(&self) -> String {
         let could_be_markdown = self.is_node && self.label.contains("-_");
@@ -227,7 +254,9 @@ impl Vertex {
     /// A name is shown whole, because long ones often differ only at their ends.
     fn shown(&self) -> [String; 2] {
         let longest = if self.is_node { Name::LONGEST } else { 24 };
-        [printable(self.label.as_bytes(), longest), printable(self.detail.as_bytes(), 16)]
+        let cut = |text: &String, longest| printable(text.as_bytes(), longest);
+        let detail = side_by_side([&cut(&self.terminals, 16), &cut(&self.port_lists, 24)]);
+        [cut(&self.label, longest), detail]
     }
 
     fn width(&self) -> f64 {
@@ -254,6 +283,28 @@ impl Vertex {
         }
         svg.add("</g>");
     }
+}
+
+fn side_by_side(details: [&str; 2]) -> String {
+    details.join(if details.contains(&"") { "" } else { "; " })
+}
+
+/// `routes [1, 2] [2, 1]`: each list that the routes of `node` have, once.
+fn port_lists(node: &NodeSpec) -> String {
+    let listed = node.table.entries().iter().filter(|entry| !entry.fallbacks.is_empty());
+    let lists: BTreeSet<Vec<_>> =
+        listed.map(|entry| entry.ports().map(Port::number).collect()).collect();
+    let lists: String = lists.iter().map(|list| format!(" {list:?}")).collect();
+    if lists.is_empty() { lists } else { format!("routes{lists}") }
+}
+
+/// In the middle of the line, clear of the port numbers.
+fn draw_arrowhead(svg: &mut Svg, from: Point, to: Point) {
+    let Point { x, y } = from.towards(to, 0.5);
+    let angle = (to.y - from.y).atan2(to.x - from.x).to_degrees();
+    svg.add(format_args!(
+        r#"<path class="outbound" d="M9 0l-16 -7v14z" transform="translate({x:.1} {y:.1}) rotate({angle:.0})" fill="{FAINT}"><title>outbound link</title></path>"#
+    ));
 }
 
 fn port_label(port: Option<Port>) -> String {
