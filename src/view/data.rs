@@ -4,12 +4,12 @@ use std::time::SystemTime;
 
 use serde_json::{Value, json};
 
+use super::outlook::Outlook;
 use crate::{
-    Network,
-    engine::{Verdict, walk},
-    network::{NodeSpec, Role},
-    protocol::Port,
-    routing::{Destination, Entry, Pattern, RouteSource, why_malformed},
+    engine::Verdict,
+    network::{Dials, NodeSpec, Role},
+    protocol::{Hop, Port},
+    routing::{Destination, Entry, Pattern, why_malformed},
     telemetry::{PortMetrics, Snapshot, Telemetry},
 };
 
@@ -89,46 +89,62 @@ fn port(node: &NodeSpec, port: Port, metrics: Option<&PortMetrics>) -> Value {
 pub(super) fn routes(snapshot: &Snapshot, node: &NodeSpec) -> Value {
     let automatic = node.table.automatic_entries();
     let entries = node.table.entries().iter().chain(&automatic);
-    let routes: Vec<_> =
-        entries.clone().take(MOST_ROUTES).map(|entry| route(snapshot, node, entry)).collect();
+    let routes: Vec<_> = entries
+        .clone()
+        .take(MOST_ROUTES)
+        .map(|entry| route(snapshot, node, entry, entry.port))
+        .collect();
     json!({ "node": node.name.as_str(), "total": entries.count(), "routes": routes })
 }
 
-fn route(
-    snapshot: &Snapshot,
-    node: &NodeSpec,
-    Entry { pattern, port, source, .. }: &Entry,
-) -> Value {
-    json!({
-        "to": pattern.to_string(),
+/// `entry`, with `port` as the one that is taken.
+fn route(snapshot: &Snapshot, node: &NodeSpec, entry: &Entry, port: Port) -> Value {
+    let mut route = json!({
+        "to": entry.pattern.to_string(),
         "port": port.number(),
-        "leads_to": node.leads_to(*port),
-        "origin": snapshot.network.describe(*source),
-    })
+        "leads_to": node.leads_to(port),
+        "origin": snapshot.network.describe(entry.source),
+    });
+    // Only where `port` and `leads_to` do not say it all.
+    if !entry.fallbacks.is_empty()
+        || node.peer(entry.port).is_some_and(|peer| peer.dials != Dials::Both)
+    {
+        let choice =
+            |port: Port| json!({ "port": port.number(), "label": node.describe_port(port) });
+        route["ports"] = entry.ports().map(choice).collect();
+    }
+    if port != entry.port {
+        route["detour"] = true.into();
+    }
+    route
 }
 
-/// Where the file's routes take `to` from node `start`, and the route that wins at each hop.
+/// Where `to` would go now from node `start`, and the route that wins at each hop.
 pub(super) fn path(snapshot: &Snapshot, start: usize, to: &str) -> Value {
-    let (network, destination): (&Network, _) = (&snapshot.network, Destination::parse(to));
-    let mut reply = walk(network, start, destination);
+    let outlook = Outlook::of(snapshot);
+    let mut reply = outlook.walk(start, to);
     if let Some(why) = why_malformed(to) {
         reply = reply.because(why);
     }
-    let hops = reply.path().iter().map(|hop| {
-        let winner = network.node(hop.node()).ok().zip(hop.port).and_then(|(node, port)| {
-            let automatic =
-                || Some(Entry::new(Pattern::parse(to).ok()?, port, RouteSource::Automatic));
-            Some(route(
-                snapshot,
-                node,
-                &node.table.entry_for(destination?).cloned().or_else(automatic)?,
-            ))
-        });
-        json!({ "node": hop.node(), "route": winner })
-    });
-    json!({
+    let winner = |hop: &Hop| {
+        let (node, destination) =
+            (snapshot.network.node(hop.node()).ok()?, Destination::parse(to)?);
+        let automatic = || {
+            let (port, source) = node.table.lookup(destination)?;
+            Some(Entry::new(Pattern::parse(to).ok()?, port, source))
+        };
+        let entry = node.table.entry_for(destination).cloned().or_else(automatic)?;
+        Some(route(snapshot, node, &entry, hop.port?))
+    };
+    let hops = reply.path().iter().map(|hop| json!({ "node": hop.node(), "route": winner(hop) }));
+    let mut path = json!({
         "hops": hops.collect::<Vec<_>>(),
         "arrives": reply.code().is_accepted(),
         "verdict": Verdict(&reply).to_string(),
-    })
+    });
+    let unseen = outlook.unseen(&reply);
+    if !unseen.is_empty() {
+        path["unseen"] = unseen.into();
+    }
+    path
 }

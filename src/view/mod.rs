@@ -9,6 +9,8 @@ mod graph;
 mod http;
 mod layout;
 #[cfg(feature = "admin")]
+mod outlook;
+#[cfg(feature = "admin")]
 mod pages;
 #[cfg(feature = "admin")]
 mod renderer;

@@ -12,8 +12,10 @@ import { Drawing } from "./drawing.js";
  * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
  * @typedef {{version: string, nodes: NetworkNode[], open_sessions: number,
  *   sessions: Session[], events: Happening[]}} State
- * @typedef {{to: string, port: number, leads_to: string, origin: string}} Route
- * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string}} Path
+ * @typedef {{to: string, port: number, leads_to: string, origin: string,
+ *   ports?: {port: number, label: string}[], detour?: boolean}} Route
+ * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string,
+ *   unseen?: string[]}} Path
  * @typedef {{cells: (string | number)[], bad?: boolean}} Row
  */
 
@@ -113,7 +115,9 @@ async function showPicked() {
   const { total, routes } = await (await get("api/routes", { node })).json();
   if (node !== input("node").value) return;
   write(element("routes-title"), `Routes of ${node}${total > routes.length ? ` (${routes.length} of ${total})` : ""}`);
-  fill("routes", routes.map(({ to, port, leads_to, origin }) => ({ cells: [to, String(port), leads_to, origin] })));
+  fill("routes", routes.map(({ to, port, leads_to, origin, ports = [{ port, label: leads_to }] }) => ({
+    cells: [to, ports.map(({ port }) => port).join(",\u00a0"), ports.map(({ label }) => label).join(", "), origin],
+  })));
   await showPath();
 }
 
@@ -125,9 +129,11 @@ async function showPath() {
   if (node !== asked().node || to !== asked().to) return;
   element("path").hidden = !to;
   fill("path", path.hops.map(({ node, route }) => ({
-    cells: route ? [node, route.to, String(route.port), route.origin] : [node, "stops here", "", ""],
+    cells: route ? [node, route.to, String(route.port), route.origin + (route.detour ? ", detour" : "")] : [node, "stops here", "", ""],
   })));
-  write(element("verdict"), path.verdict, !path.arrives);
+  const unseen = path.unseen ? `, as far as this process can see: it does not run ${path.unseen.join(", ")}` : "";
+  write(element("verdict"), path.verdict + unseen, !path.arrives);
+  element("verdict").classList.toggle("unsure", Boolean(unseen));
   drawing?.showPath(new Set(path.hops.map(({ node, route }) => `${node}:${route?.port}`)));
 }
 
@@ -156,6 +162,7 @@ function showActivity(now, before) {
 /** @param {Error} error */
 function showTrouble(error) {
   write(element("status"), `No answer from the process, so this page is out of date (${error.message}).`, true);
+  element("verdict").classList.add("unsure");
 }
 
 async function refresh() {
@@ -165,7 +172,10 @@ async function refresh() {
   if (isNew) await showNetwork(now);
   showActivity(now, state ?? now);
   state = now;
-  await (isNew ? showPicked() : showPorts());
+  if (isNew) return showPicked();
+  showPorts();
+  // The path follows the state of the links.
+  await showPath();
 }
 
 element("node").addEventListener("change", () => showPicked().catch(showTrouble));
