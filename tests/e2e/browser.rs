@@ -4,7 +4,10 @@ use std::net::{SocketAddr, TcpStream};
 
 use serde_json::{Value, json};
 
-use crate::support::{Lab, Process, eventually, request};
+use crate::{
+    examples::example,
+    support::{Lab, Process, eventually, request},
+};
 
 const TAB: &str = "\u{e004}";
 const ENTER: &str = "\u{e007}";
@@ -103,8 +106,30 @@ fn the_map_shows_traffic_failures_and_paths_and_keeps_names_as_text() {
 
     // With the keyboard alone: past the header's four controls to node B, then on to the question.
     browser.press(&format!("{}{ENTER}{}C", TAB.repeat(6), TAB.repeat(3)));
-    browser.wait_until("$('#verdict').textContent === 'delivered to C' && $('#routes-title').textContent === 'Routes of B'");
+    browser.wait_until("$('#verdict.bad')?.textContent.startsWith('B cannot reach C on port 2') && $('#routes-title').textContent === 'Routes of B'");
+    let _far = lab.up_node("C");
+    browser.wait_until("$('#verdict:not(.bad, .unsure)')?.textContent === 'delivered to C'");
     let path = browser.evaluate("[...$('#path tbody').rows].map((row) => [...row.cells].map((cell) => cell.textContent).join())");
     assert_eq!(path, json!(["B,C,2,automatic", "C,C,0,own name"]));
     browser.wait_until("performance.getEntriesByType('resource').every(({ name }) => name.startsWith(location.origin))");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver; run with --ignored"]
+fn the_map_redraws_a_path_round_a_relay_and_says_what_it_cannot_see() {
+    let lab = example("relays");
+    let list = "[nodes.HQ]\nroutes = [{ to = 'edge-01', port = [1, 2] }]";
+    lab.write("net.toml", lab.read("net.toml").replace("[nodes.HQ]", list));
+    let relay = lab.up_node("R1");
+    let _rest =
+        lab.start("exec outernet up net.toml --node HQ --node R2 --node edge-01 --admin @80");
+    let browser = Browser::open(&lab, &lab.fill("http://@80/"));
+    browser.wait_until("$('#routes tbody tr')?.textContent.startsWith('edge-011,\u{a0}2R1, R2')");
+    browser.evaluate("$('#destination').focus()");
+    browser.press("edge-01");
+    browser.wait_until("$('#verdict.unsure')?.textContent.endsWith('it does not run R1')");
+    relay.stop().exits(0);
+    browser.wait_until("$('#verdict:not(.bad, .unsure)')?.textContent === 'delivered to edge-01'");
+    let chosen = "[...document.querySelectorAll('.chosen')].map((link) => link.dataset.a)";
+    assert_eq!(browser.evaluate(chosen), json!(["HQ:2", "R2:2"]));
 }

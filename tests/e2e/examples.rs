@@ -15,7 +15,7 @@ pub(crate) fn relocated(text: &str) -> String {
     })
 }
 
-fn example(name: &str) -> Lab {
+pub(crate) fn example(name: &str) -> Lab {
     Lab::with(&relocated(
         &fs::read_to_string(in_repository(&format!("config/{name}.toml"))).unwrap(),
     ))
@@ -27,7 +27,7 @@ fn every_network_file_loads() {
     let networks =
         files.filter(|path| path.extension().is_some_and(|extension| extension == "toml"));
     let loaded: Vec<_> = networks.map(|path| Network::load(path).unwrap()).collect();
-    assert!(loaded.len() >= 6);
+    assert!(loaded.len() >= 7);
 }
 
 #[test]

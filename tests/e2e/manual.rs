@@ -1,10 +1,10 @@
 //! The commands in the README and the tutorial, run as written but for their port numbers.
 
-use std::fs;
+use std::{fs, mem};
 
 use crate::{
     examples::relocated,
-    support::{Lab, Process, in_repository},
+    support::{Lab, Process, eventually, in_repository},
 };
 
 /// A command, and its output if the page shows that.
@@ -26,13 +26,19 @@ fn steps<'a>(language: &str, block: &'a str) -> Vec<Step<'a>> {
 /// Gives the number of commands that it ran, and what the daemons printed.
 fn follow(page: &str) -> (usize, String) {
     let lab = Lab::new();
-    for name in
-        ["demo.toml", "ring.toml", "samples/outernet.in", "samples/mta.in", "samples/mta.out"]
-    {
+    for name in [
+        "demo.toml",
+        "relays.toml",
+        "ring.toml",
+        "samples/outernet.in",
+        "samples/mta.in",
+        "samples/mta.out",
+    ] {
         let path = format!("config/{name}");
         lab.write(&path, lab.fill(&relocated(&fs::read_to_string(in_repository(&path)).unwrap())));
     }
     let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
+    let mut has_dialled = false;
     for block in fs::read_to_string(in_repository(page)).unwrap().split("```").skip(1).step_by(2) {
         let (language, block) = block.split_once('\n').unwrap();
         if language == "toml" {
@@ -57,7 +63,13 @@ fn follow(page: &str) -> (usize, String) {
                 }
                 (_, "kill %%; wait %%") => printed += &jobs.pop().unwrap().stop().exits(0),
                 _ => {
-                    let ran = lab.run(&format!("exec 2>&1; {}", relocated(&command)));
+                    let run = || lab.run(&format!("exec 2>&1; {}", relocated(&command)));
+                    // A reader gives the device a moment to dial a relay that has just started.
+                    if command == "outernet trace edge-01" && !mem::replace(&mut has_dialled, true)
+                    {
+                        eventually("the device has dialled", || Some(run().out) == output);
+                    }
+                    let ran = run();
                     match output {
                         Some(output) => {
                             assert_eq!(ran.out, lab.fill(&relocated(&output)), "{command}")
@@ -84,6 +96,7 @@ fn the_readme_works() {
 fn the_tutorial_works() {
     let (count, printed) = follow("docs/tutorial.md");
     assert!(count >= 15 && printed.contains("for HOME, by way of HOME\nHello\n"), "{printed}");
+    assert!(printed.contains("by way of HQ R2 edge-01\nStill there?\n"), "{printed}");
 }
 
 #[test]

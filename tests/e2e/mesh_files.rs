@@ -1,6 +1,11 @@
 //! What `check`, `routes` and the map say about a mesh, and the longer names.
 
-use crate::support::Lab;
+use serde_json::{Value, json};
+
+use crate::{
+    examples::example,
+    support::{Lab, eventually},
+};
 
 /// The nodes in a row, as [`Lab::chain`] has them.
 fn row(names: &[&str], more: &str) -> Lab {
@@ -53,4 +58,100 @@ fn no_certificate_passes_for_that_of_a_like_name() {
             assert!(report.contains("is for another node's name"), "{report}");
         }
     }
+}
+
+#[test]
+fn a_chain_gets_one_note_and_the_relays_none_and_neither_fails() {
+    assert_eq!(
+        example("demo").run("outernet check net.toml").exits(0),
+        "net.toml: note: single points of failure: losing any one would split the network\n    \
+         2 nodes: RED, BLUE\n    \
+         4 links: RED:1 - YELLOW:1, RED:2 - GREEN:1, RED:3 - BLUE:1, BLUE:2 - WHITE:1\n\
+         net.toml: followed 5 destinations from 5 nodes: 0 errors, 0 warnings\n"
+    );
+    assert_eq!(
+        example("relays").run("outernet check net.toml").exits(0),
+        "net.toml: followed 4 destinations from 4 nodes: 0 errors, 0 warnings\n"
+    );
+    let report = Lab::chain(3, "nodes.B.transit = false").run("outernet check net.toml").exits(0);
+    assert!(report.contains("warning: partition: no path of links leads from C to A"), "{report}");
+}
+
+#[test]
+fn check_and_up_warn_of_an_outbound_link_beyond_loopback_without_tls() {
+    let lab = Lab::chain(
+        2,
+        "nodes.A.outbound = true\nnodes.B.bind = '0.0.0.0'\nnodes.B.allow = ['127.0.0.1']",
+    );
+    let warning = "B has outbound links from A:2 beyond loopback without [tls]";
+    assert!(lab.run("outernet check net.toml").exits(0).contains(warning));
+    lab.up_node("B").log.wait_for(warning);
+    lab.up_node("A").log.wait_for("A has outbound links to B:1 beyond loopback");
+}
+
+#[test]
+fn routes_and_drawings_show_port_lists_and_outbound_links() {
+    let more = "nodes.A.outbound = true\nnodes.C.outbound = true\nnodes.B.terminals = [3]\n\
+                nodes.B.routes = [{ to = 'X', port = [2, 3] }]";
+    let lab = Lab::chain(3, more);
+    for (command, part) in [
+        ("routes net.toml B", "  X            2, 3  C (dials in), terminal  line 8\n"),
+        ("routes net.toml A", "2  B (outbound)  automatic\n"),
+        ("graph net.toml", ">terminal 3; routes [2, 3]<"),
+        ("graph net.toml", "<path class=\"outbound\""),
+        ("graph net.toml --format dot", "\"B\" [label=\"B\\nterminal 3; routes [2, 3]\"]"),
+        ("graph net.toml --format dot", "dir=forward];\n  \"B\" -- \"C\""),
+        ("graph net.toml --format dot", "dir=back];\n}"),
+        (
+            "graph net.toml --format mermaid",
+            "n0 -->|\"A:2 - B:1\"| n1\n  n2 -->|\"C:1 - B:2\"| n1\n",
+        ),
+    ] {
+        let out = lab.run(&format!("outernet {command}")).exits(0);
+        assert!(out.contains(part), "{out}");
+    }
+    let _nodes = lab.start("exec outernet up net.toml --admin @80");
+    let routes: Value = serde_json::from_str(&lab.get("/api/routes?node=B")).unwrap();
+    let ports = json!([{ "port": 2, "label": "C (dials in)" }, { "port": 3, "label": "terminal" }]);
+    let due = json!({ "to": "X", "port": 2, "leads_to": "C", "origin": "line 8", "ports": ports });
+    assert_eq!(routes["routes"][0], due);
+}
+
+/// The map's answer, once its hops and verdict start as `due` does.
+#[track_caller]
+fn path_becomes(lab: &Lab, from: &str, to: &str, due: &str) -> Value {
+    let mut path = Value::Null;
+    eventually(due, || {
+        path = serde_json::from_str(&lab.get(&format!("/api/path?node={from}&to={to}"))).unwrap();
+        let hop =
+            |hop: &Value| format!("{}:{} ", hop["node"].as_str().unwrap(), hop["route"]["port"]);
+        let hops: String = path["hops"].as_array().unwrap().iter().map(hop).collect();
+        (hops + path["verdict"].as_str().unwrap()).starts_with(due)
+    });
+    path
+}
+
+#[test]
+fn the_map_gives_the_path_that_a_session_would_take_now() {
+    let lab = example("relays");
+    let (first, second) = (lab.up_node("R1"), lab.up_node("R2"));
+    let _ends = lab.start("exec outernet up net.toml --node HQ --node edge-01 --admin @80");
+    let path = |due| path_becomes(&lab, "HQ", "edge-01", due);
+    assert_eq!(path("HQ:1 R1:2 edge-01:0 delivered to edge-01")["unseen"], json!(["R1"]));
+
+    first.stop().exits(0);
+    let round = path("HQ:2 R2:2 edge-01:0 delivered to edge-01");
+    assert_eq!([&round["arrives"], &round["hops"][0]["route"]["detour"]], [true, true]);
+    // Neither R2 nor R1 runs here, and so nothing here watches the link between them.
+    let unwatched = "R2:3 R2 cannot reach R1 on port 3: every link from this process to R1 is down";
+    assert_eq!(path_becomes(&lab, "R2", "R1", unwatched)["arrives"], false);
+    for to in ["HQ", "R1"] {
+        assert_eq!(path_becomes(&lab, "R1", to, "R1:null stopped at R1")["arrives"], false);
+    }
+
+    second.stop().exits(0);
+    let stopped = path("HQ:1 HQ cannot reach R1 on port 1");
+    assert_eq!((&stopped["arrives"], &stopped["unseen"]), (&json!(false), &Value::Null));
+    let _first = lab.up_node("R1");
+    path("HQ:1 R1:2 edge-01:0 delivered to edge-01");
 }
