@@ -8,10 +8,7 @@ use serde::{
     de::{self, Error as _, Visitor},
 };
 
-use crate::{
-    engine::Heartbeat,
-    protocol::{DownLinks, Name},
-};
+use crate::{engine::Heartbeat, protocol::Name};
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table of limits")]
@@ -49,11 +46,10 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// The longest reply to read from a peer: a path through every hop, the links that are down,
-    /// and a reason.
+    /// The longest reply to read from a peer: a path through every hop, and a reason.
     pub(crate) fn reply_line(&self) -> usize {
-        let hops = self.hops.saturating_add(DownLinks::MOST);
-        self.line.saturating_add(hops.saturating_mul(Name::LONGEST + 9)).saturating_add(1024)
+        let path = self.hops.saturating_mul(Name::LONGEST + 9);
+        self.line.saturating_add(path).saturating_add(1024)
     }
 }
 

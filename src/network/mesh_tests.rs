@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     engine::{Verdict, walk, walk_round},
-    protocol::Port,
+    protocol::{DownLinks, Name, Port, Vocabulary},
     routing::Destination,
 };
 
@@ -208,4 +208,14 @@ fn an_outbound_link_beyond_loopback_needs_tls_whatever_is_allowed() {
         assert_eq!(warns(&format!("{open}\ntls.dir = 'c'")), ["", "", ""]);
     }
     assert_eq!(warns(""), ["", "", ""]);
+}
+
+#[test]
+fn only_a_peer_that_knows_with_has_room_in_a_reply_for_the_links_that_are_down() {
+    let (limits, hop) = (Limits::default(), format!("{}:32767", "n".repeat(Name::LONGEST)));
+    let [path, down] = [limits.hops + 1, DownLinks::MOST].map(|count| vec![hop.as_str(); count]);
+    let reply = format!("400 {} down={} -- {}\n", path.join(" "), down.join(","), "x".repeat(200));
+    let decode = |peer: Vocabulary| peer.decode(&mut reply.as_bytes(), limits.reply_line());
+    assert!(decode(Vocabulary::With).unwrap().unwrap().down.is_full());
+    assert!(decode(Vocabulary::Via).is_err());
 }

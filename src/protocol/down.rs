@@ -15,6 +15,10 @@ impl DownLinks {
     /// A `TO` that has met this many failures is given up.
     pub(crate) const MOST: usize = 200;
 
+    /// The most bytes that a list takes on the wire.
+    pub(super) const LONGEST: usize =
+        "down=".len() + Self::MOST * (Name::LONGEST + ":32767,".len());
+
     /// Reads what follows `down=`.
     pub(super) fn parse(list: &[u8]) -> Option<Self> {
         let link = |word| Hop::parse(word).filter(|link| link.port.is_some());

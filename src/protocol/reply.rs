@@ -256,11 +256,13 @@ pub(crate) enum Vocabulary {
 
 impl Vocabulary {
     /// Takes one reply line of at most `limit` bytes off `input`; `None` asks for more bytes.
+    /// A peer that knows `WITH` also has room for the links that are down.
     pub(crate) fn decode(
         self,
         input: &mut &[u8],
         limit: usize,
     ) -> Result<Option<Reply>, MalformedReply> {
+        let limit = limit.saturating_add(if self == Self::With { DownLinks::LONGEST } else { 0 });
         let malformed = |line| MalformedReply(printable(line, 40));
         while self == Self::With && Notice::decode(input).is_some() {}
         let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
