@@ -1,17 +1,17 @@
 //! The kinds of application, and the sink that each gives.
 
-use std::{io, sync::Arc};
+use std::{collections::HashMap, io, sync::Arc};
 
 use super::{
     exec::Exec,
     inbox::Inbox,
     mailbox::MailboxSender,
     print,
-    sink::{Outcome, Sink, SinkContext},
+    sink::{Outcome, Sink, SinkContext, failed},
     terminal::Terminal,
 };
 use crate::{
-    network::{AppSpec, Limits},
+    network::{AppSpec, Endpoint, Limits},
     protocol::{Name, Reply},
 };
 
@@ -24,6 +24,26 @@ pub(crate) enum App {
     Exec(Arc<Exec>),
     Mailbox(MailboxSender),
     Terminal(Arc<Terminal>),
+    /// It takes streams, which the node joins to this address.
+    Tcp(Endpoint),
+}
+
+/// The applications of one node.
+pub(crate) struct Apps {
+    pub(crate) unnamed: App,
+    pub(crate) named: HashMap<Name, App>,
+}
+
+impl Apps {
+    pub(crate) fn get(&self, name: Option<&str>) -> Option<&App> {
+        name.map_or(Some(&self.unnamed), |name| self.named.get(name))
+    }
+}
+
+impl From<App> for Apps {
+    fn from(unnamed: App) -> Self {
+        Self { unnamed, named: HashMap::new() }
+    }
 }
 
 impl App {
@@ -37,6 +57,7 @@ impl App {
         Ok(match (spec, before) {
             (AppSpec::Print, _) => Self::Print,
             (AppSpec::Discard, _) => Self::Discard,
+            (AppSpec::Tcp(target), _) => Self::Tcp(target.clone()),
             (AppSpec::Inbox(folder), Some(Self::Inbox(inbox))) if inbox.folder() == folder => {
                 Self::Inbox(inbox.clone())
             }
@@ -61,6 +82,7 @@ impl App {
             Self::Exec(exec) => exec.begin(context),
             Self::Mailbox(mailbox) => mailbox.begin(context),
             Self::Terminal(terminal) => terminal.begin(context)?,
+            Self::Tcp(_) => return Err(failed("it takes no messages")),
         })
     }
 }

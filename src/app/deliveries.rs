@@ -6,12 +6,19 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use tokio::sync::mpsc;
+
 use super::{
+    answer::AnswerSender,
     application::App,
     sink::{Outcome, Sink, SinkContext},
 };
 use crate::{
-    engine::Answer, network::Limits, protocol::Reply, telemetry::Topic, transport::Progress,
+    engine::Answer,
+    network::Limits,
+    protocol::{AnswerFrame, Reply},
+    telemetry::{Topic, log_delivery},
+    transport::Progress,
 };
 
 /// Outcomes that may wait to be passed back.
@@ -24,6 +31,10 @@ pub(crate) struct Deliveries {
     body: Body,
     /// Oldest first.
     outcomes: VecDeque<Outcome>,
+    /// Of the latest body, so far.
+    size: u64,
+    /// For a sender who has asked for the application's output.
+    output: Option<mpsc::Receiver<AnswerFrame>>,
 }
 
 enum Body {
@@ -35,8 +46,20 @@ enum Body {
 }
 
 impl Deliveries {
-    pub(crate) fn new(app: App, context: SinkContext) -> Self {
-        Self { app, context: Arc::new(context), body: Body::None, outcomes: VecDeque::new() }
+    pub(crate) fn new(app: App, context: SinkContext, wants_answers: bool) -> Self {
+        let (answer, output) = wants_answers.then(AnswerSender::with_receiver).unzip();
+        let context = Arc::new(SinkContext { answer, ..context });
+        Self { app, context, body: Body::None, outcomes: VecDeque::new(), size: 0, output }
+    }
+
+    /// The next piece of the application's output. All of it comes before the message's answer.
+    pub(crate) fn poll_output(&mut self, cx: &mut Context<'_>) -> Option<AnswerFrame> {
+        let output = self.output.as_mut()?;
+        // tokio may put a poll off, and the answer must not overtake what is there.
+        output.try_recv().ok().or_else(|| match output.poll_recv(cx) {
+            Poll::Ready(frame) => frame,
+            Poll::Pending => None,
+        })
     }
 
     /// Offers the session to the application. Only a terminal has anything to do for that.
@@ -68,6 +91,7 @@ impl Deliveries {
     }
 
     pub(crate) fn begin_body(&mut self) {
+        self.size = 0;
         match self.app.begin(&self.context) {
             Ok(sink) => self.body = Body::Ready(sink),
             Err(refusal) => self.refuse(refusal),
@@ -76,8 +100,9 @@ impl Deliveries {
 
     pub(crate) fn write_body(&mut self, chunk: &[u8], last: bool, size: u64) {
         let Some(mut sink) = self.take_sink() else { return };
+        self.size = size;
         match sink.write(chunk, size) {
-            Ok(()) if last => self.outcomes.push_back(sink.finish()),
+            Ok(()) if last => self.push(sink.finish()),
             Ok(()) => self.body = Body::Written(sink),
             Err(refusal) => self.refuse(refusal),
         }
@@ -98,7 +123,14 @@ impl Deliveries {
     }
 
     fn refuse(&mut self, refusal: Reply) {
-        self.outcomes.push_back(Outcome::Known(Err(refusal)));
+        self.push(Outcome::Known(Err(refusal)));
+    }
+
+    fn push(&mut self, outcome: Outcome) {
+        if let Outcome::Known(result) = &outcome {
+            log(&self.context, self.size, result);
+        }
+        self.outcomes.push_back(outcome);
     }
 
     /// Drives the sink and the oldest delivery. This goes on while nobody takes the answers.
@@ -109,7 +141,7 @@ impl Deliveries {
         {
             match (self.take_sink(), ready) {
                 (Some(sink), Ok(())) => self.body = Body::Ready(sink),
-                (_, ready) => self.outcomes.push_back(Outcome::Known(ready)),
+                (_, ready) => self.push(Outcome::Known(ready)),
             }
             progress = Progress::Made;
         }
@@ -117,6 +149,7 @@ impl Deliveries {
             && let Outcome::Pending(delivery) = outcome
             && let Poll::Ready(result) = delivery.as_mut().poll(cx)
         {
+            log(&self.context, self.size, &result);
             (*outcome, progress) = (Outcome::Known(result), Progress::Made);
         }
         progress
@@ -149,4 +182,11 @@ impl Deliveries {
         log.warn(Topic::Application, *port, format_args!("answered {code}: {reason}"));
         Poll::Ready(refusal)
     }
+}
+
+#[inline]
+fn log(SinkContext { envelope, .. }: &SinkContext, size: u64, result: &Result<(), Reply>) {
+    let outcome: &dyn std::fmt::Display =
+        result.as_ref().err().map_or(&"delivered", |refusal| refusal);
+    log_delivery(&envelope.node, envelope.origin.as_ref(), &envelope.destination, size, outcome);
 }

@@ -16,6 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    answer::AnswerSender,
     disk::{Disk, DiskError},
     program::Running,
     program_output::{MOST_LEFT_OPEN, Output, Stream},
@@ -24,7 +25,7 @@ use super::{
 };
 use crate::{
     network::{Limits, Program},
-    protocol::{Code, Reply},
+    protocol::{AnswerFrame, Code, Reply},
     text::describe,
 };
 
@@ -79,7 +80,10 @@ impl Exec {
         // Boxed, so that those who wait do not hold room for it.
         Box::pin(async {
             let (running, _slot) = self.start(&context, spool, slot).await?;
-            self.attend(&context, running).await
+            match &context.answer {
+                Some(sender) => self.answer(sender, running, context.limits.exec_timeout).await,
+                None => self.attend(&context, running).await,
+            }
         })
         .await
     }
@@ -116,8 +120,7 @@ impl Exec {
     /// Waits for the program, and passes its output on meanwhile.
     async fn attend(&self, context: &Arc<SinkContext>, mut running: Running) -> Result<(), Reply> {
         let (name, limit) = (&self.program.name, context.limits.exec_timeout);
-        let pipes = running.child.stdout.take().zip(running.child.stderr.take());
-        let (stdout, stderr) = pipes.expect("both are piped");
+        let (stdout, stderr) = running.take_pipes();
         let (stdout, stderr) = (
             Output::new(stdout, Stream::Stdout, name, context),
             Output::new(stderr, Stream::Stderr, name, context),
@@ -141,9 +144,41 @@ impl Exec {
         Err(unconfirmed(format_args!("{name} succeeded, but its output may be lost: {why}")))
     }
 
+    /// Sends the program's output back. Its status follows only when both pipes have ended, so an
+    /// answer with a status is whole.
+    async fn answer(
+        &self,
+        sender: &AnswerSender,
+        mut running: Running,
+        limit: Duration,
+    ) -> Result<(), Reply> {
+        let (stdout, stderr) = running.take_pipes();
+        let answering = async {
+            tokio::try_join!(
+                sender.pass_on(stdout, AnswerFrame::Out),
+                sender.pass_on(stderr, AnswerFrame::Err)
+            )?;
+            let status = running.child.wait().await?;
+            sender.exit(status).await.map(|()| status)
+        };
+        let status = timeout(limit, answering).await.ok();
+        self.settle(running, status, limit).await
+    }
+
     async fn wait(&self, mut running: Running, limit: Duration) -> Result<(), Reply> {
+        let status = timeout(limit, running.child.wait()).await.ok();
+        self.settle(running, status, limit).await
+    }
+
+    /// The reply for a program's `status`, which is `None` if it has run for over its `limit`.
+    async fn settle(
+        &self,
+        mut running: Running,
+        status: Option<io::Result<ExitStatus>>,
+        limit: Duration,
+    ) -> Result<(), Reply> {
         let name = &self.program.name;
-        let Ok(status) = timeout(limit, running.child.wait()).await else {
+        let Some(status) = status else {
             running.kill().await;
             let limit = humantime::format_duration(limit);
             return Err(failed(format_args!(

@@ -150,7 +150,7 @@ fn is_full(error: &io::Error) -> bool {
 /// marks of a claim within a file system's 255.
 fn file_name(arrival: SystemTime, envelope: &Envelope) -> String {
     let stamp = humantime::format_rfc3339_micros(arrival).to_string().replace(['-', ':'], "");
-    let first = envelope.path.nodes().next().unwrap_or_default();
+    let first = envelope.first_node();
     let harmless =
         |c: char| if c.is_ascii_alphanumeric() || matches!(c, '.' | '=') { c } else { '_' };
     let part = |text: &str, longest| text.chars().take(longest).map(harmless).collect::<String>();
@@ -179,6 +179,7 @@ mod tests {
             node: Name::parse(b"BLUE").unwrap(),
             destination: "/C=../O=a b/".into(),
             path: Via::parse(b"RED BLUE").unwrap(),
+            origin: None,
         };
         let name = file_name(arrival, &envelope);
         assert_eq!(name, "20261225T093001.000250Z-RED-_C=.._O=a_b_");

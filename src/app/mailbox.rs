@@ -1,6 +1,6 @@
 //! Port 0 for a Rust program: messages are handed over, and the program says what became of them.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, io, sync::Arc};
 
 use tokio::{
     sync::{mpsc, oneshot},
@@ -8,10 +8,11 @@ use tokio::{
 };
 
 use super::{
+    answer::AnswerSender,
     held::{Form, HeldBody, held},
     sink::{Envelope, Outcome, Sink, SinkContext, failed, unconfirmed},
 };
-use crate::protocol::Reply;
+use crate::protocol::{AnswerFrame, Origin, Reply};
 
 /// The messages that reach one node's port 0. See [`DaemonBuilder::mailbox`].
 ///
@@ -34,6 +35,7 @@ impl Mailbox {
 pub struct Delivery {
     envelope: Envelope,
     body: HeldBody,
+    answer: Option<AnswerSender>,
     verdict: oneshot::Sender<Result<(), Reply>>,
 }
 
@@ -51,6 +53,25 @@ impl Delivery {
     /// The nodes that the message passed, this one last.
     pub fn path(&self) -> impl Iterator<Item = &str> {
         self.envelope.path.nodes()
+    }
+
+    /// Where the message entered the network, as `NODE` or `NODE:PORT`, if that is known.
+    pub fn origin(&self) -> Option<String> {
+        self.envelope.origin.as_ref().map(Origin::to_string)
+    }
+
+    /// Whether the sender is waiting for an [`answer`](Self::answer).
+    pub fn wants_answer(&self) -> bool {
+        self.answer.is_some()
+    }
+
+    /// Sends `bytes` back as standard output, and waits while the sender is not reading. The answer
+    /// is whole, with status 0, at [`accept`](Self::accept).
+    ///
+    /// It fails if the sender did not ask for an answer, or no longer waits for it.
+    pub async fn answer(&self, bytes: &[u8]) -> io::Result<()> {
+        let sender = self.answer.as_ref().filter(|_| !self.verdict.is_closed());
+        sender.ok_or(io::ErrorKind::BrokenPipe)?.pass_on(bytes, AnswerFrame::Out).await
     }
 
     /// Confirms the message to its sender, and gives up its bytes.
@@ -89,12 +110,17 @@ impl MailboxSender {
             return Err(failed("the program is not taking messages"));
         };
         let (verdict, outcome) = oneshot::channel();
-        slot.send(Delivery { envelope: context.envelope.clone(), body, verdict });
-        match timeout_at(deadline, outcome).await {
-            Ok(verdict) => {
-                verdict.unwrap_or_else(|_| Err(failed("the program dropped the message")))
+        let (envelope, answer) = (context.envelope.clone(), context.answer.clone());
+        slot.send(Delivery { envelope, body, answer, verdict });
+        let accepted = async {
+            outcome.await.unwrap_or_else(|_| Err(failed("the program dropped the message")))?;
+            if let Some(answer) = &context.answer {
+                // It fails only if the sender has gone.
+                _ = answer.send(AnswerFrame::Exit(0)).await;
             }
-            Err(_) => Err(unconfirmed("the program has not answered")),
-        }
+            Ok(())
+        };
+        let late = |_| Err(unconfirmed("the program has not answered"));
+        timeout_at(deadline, accepted).await.unwrap_or_else(late)
     }
 }

@@ -3,6 +3,7 @@
 //! Each takes a message through a [`Sink`](sink::Sink), and [`Deliveries`] drives the sinks of one
 //! session.
 
+mod answer;
 mod application;
 mod budget;
 mod console;
@@ -20,7 +21,7 @@ mod spool;
 mod terminal;
 mod unfinished;
 
-pub(crate) use application::App;
+pub(crate) use application::{App, Apps};
 pub(crate) use budget::Budget;
 pub(crate) use console::{write_to_stdout, write_whole};
 pub(crate) use deliveries::Deliveries;

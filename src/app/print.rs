@@ -20,11 +20,15 @@ pub(super) fn begin(context: &Arc<SinkContext>) -> Box<dyn Sink> {
 }
 
 async fn print(context: Arc<SinkContext>, body: HeldBody) -> Result<(), Reply> {
-    let (Envelope { node, destination, path }, HeldBody { bytes: body, share }) =
+    let (Envelope { node, destination, path, .. }, HeldBody { bytes: body, share }) =
         (&context.envelope, body);
     let wait = context.delivery_timeout().min(context.limits.stall_timeout);
+    // A client can put any names before the origin's.
+    let first = context.envelope.first_node();
+    let from =
+        if path.nodes().next() == Some(first) { "".into() } else { format!(" from {first}") };
     let heading = format!(
-        "--- {node} got {} for {destination}, by way of {}\n",
+        "--- {node} got {}{from} for {destination}, by way of {}\n",
         counted(body.len(), "byte"),
         path.as_str()
     );

@@ -4,12 +4,12 @@ use std::{fs::File, io, path::PathBuf, process::Stdio, time::Duration};
 
 use rustix::process::{Pid, Resource, Signal, kill_process_group, setrlimit, setsid};
 use tokio::{
-    process::{Child, Command},
+    process::{Child, ChildStderr, ChildStdout, Command},
     time::timeout,
 };
 
 use super::sink::Envelope;
-use crate::{network::Program, transport::original_descriptor_limit};
+use crate::{network::Program, protocol::Origin, transport::original_descriptor_limit};
 
 /// A program in a session and process group of its own. Dropping this kills the group.
 pub(super) struct Running {
@@ -20,7 +20,7 @@ pub(super) struct Running {
 impl Running {
     /// This blocks until the program's file has been read.
     pub(super) fn start(program: &Program, envelope: &Envelope, message: File) -> io::Result<Self> {
-        let Program { name, arguments, folder } = program;
+        let Program { name, arguments, folder, .. } = program;
         let path = if name.contains('/') { folder.join(name) } else { PathBuf::from(name) };
         let mut command = Command::new(path);
         command
@@ -29,6 +29,10 @@ impl Running {
             .env("OUTERNET_TO", &*envelope.destination)
             .env("OUTERNET_NODE", envelope.node.as_str())
             .env("OUTERNET_PATH", envelope.path.as_str())
+            .env(
+                "OUTERNET_FROM",
+                envelope.origin.as_ref().map(Origin::to_string).unwrap_or_default(),
+            )
             // Only the node speaks to its service manager.
             .env_remove("NOTIFY_SOCKET")
             .stdin(message)
@@ -38,6 +42,14 @@ impl Running {
         let child = command.spawn()?;
         let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
         Ok(Self { child, group })
+    }
+
+    pub(super) fn take_pipes(&mut self) -> (ChildStdout, ChildStderr) {
+        self.child
+            .stdout
+            .take()
+            .zip(self.child.stderr.take())
+            .expect("both are piped, and taken once")
     }
 
     pub(super) async fn kill(&mut self) {

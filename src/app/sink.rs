@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use super::budget::Budget;
+use super::{answer::AnswerSender, budget::Budget};
 use crate::{
     engine::hop_timeout,
     network::Limits,
-    protocol::{Code, Name, Port, Reply, Via},
+    protocol::{Code, Name, Origin, Port, Reply, Via},
     telemetry::RateLimitedLog,
     transport::BoxFuture,
 };
@@ -50,6 +50,16 @@ pub(crate) struct Envelope {
     pub(crate) destination: Box<str>,
     /// Every node that they passed, this one last.
     pub(crate) path: Via,
+    /// `None` if it is unknown.
+    pub(crate) origin: Option<Origin>,
+}
+
+impl Envelope {
+    /// The origin's node, or else the first that the path claims.
+    pub(super) fn first_node(&self) -> &str {
+        let claimed = || self.path.nodes().next().unwrap_or_default();
+        self.origin.as_ref().map_or_else(claimed, |origin| origin.node.as_str())
+    }
 }
 
 /// What the sinks of one session share.
@@ -63,6 +73,8 @@ pub(crate) struct SinkContext {
     /// The whole ones that wait for this port's receiver.
     pub(crate) waiting: Arc<Budget>,
     pub(crate) log: Arc<RateLimitedLog>,
+    /// For a sender who has asked for the application's output.
+    pub(crate) answer: Option<AnswerSender>,
 }
 
 impl SinkContext {

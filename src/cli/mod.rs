@@ -1,9 +1,11 @@
 //! The command line: one file for each subcommand, and what they share.
 
 mod admin;
+mod call;
 #[cfg(feature = "certs")]
 mod certs;
 mod check;
+mod connect;
 mod graph;
 mod health;
 mod init;
@@ -38,6 +40,7 @@ const AFTER_HELP: &str = "\
 Start with `outernet up`, which runs a demo network and says what to type next.
 
 Exit status: 0 done, 1 a negative answer, 2 bad usage or a bad file.
+`call` exits as its program did. It and `connect` exit with 255 if the network failed.
 RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
 
 #[derive(Subcommand)]
@@ -48,6 +51,10 @@ enum Command {
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
     Send(send::Send),
+    /// Send one message to a program, and get its output and exit status back
+    Call(call::Call),
+    /// Join standard input and output to a `tcp` application, as ssh's ProxyCommand
+    Connect(connect::Connect),
     /// Show the path to a destination, or where it fails
     Trace(trace::Trace),
     /// Validate a network file, and find its loops and dead ends
@@ -83,6 +90,8 @@ pub fn run_command_line() -> ExitCode {
         Command::Up(up) => up.run(),
         Command::Replay(replay) => replay.run(),
         Command::Send(send) => block_on(Builder::new_current_thread(), send.run()),
+        Command::Call(call) => block_on(Builder::new_current_thread(), call.run()),
+        Command::Connect(connect) => connect.run(),
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
@@ -96,6 +105,8 @@ pub fn run_command_line() -> ExitCode {
     let (status, message) = match outcome {
         Ok(()) => return ExitCode::SUCCESS,
         Err(Failure::Reported) => return ExitCode::from(1),
+        Err(Failure::Status(status, None)) => return ExitCode::from(status),
+        Err(Failure::Status(status, Some(message))) => (status, message),
         Err(Failure::Negative(message)) => (1, message),
         Err(Failure::BadInput(message)) => (2, message),
     };
@@ -120,6 +131,8 @@ enum Failure {
     Reported,
     Negative(String),
     BadInput(String),
+    /// Of `call` and `connect`, with the error to print if there is one.
+    Status(u8, Option<String>),
 }
 
 impl Failure {

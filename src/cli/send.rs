@@ -66,10 +66,7 @@ impl Send {
         if typed {
             output::note("Type the message, and end it with Ctrl-D.");
         }
-        let input: Pin<Box<dyn AsyncRead>> = match is_stdin(path) {
-            true => Box::pin(tokio::io::stdin()),
-            false => Box::pin(File::open(path).await.map_err(|error| unreadable(path, &error))?),
-        };
+        let input = open_message(path).await.map_err(Failure::BadInput)?;
         let (progress, mut sent) = ((!typed).then(|| Progress::new(size)), 0);
         let input = InspectReader::new(input, |bytes| {
             sent += bytes.len() as u64;
@@ -103,6 +100,13 @@ fn advice(error: &ClientError, destination: &str) -> String {
     }
 }
 
+pub(super) async fn open_message(path: &Path) -> Result<Pin<Box<dyn AsyncRead>>, String> {
+    Ok(match is_stdin(path) {
+        true => Box::pin(tokio::io::stdin()),
+        false => Box::pin(File::open(path).await.map_err(|error| unreadable(path, &error))?),
+    })
+}
+
 fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
@@ -119,7 +123,7 @@ fn label(path: &Path) -> String {
 fn size_of(path: &Path) -> Result<Option<u64>, Failure> {
     match (!is_stdin(path)).then(|| path.metadata()) {
         None => Ok(None),
-        Some(Err(error)) => Err(unreadable(path, &error)),
+        Some(Err(error)) => Err(Failure::BadInput(unreadable(path, &error))),
         Some(Ok(details)) if details.is_dir() => Err(Failure::BadInput(format!(
             "{} is a folder; pipe `tar c` of it into this command",
             label(path)
@@ -128,6 +132,6 @@ fn size_of(path: &Path) -> Result<Option<u64>, Failure> {
     }
 }
 
-fn unreadable(path: &Path, error: &io::Error) -> Failure {
-    Failure::BadInput(format!("{}: cannot be read: {}", label(path), describe(error)))
+fn unreadable(path: &Path, error: &io::Error) -> String {
+    format!("{}: cannot be read: {}", label(path), describe(error))
 }

@@ -183,7 +183,7 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
 }
 
 fn role(node: &NodeSpec, role: &Role) -> String {
-    match (role, &node.app) {
+    match (role, &node.app.spec) {
         (Role::Application, AppSpec::Print) => "application: print".into(),
         (Role::Application, AppSpec::Discard) => "application: discard".into(),
         (Role::Application, AppSpec::Inbox(folder)) => {
@@ -192,6 +192,7 @@ fn role(node: &NodeSpec, role: &Role) -> String {
         (Role::Application, AppSpec::Exec(program)) => {
             format!("application: exec {}", program.name)
         }
+        (Role::Application, AppSpec::Tcp(target)) => format!("application: tcp {target}"),
         (Role::Terminal, _) => "terminal".into(),
         (Role::Link(PeerSpec { address, dialect, neighbour, dials, .. }), _) => {
             let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };

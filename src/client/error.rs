@@ -27,6 +27,9 @@ pub enum ClientError {
     /// The node was lost after the whole message had gone out.
     #[error("{}", in_words("no reply from the node", .0))]
     NoReply(io::Error),
+    /// The answer to a call could not be written. The message itself has arrived.
+    #[error("cannot write the answer: {}", describe(.0))]
+    Output(io::Error),
 }
 
 impl ClientError {
@@ -34,7 +37,7 @@ impl ClientError {
     pub fn may_have_arrived(&self) -> bool {
         match self {
             Self::Refused(reply) => reply.code == Code::Unconfirmed,
-            Self::NoReply(_) => true,
+            Self::NoReply(_) | Self::Output(_) => true,
             Self::Usage(_) | Self::Connection(_) | Self::Message(_) => false,
         }
     }

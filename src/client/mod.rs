@@ -1,6 +1,7 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
 mod error;
+mod two_way;
 
 use std::{
     fmt,
@@ -142,12 +143,25 @@ impl Client {
     }
 
     async fn open(&mut self, destination: &str) -> Result<(BufferedStream, Reply), ClientError> {
+        let stream = self.take_stream_for(destination).await?;
+        self.offer(stream, destination).await
+    }
+
+    /// [`Self::take_stream`], once `destination` is known to fit on a line.
+    async fn take_stream_for(&mut self, destination: &str) -> Result<BufferedStream, ClientError> {
         let line =
             FrameEncoder.encode(Frame::Command(Command::To(destination)), &mut BytesMut::new());
         line.map_err(|why| {
             ClientError::Usage(format!("the destination {} {why}", quoted(destination)))
         })?;
-        let mut stream = self.take_stream().await?;
+        self.take_stream().await
+    }
+
+    async fn offer(
+        &self,
+        mut stream: BufferedStream,
+        destination: &str,
+    ) -> Result<(BufferedStream, Reply), ClientError> {
         let reply =
             self.on_path("gave no answer", self.ask(&mut stream, Command::To(destination))).await;
         Ok((stream, reply.map_err(ClientError::Connection)?))

@@ -73,6 +73,8 @@ pub(crate) enum Opened {
     Adopt,
     /// The same, and begin a body on it.
     AdoptAndBegin,
+    /// Close the old outlet, and from here on pass raw bytes between the client and the new one.
+    Tunnel,
     /// Keep the old outlet.
     Refused,
     /// Close the old outlet.
@@ -293,7 +295,7 @@ impl Downstream {
         command: Command<&[u8]>,
         out: &mut impl Output,
     ) -> Action<'static> {
-        match self.session.command(router, command) {
+        let action = match self.session.command(router, command) {
             Decision::Reply(reply) => {
                 if let Command::To(destination) = command {
                     out.event(Event::NotRouted { destination, reply: &reply });
@@ -312,7 +314,8 @@ impl Downstream {
                 self.reply(reply, out);
                 Action::Close
             }
-        }
+        };
+        if self.session.is_over() { self.finish() } else { action }
     }
 
     fn open(&mut self, node: &Name, route: Route, out: &mut impl Output) -> Action<'static> {
@@ -368,8 +371,15 @@ impl Downstream {
             self.carry();
             return Opened::AdoptAndBegin;
         }
+        let is_tunnel = route.is_tunnel();
         let (ended, reply) = self.session.opened(node, route, answer);
-        let opened = if reply.code.is_accepted() {
+        let opened = if self.session.is_over() {
+            _ = self.finish();
+            Opened::RefusedAndEnded
+        } else if reply.code.is_accepted() && is_tunnel {
+            self.phase = Phase::Finishing;
+            Opened::Tunnel
+        } else if reply.code.is_accepted() {
             self.outlet = ready;
             Opened::Adopt
         } else if ended.is_some() {

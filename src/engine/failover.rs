@@ -43,7 +43,8 @@ impl Failover {
         let Some(place) = router.place.filter(|_| !answer.code.is_accepted()) else {
             return ControlFlow::Break(answer);
         };
-        let is_from_the_end = answer.path.last().is_some_and(|hop| place.is_end(hop));
+        let is_from_the_end =
+            port.is_local() || answer.path.last().is_some_and(|hop| place.is_end(hop));
         if is_from_the_end || (is_routing_error && with.down.is_empty()) {
             return ControlFlow::Break(answer);
         }
@@ -52,7 +53,8 @@ impl Failover {
         learnt.iter().for_each(|(node, port)| with.down.add(node, port));
         // The neighbour has tried all that it can, so its link is of no more use either.
         with.down.add(router.name, *port);
-        let destination = Destination::parse(destination).filter(|_| !with.down.is_full());
+        let destination =
+            Destination::parse_in_network(destination).filter(|_| !with.down.is_full());
         let query = destination.map(|destination| Query { arrived_on, via, destination });
         if let Some(next) = query.and_then(|query| router.detour(query, &with.down)) {
             *port = next;

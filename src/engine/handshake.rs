@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use super::{failure::Failure, session::Route, timeouts::hop_timeout};
-use crate::protocol::{Code, Command, Name, Reply, Via, Vocabulary, With, write_command};
+use crate::protocol::{Code, Command, Mode, Name, Reply, Via, Vocabulary, With, write_command};
 
 /// A session as one node asks the next for it.
 #[derive(Debug)]
@@ -61,9 +61,11 @@ impl<'a> Offer<'a> {
         Code::Forwarded.into()
     }
 
-    /// Writes the offer to a peer outside the file, which hears only what released nodes say.
+    /// Writes the offer to a peer outside the file, which hears `WITH` only if the client asked for
+    /// more than messages.
     pub(crate) fn write_to_outsider(&self, out: &mut BytesMut) -> Handshake {
-        self.write(None, out)
+        let mode = self.route.with.mode;
+        self.write((mode != Mode::Messages).then(|| With { mode, ..With::default() }), out)
     }
 
     /// Writes the offer to a neighbour, with `left` of the timeout to go.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use foldhash::HashSet;
 
 use crate::{
-    protocol::{DownLinks, Hop, Name, Port, Via},
+    protocol::{DownLinks, Hop, Name, Origin, Port, Via},
     routing::{Destination, Table},
 };
 
@@ -90,6 +90,42 @@ impl Place<'_> {
         end.is_some_and(|(node, port)| self.mesh.member(node).link(port).is_none())
     }
 
+    /// The origin of a session that came in on `arrived_on`, if it can be known.
+    ///
+    /// A neighbour's `claim` is believed only if `via` is a path that the file allows, from that
+    /// origin to that neighbour. So a node can pass only for those whose sessions it could carry.
+    pub(super) fn origin(
+        &self,
+        arrived_on: Port,
+        via: &Via,
+        claim: Option<Origin>,
+    ) -> Option<Origin> {
+        let (mesh, own) = (self.mesh, self.mesh.member(self.node));
+        let Some(link) = own.link(arrived_on) else {
+            return Some(Origin { node: own.name.clone(), port: arrived_on });
+        };
+        let (claim, mut passed) = (claim?, via.nodes().rev().map(|name| mesh.position(name)));
+        let mut node = passed.next()?.filter(|&last| last == link.far)?;
+        while *mesh.member(node).name != claim.node {
+            let before = passed.next()?.filter(|&before| before != self.node)?;
+            if !mesh.member(node).is_transit || !self.are_linked(before, node) {
+                return None;
+            }
+            node = before;
+        }
+        Some(claim)
+    }
+
+    fn are_linked(&self, one: usize, other: usize) -> bool {
+        let [(fewer, far), _] = {
+            let mut ends =
+                [(self.mesh.member(one).links, other), (self.mesh.member(other).links, one)];
+            ends.sort_by_key(|(links, _)| links.len());
+            ends
+        };
+        fewer.iter().any(|link| link.far == far)
+    }
+
     /// The next port for a `TO` that has met the failures in `down`, and may cross `hops` more links.
     pub(crate) fn detour(&self, query: Query<'_>, down: &DownLinks, hops: usize) -> Option<Port> {
         let (mesh, Query { arrived_on, via, destination }) = (self.mesh, query);
@@ -136,8 +172,8 @@ impl Place<'_> {
             let member = self.mesh.member(node);
             let (preferred, _) = member.table.lookup(query.destination)?;
             let went_elsewhere = member.link(preferred).is_none_or(|link| link.far != next);
-            let is_linked = || member.links.iter().any(|link| link.far == next);
-            (went_elsewhere && is_linked()).then(|| down.add(member.name, preferred))
+            (went_elsewhere && self.are_linked(node, next))
+                .then(|| down.add(member.name, preferred))
         };
         for pair in passed.clone().zip(passed.skip(1)) {
             if let (Some(node), Some(next)) = pair {

@@ -15,6 +15,7 @@ mod receiver;
 mod reply_order;
 mod routing;
 mod session;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod timeouts;
@@ -33,6 +34,7 @@ pub(crate) use mesh::{Link, Member, Mesh, Place};
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
+pub(crate) use terms::{Ability, Terms, only_messages};
 pub(crate) use timeouts::{Deadlines, Wait, check_interval, hop_timeout};
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;

@@ -3,7 +3,7 @@
 use super::mesh::{Place, Query};
 use crate::{
     protocol::{Code, DownLinks, Name, Port, Reply, Via},
-    routing::{Destination, Table, why_malformed},
+    routing::{Destination, Table, split_application, why_malformed},
 };
 
 /// All that one node knows when it routes.
@@ -103,7 +103,12 @@ impl Router<'_> {
 impl Router<'_> {
     /// What is wrong with a `destination` that has no route, if that can be told.
     pub(super) fn hint(&self, destination: &str) -> Option<String> {
-        let similar = || Some(format!("did you mean {}?", self.table.similar_name(destination)?));
+        let similar = || {
+            Some(format!(
+                "did you mean {}?",
+                self.table.similar_name(split_application(destination).0)?
+            ))
+        };
         why_malformed(destination).or_else(similar)
     }
 }

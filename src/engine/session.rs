@@ -8,7 +8,7 @@ use super::{
     timeouts::hop_timeout,
 };
 use crate::{
-    protocol::{Caller, Code, Command, Name, Port, Reply, Via, With},
+    protocol::{Caller, Code, Command, Mode, Name, Port, Reply, Via, With},
     routing::Destination,
 };
 
@@ -38,6 +38,15 @@ pub(crate) struct Route {
 }
 
 impl Route {
+    /// Whether the connection carries raw bytes once this is accepted. Only the last node of a
+    /// session with answers reads its commands.
+    pub(crate) fn is_tunnel(&self) -> bool {
+        match self.with.mode {
+            Mode::Messages => false,
+            Mode::Answer => !self.port.is_local(),
+            Mode::Stream | Mode::Status => true,
+        }
+    }
     /// How long this node has for all its offers, out of `answer_timeout`.
     pub(crate) fn time_to_answer(&self, answer_timeout: Duration) -> Duration {
         let own = hop_timeout(answer_timeout, self.via.hops());
@@ -69,8 +78,19 @@ pub(crate) struct Session {
     has_sent_with: bool,
     /// The client is a node that has said how long it waits, so it knows notices too.
     takes_notices: bool,
+    commands: Commands,
     next: Option<Box<Preamble>>,
     route: Option<Route>,
+}
+
+/// Which commands a connection still takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Commands {
+    All,
+    /// `DATA` and `QUIT`, in a session with answers. The relays before this node pass its bytes on
+    /// unread, so the sender must not be able to speak as the neighbour that it came through.
+    ThisSession,
+    NoMore,
 }
 
 /// The lines before a `TO`. One that could not be read leaves that `TO`'s refusal: going on
@@ -79,11 +99,12 @@ pub(crate) struct Session {
 struct Preamble {
     via: Result<Via, Reply>,
     with: Result<With, Reply>,
+    may_stream: bool,
 }
 
 impl Default for Preamble {
     fn default() -> Self {
-        Self { via: Ok(Via::default()), with: Ok(With::default()) }
+        Self { via: Ok(Via::default()), with: Ok(With::default()), may_stream: false }
     }
 }
 
@@ -94,6 +115,7 @@ impl Session {
             has_sent_via: false,
             has_sent_with: false,
             takes_notices: false,
+            commands: Commands::All,
             next: None,
             route: None,
         }
@@ -104,12 +126,31 @@ impl Session {
     }
 
     pub(crate) fn takes_notices(&self) -> bool {
-        self.takes_notices
+        self.takes_notices && self.commands == Commands::All
+    }
+
+    /// Whether the connection is for one session with answers.
+    pub(crate) fn is_call(&self) -> bool {
+        self.commands == Commands::ThisSession
+    }
+
+    /// Whether the connection must close once its replies are written.
+    pub(super) fn is_over(&self) -> bool {
+        self.commands == Commands::NoMore
     }
 
     pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
         let is_full = self.ingress.dialect == Dialect::Full;
         Decision::Reply(match command {
+            Command::To(_) | Command::Via(_) | Command::With(_) | Command::TooLong(_)
+                if self.is_call() =>
+            {
+                Code::UnknownCommand.into()
+            }
+            Command::Quit if self.is_call() => {
+                self.commands = Commands::NoMore;
+                return self.end_with(Code::SessionEnded.into());
+            }
             Command::To(destination) => return self.to(router, destination),
             Command::Data => {
                 return match &self.route {
@@ -124,14 +165,16 @@ impl Session {
             Command::Via(nodes) if is_full => self.via(nodes),
             Command::With(words) if is_full => self.with(router.name, words),
             Command::TooLong(start) if start.starts_with(b"TO:") => {
-                self.next = None;
-                return self.end_with(router.name, too_long("TO"));
+                let may_stream = self.next.take().is_some_and(|next| next.may_stream);
+                self.close_if(may_stream);
+                return self.end_with(self.as_heard(too_long("TO"), router.name, None));
             }
             Command::TooLong(start) => {
                 if is_full && start.starts_with(b"VIA:") {
                     self.preamble().via = Err(too_long("VIA"));
                 } else if is_full && start.starts_with(b"WITH:") {
                     self.preamble().with = Err(too_long("WITH"));
+                    self.preamble().may_stream = With::mentions_stream(&start["WITH:".len()..]);
                 }
                 Code::OverLimit.into()
             }
@@ -166,36 +209,63 @@ impl Session {
         let reply = with.as_ref().map_or_else(Reply::clone, |_| Code::Forwarded.into());
         self.takes_notices = with.as_ref().is_ok_and(|with| with.within.is_some());
         (self.preamble().with, self.has_sent_with) = (with, true);
+        self.preamble().may_stream = With::mentions_stream(words);
         reply
     }
 
     fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Decision {
-        let (via, mut with) = match self.next.take().map(|next| *next).unwrap_or_default() {
-            Preamble { via: Ok(via), with: Ok(with) } => (via, with),
-            Preamble { via: Err(refusal), .. } | Preamble { with: Err(refusal), .. } => {
-                return self.end_with(router.name, refusal);
+        let Preamble { via, with, may_stream } =
+            self.next.take().map(|next| *next).unwrap_or_default();
+        let (via, mut with) = match (via, with) {
+            (Ok(via), Ok(with)) => (via, with),
+            (Err(refusal), _) | (_, Err(refusal)) => {
+                self.close_if(may_stream);
+                return self.end_with(self.as_heard(refusal, router.name, None));
             }
         };
-        let destination = str::from_utf8(destination).unwrap_or_default();
-        let (arrived_on, parsed) = (self.ingress.port, Destination::parse(destination));
-        let is_from_released_node =
-            self.ingress.caller == Caller::Neighbour && with.within.is_none();
-        if is_from_released_node && let Some((place, destination)) = router.place.zip(parsed) {
-            place.infer_down(Query { arrived_on, via: &via, destination }, &mut with.down);
-        }
-        match router.route(arrived_on, &via, parsed, &with.down) {
-            Ok(port) => Decision::Open(Route { destination: destination.into(), via, with, port }),
-            Err(refusal) if self.has_sent_via => {
-                let reply = refusal.reply(router);
-                let hint = (refusal == Refusal::NoRoute).then(|| router.hint(destination));
-                Decision::Reply(hint.flatten().into_iter().fold(reply, Reply::because))
+        let (arrived_on, text) =
+            (self.ingress.port, str::from_utf8(destination).unwrap_or_default());
+        let parsed = self.parse(router, text);
+        if let Some(place) = router.place {
+            with.origin = place.origin(arrived_on, &via, with.origin.take());
+            let is_from_released_node =
+                self.ingress.caller == Caller::Neighbour && with.within.is_none();
+            if is_from_released_node && let Some(destination) = parsed {
+                place.infer_down(Query { arrived_on, via: &via, destination }, &mut with.down);
             }
-            Err(refusal) => Decision::Reply(refusal.code().into()),
+        }
+        let port = match with.mode {
+            Mode::Status if destination.is_empty() => Ok(Port::LOCAL),
+            _ => router.route(arrived_on, &via, parsed, &with.down),
+        };
+        let reply = match port {
+            Ok(port) => return Decision::Open(Route { destination: text.into(), via, with, port }),
+            Err(refusal) if self.has_sent_via => {
+                let hint = (refusal == Refusal::NoRoute).then(|| router.hint(text));
+                hint.flatten().into_iter().fold(refusal.reply(router), Reply::because)
+            }
+            Err(refusal) => refusal.code().into(),
+        };
+        self.close_if(may_stream);
+        if with.mode == Mode::Messages { Decision::Reply(reply) } else { self.end_with(reply) }
+    }
+
+    /// A plain port, and a node with no network file, is the statement's proxy: it has no `NAME/APP`.
+    fn parse<'a>(&self, router: &Router<'_>, destination: &'a str) -> Option<Destination<'a>> {
+        match (self.ingress.dialect, router.place) {
+            (Dialect::Full, Some(_)) => Destination::parse_in_network(destination),
+            _ => Destination::parse(destination),
         }
     }
 
-    fn end_with(&mut self, node: &Name, refusal: Reply) -> Decision {
-        let reply = self.as_heard(refusal, node, None);
+    /// After a refused stream, what follows is payload and must not be read as commands.
+    fn close_if(&mut self, may_stream: bool) {
+        if may_stream {
+            self.commands = Commands::NoMore;
+        }
+    }
+
+    fn end_with(&mut self, reply: Reply) -> Decision {
         match self.close() {
             Some(port) => Decision::End(port, reply),
             None => Decision::Reply(reply),
@@ -213,8 +283,12 @@ impl Session {
         let port = route.port;
         let ended = if answer.code.is_accepted() {
             answer.code = Self::confirmation(port);
+            if route.with.mode == Mode::Answer {
+                self.commands = Commands::ThisSession;
+            }
             self.route.replace(route).map(|old| old.port)
-        } else if answer.code.is_fault() {
+        } else if answer.code.is_fault() || route.with.mode != Mode::Messages {
+            self.close_if(route.with.mode == Mode::Stream);
             // An outage must not send a pipelined body to the old name.
             self.close()
         } else {
@@ -249,8 +323,13 @@ impl Session {
     /// The error is that body's reply.
     pub(crate) fn reroute(&self, router: &Router<'_>) -> Result<Route, Reply> {
         let route = self.route.as_ref().ok_or_else(|| self.no_session(router.name))?;
-        let destination = Destination::parse(&route.destination);
+        let destination = self.parse(router, &route.destination);
         match router.route(self.ingress.port, &route.via, destination, &route.with.down) {
+            Ok(port) if self.is_call() && !port.is_local() => {
+                let moved =
+                    Reply::from(Code::Unreachable).because("a reload has moved the application");
+                Err(self.as_heard(moved, router.name, None))
+            }
             Ok(port) => {
                 // The node before now waits for a body's answer, which may take far longer.
                 let with = With { within: None, ..route.with.clone() };
@@ -290,7 +369,7 @@ impl Session {
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
     fn as_heard(&self, mut answer: Reply, node: &Name, port: Option<Port>) -> Reply {
-        if !self.takes_notices {
+        if !self.takes_notices() {
             answer = answer.without_down();
         }
         if !self.has_sent_with {

@@ -39,6 +39,8 @@ impl fmt::Display for Verdict<'_> {
                 write!(f, "{node} got no confirmation from {}", beyond(port))
             }
             (Code::ApplicationFailed, None) => write!(f, "the application failed at {node}"),
+            (Code::Forbidden, _) => write!(f, "refused by {node}"),
+            (Code::Unsupported, Some(port)) => write!(f, "not possible on port {port} of {node}"),
             (Code::OverLimit, _) => write!(f, "over a limit at {node}"),
             (_, Some(port)) => write!(f, "{} beyond port {port} of {node}", code.meaning()),
             (_, None) => write!(f, "{} at {node}", code.meaning()),

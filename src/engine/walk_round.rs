@@ -20,7 +20,7 @@ pub(crate) fn walk_round(
     to: &str,
     mut failure: impl FnMut(usize, Port) -> Option<String>,
 ) -> Reply {
-    let destination = Destination::parse(to);
+    let destination = Destination::parse_in_network(to);
     let preferred = walk(network, start, destination);
     let mesh = network.router(start).place.map(|place| place.mesh);
     let mut is_down = |hop: &Hop| failure(mesh?.position(hop.node())?, hop.port?);

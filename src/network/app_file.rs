@@ -1,4 +1,4 @@
-//! A node's `app`: a word, or a table with one key.
+//! An application in the file: a word, or a table with one kind and its options.
 
 use std::{fmt, path::PathBuf};
 
@@ -6,16 +6,25 @@ use serde::{
     Deserialize, Deserializer,
     de::{self, Error as _, IgnoredAny, MapAccess, Visitor},
 };
+use toml::Spanned;
 
-use crate::text::quoted;
+use super::endpoint::Endpoint;
+use crate::{protocol::Origin, text::quoted};
 
-const FORMS: &str = r#""print", "discard", { inbox = "DIR" } or { exec = ["PROGRAM", "ARG"] }"#;
+const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] } or { tcp = "HOST:PORT" }"#;
 
-pub(super) enum AppFile {
+pub(super) struct AppFile {
+    pub(super) kind: Kind,
+    pub(super) answer: bool,
+    pub(super) from: Option<Vec<Spanned<Origin>>>,
+}
+
+pub(super) enum Kind {
     Print,
     Discard,
     Inbox(PathBuf),
     Exec(Vec<String>),
+    Tcp(Endpoint),
 }
 
 /// Read by hand, because a derived enum says only that it "wanted exactly 1 element".
@@ -35,31 +44,48 @@ impl<'de> Visitor<'de> for Forms {
     }
 
     fn visit_str<E: de::Error>(self, word: &str) -> Result<AppFile, E> {
-        match word {
-            "print" => Ok(AppFile::Print),
-            "discard" => Ok(AppFile::Discard),
-            _ => Err(E::custom(format_args!("{} is no `app`: write {FORMS}", quoted(word)))),
-        }
+        let kind = match word {
+            "print" => Kind::Print,
+            "discard" => Kind::Discard,
+            _ => {
+                return Err(E::custom(format_args!("{} is no `app`: write {FORMS}", quoted(word))));
+            }
+        };
+        Ok(AppFile { kind, answer: false, from: None })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<AppFile, A::Error> {
-        let mut found: Option<(Key, AppFile)> = None;
+        let (mut found, mut answer, mut from) = (None::<(Key, Kind)>, false, None);
         while let Some(key) = table.next_key::<Key>()? {
-            let app = match key {
-                Key::Inbox => AppFile::Inbox(table.next_value()?),
-                Key::Exec => AppFile::Exec(table.next_value()?),
-                Key::Print => table.next_value::<Nothing>().map(|_| AppFile::Print)?,
-                Key::Discard => table.next_value::<Nothing>().map(|_| AppFile::Discard)?,
+            let kind = match key {
+                Key::Inbox => Kind::Inbox(table.next_value()?),
+                Key::Exec => Kind::Exec(table.next_value()?),
+                Key::Tcp => Kind::Tcp(table.next_value()?),
+                Key::Print => table.next_value::<Nothing>().map(|_| Kind::Print)?,
+                Key::Discard => table.next_value::<Nothing>().map(|_| Kind::Discard)?,
+                Key::Answer => {
+                    answer = table.next_value()?;
+                    continue;
+                }
+                Key::From => {
+                    from = Some(table.next_value()?);
+                    continue;
+                }
             };
-            if let Some((first, _)) = found.replace((key, app)) {
+            if let Some((first, _)) = found.replace((key, kind)) {
                 let both = format!("`{first:?}` and `{key:?}`").to_lowercase();
                 return Err(A::Error::custom(format_args!(
-                    "a node has one `app`, and this has {both}"
+                    "a node has one `app`, and this has {both}; name more as `apps.NAME`"
                 )));
             }
         }
-        let empty = || A::Error::custom(format_args!("`app` is empty: write {FORMS}"));
-        found.map(|(_, app)| app).ok_or_else(empty)
+        match found {
+            None => Err(A::Error::custom(format_args!("`app` is empty: write {FORMS}"))),
+            Some((_, kind)) if answer && !matches!(kind, Kind::Exec(_)) => {
+                Err(A::Error::custom("only `exec` has output, so only it takes `answer`"))
+            }
+            Some((_, kind)) => Ok(AppFile { kind, answer, from }),
+        }
     }
 }
 
@@ -68,8 +94,11 @@ impl<'de> Visitor<'de> for Forms {
 enum Key {
     Inbox,
     Exec,
+    Tcp,
     Print,
     Discard,
+    Answer,
+    From,
 }
 
 /// The `{}` or `[]` of `{ print = {} }`.

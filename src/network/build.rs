@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, btree_map},
     path::{self, Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use foldhash::HashMap;
@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use toml::Spanned;
 
 use super::{
-    app_file::AppFile,
+    applications::forward,
     auto_routes,
     endpoint::Endpoint,
     fault::{Fault, fault},
@@ -21,7 +21,7 @@ use super::{
     parse::{invisible_characters, parse, placed},
     paths,
     port_lists::Ports,
-    spec::{AppSpec, Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Program, Role},
+    spec::{Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Role},
 };
 use crate::{
     engine::{Dialect, Link},
@@ -61,7 +61,17 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
     let mut warnings = context.warnings;
     warnings.sort_by_key(|warning| warning.at);
     let (limits, failover) = (file.limits, file.failover.unwrap_or(true));
-    Ok(Network { nodes, links, failover, limits, certificates, source, positions, warnings })
+    Ok(Network {
+        nodes,
+        links,
+        failover,
+        limits,
+        certificates,
+        source,
+        positions,
+        warnings,
+        digest: OnceLock::new(),
+    })
 }
 
 /// For each node, its ports that lead to another.
@@ -80,20 +90,20 @@ fn links(nodes: &[NodeSpec], positions: &HashMap<Name, usize>) -> Vec<Vec<Link>>
 }
 
 /// The folder where relative paths start, and the warnings so far.
-struct Context {
-    folder: PathBuf,
+pub(super) struct Context {
+    pub(super) folder: PathBuf,
     warnings: Vec<Fault>,
 }
 
 impl Context {
     /// `path`, which stands at `offset` of the file, with its `~` expanded.
-    fn expand(&mut self, path: &Path, offset: usize) -> PathBuf {
+    pub(super) fn expand(&mut self, path: &Path, offset: usize) -> PathBuf {
         let (path, warning) = paths::expand(path, &self.folder);
         self.warnings.extend(warning.map(|cause| fault(offset, cause)));
         path
     }
 
-    fn locate(&mut self, path: &Path, offset: usize) -> PathBuf {
+    pub(super) fn locate(&mut self, path: &Path, offset: usize) -> PathBuf {
         let path = self.expand(path, offset);
         self.folder.join(path)
     }
@@ -104,9 +114,9 @@ pub(super) fn at<T>(value: &Spanned<T>) -> usize {
 }
 
 /// The nodes in the order of the file, with what is known of their ports.
-struct Drafts<'a> {
-    nodes: Vec<Draft<'a>>,
-    positions: HashMap<Name, usize>,
+pub(super) struct Drafts<'a> {
+    pub(super) nodes: Vec<Draft<'a>>,
+    pub(super) positions: HashMap<Name, usize>,
 }
 
 pub(super) struct Draft<'a> {
@@ -197,7 +207,9 @@ impl<'a> Drafts<'a> {
         Ok(NodeSpec {
             name: draft.name.clone(),
             table: draft.table()?,
-            app: draft.app(context)?,
+            app: self.application(draft.file.app.as_ref(), context)?,
+            apps: self.named_applications(draft, context)?,
+            forwards: draft.file.forwards.iter().map(forward).collect::<Result<_, _>>()?,
             allow: draft.allow(context),
             is_transit: draft.file.transit.unwrap_or(true),
             ports,
@@ -344,25 +356,5 @@ impl Draft<'_> {
             ranges.iter().filter_map(|range| Some(fault(at(range), range.get_ref().host_bits()?)));
         context.warnings.extend(warnings);
         Some(ranges.iter().map(|range| range.get_ref().0).collect())
-    }
-
-    fn app(&self, context: &mut Context) -> Result<AppSpec, Fault> {
-        let Some(app) = &self.file.app else { return Ok(AppSpec::Print) };
-        Ok(match app.get_ref() {
-            AppFile::Print => AppSpec::Print,
-            AppFile::Discard => AppSpec::Discard,
-            AppFile::Inbox(path) if path.as_os_str().is_empty() => {
-                return Err(fault(at(app), "`inbox` needs a folder"));
-            }
-            AppFile::Inbox(path) => AppSpec::Inbox(context.locate(path, at(app))),
-            AppFile::Exec(words) => match words.split_first() {
-                Some((name, arguments)) if !name.is_empty() => AppSpec::Exec(Program {
-                    name: context.expand(Path::new(name), at(app)).to_string_lossy().into(),
-                    arguments: arguments.to_vec(),
-                    folder: context.folder.clone(),
-                }),
-                _ => return Err(fault(at(app), "`exec` needs a program")),
-            },
-        })
     }
 }

@@ -13,7 +13,7 @@ use super::{
     port_lists::{Outbound, Ports},
 };
 use crate::{
-    protocol::{Name, Port},
+    protocol::{Name, Origin, Port},
     routing::{Pattern, Subnet, short_name},
     text::quoted,
 };
@@ -52,6 +52,10 @@ pub(super) struct NodeFile {
     pub(super) ports: BTreeMap<Spanned<String>, PortFile>,
     pub(super) subnet: Option<Spanned<Subnet>>,
     pub(super) app: Option<Spanned<AppFile>>,
+    #[serde(default)]
+    pub(super) apps: BTreeMap<Spanned<String>, Spanned<AppFile>>,
+    #[serde(default)]
+    pub(super) forwards: Vec<ForwardFile>,
     pub(super) outbound: Option<Spanned<Outbound>>,
     pub(super) transit: Option<bool>,
     #[serde(default)]
@@ -72,6 +76,21 @@ pub(super) struct PortFile {
     pub(super) peer: Option<Endpoint>,
     #[serde(default)]
     pub(super) plain: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(
+    deny_unknown_fields,
+    expecting = "a forward, such as { listen = \"127.0.0.1:2222\", to = \"LAB/ssh\" }"
+)]
+pub(super) struct ForwardFile {
+    pub(super) listen: Spanned<Endpoint>,
+    pub(super) to: Spanned<String>,
+}
+
+fn origin(text: &str) -> Result<Origin, String> {
+    Origin::parse(text)
+        .ok_or_else(|| format!("{} is no origin: write NODE or NODE:PORT", quoted(text)))
 }
 
 /// `NODE:PORT`.
@@ -117,6 +136,6 @@ deserialize_from_text! {
     Endpoint => str::parse::<Self>,
     Host => str::parse::<Self>,
     LinkEnd => Self::parse,
-    Pattern => Self::parse,
+    Origin => origin, Pattern => Self::parse,
     Subnet => Self::parse,
 }

@@ -7,7 +7,7 @@ use super::{
     endpoint::{Endpoint, Host},
     fault::{Fault, fault},
     port_lists::Outbound,
-    spec::{Listen, NodeSpec, Role},
+    spec::{Entrance, Listen, NodeSpec, Role},
 };
 use crate::protocol::{Name, Port};
 
@@ -118,7 +118,7 @@ enum Machine<'a> {
 
 /// Finds two ports that would listen on one address. Nodes on different machines may.
 pub(super) fn check_listeners(drafts: &[Draft<'_>], nodes: &[NodeSpec]) -> Result<(), Fault> {
-    let mut taken = HashMap::<_, Vec<(&Host, &Name, Port)>>::default();
+    let mut taken = HashMap::<_, Vec<(&Host, &Name, Entrance)>>::default();
     let (mut exact, mut wide) = (HashSet::default(), HashSet::default());
     for (draft, node) in drafts.iter().zip(nodes) {
         let machine = match draft.file.address.as_ref().map(|address| &address.get_ref().host) {
@@ -126,7 +126,7 @@ pub(super) fn check_listeners(drafts: &[Draft<'_>], nodes: &[NodeSpec]) -> Resul
             Some(host) if host.is_loopback() => Machine::Loopback,
             Some(host) => Machine::At(host),
         };
-        for (port, listen) in node.listeners() {
+        for (entrance, listen) in node.listeners() {
             let place = (machine, listen.port);
             let rivals = taken.entry(place).or_default();
             // Distinct hosts overlap only if one is wide, and that saves trying every pair.
@@ -134,16 +134,20 @@ pub(super) fn check_listeners(drafts: &[Draft<'_>], nodes: &[NodeSpec]) -> Resul
                 wide.insert(place);
             }
             if (!exact.insert((place, &listen.host)) || wide.contains(&place))
-                && let Some((_, rival, its_port)) =
+                && let Some((_, rival, its_entrance)) =
                     rivals.iter().find(|(host, ..)| host.overlaps(&listen.host))
             {
                 let name = &node.name;
                 let cause = format!(
-                    "port {port} of {name} and port {its_port} of {rival} would both listen on {listen}"
+                    "{entrance} of {name} and {its_entrance} of {rival} would both listen on {listen}"
                 );
-                return Err(fault(draft.ports[&port].at, cause));
+                let forward = node.forwards.iter().rfind(|forward| forward.listen == *listen);
+                return Err(fault(
+                    forward.map_or(draft.ports[&entrance.port()].at, |forward| forward.at),
+                    cause,
+                ));
             }
-            rivals.push((&listen.host, &node.name, port));
+            rivals.push((&listen.host, &node.name, entrance));
         }
     }
     Ok(())

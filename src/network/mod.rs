@@ -4,6 +4,7 @@
 
 mod allow;
 mod app_file;
+mod applications;
 mod auto_routes;
 mod build;
 mod check;
@@ -31,4 +32,6 @@ pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use limits::Limits;
 pub use model::Network;
-pub(crate) use spec::{AppSpec, Dials, Listen, NodeSpec, PeerSpec, PortSpec, Program, Role};
+pub(crate) use spec::{
+    AppSpec, Application, Dials, Entrance, Listen, NodeSpec, PeerSpec, PortSpec, Program, Role,
+};

@@ -1,6 +1,9 @@
 //! A whole network, once its file has been checked.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+};
 
 use foldhash::HashMap;
 
@@ -19,6 +22,7 @@ pub struct Network {
     /// For each node.
     pub(super) links: Vec<Vec<Link>>,
     pub(super) failover: bool,
+    pub(super) digest: OnceLock<String>,
     pub(crate) limits: Limits,
     /// The folder of `[tls]`.
     pub(crate) certificates: Option<PathBuf>,
@@ -32,6 +36,14 @@ impl Network {
     /// The node called `name`; the error lists the ones there are.
     pub(crate) fn node(&self, name: &str) -> Result<&Arc<NodeSpec>, FileError> {
         Ok(&self.nodes[self.position(name)?])
+    }
+
+    /// Tells this version of the file from others.
+    pub(crate) fn digest(&self) -> &str {
+        self.digest.get_or_init(|| {
+            let digest = ring::digest::digest(&ring::digest::SHA256, self.source.bytes());
+            digest.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+        })
     }
 
     /// Where a route comes from, in a word or two.

@@ -1,13 +1,13 @@
 //! One node as the network file describes it.
 
-use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf};
+use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf, sync::Arc};
 
 use ipnet::IpNet;
 
 use super::{endpoint::Endpoint, limits::Limits};
 use crate::{
-    engine::{Dialect, Router},
-    protocol::{Name, Port},
+    engine::{Ability, Dialect, Router, Terms},
+    protocol::{Name, Origin, Port},
     routing::Table,
 };
 
@@ -17,7 +17,10 @@ pub(crate) struct NodeSpec {
     /// Port 0 is always there.
     pub(crate) ports: BTreeMap<Port, PortSpec>,
     pub(crate) table: Table,
-    pub(crate) app: AppSpec,
+    /// For a destination that names none.
+    pub(crate) app: Application,
+    pub(crate) apps: BTreeMap<Name, Application>,
+    pub(crate) forwards: Vec<Forward>,
     /// `None` lets anyone connect.
     pub(crate) allow: Option<Vec<IpNet>>,
     /// Whether it carries sessions from one neighbour to another.
@@ -43,13 +46,23 @@ impl NodeSpec {
         self.allow.as_ref().is_none_or(lists)
     }
 
-    /// Each address that the node listens on, with the lowest port that is reached there.
-    pub(crate) fn listeners(&self) -> impl Iterator<Item = (Port, &Endpoint)> {
+    /// Each address that the node listens on.
+    pub(crate) fn listeners(&self) -> impl Iterator<Item = (Entrance, &Endpoint)> {
         let mut has_shared = false;
-        self.ports.iter().filter_map(move |(&port, details)| match &details.listen {
+        let ports = self.ports.iter().filter_map(move |(&port, details)| match &details.listen {
             Listen::Shared(_) if mem::replace(&mut has_shared, true) => None,
-            listen => Some((port, listen.endpoint()?)),
-        })
+            listen => Some((Entrance::Port(port), listen.endpoint()?)),
+        });
+        ports.chain(
+            self.forwards
+                .iter()
+                .map(|forward| (Entrance::Forward(forward.to.clone()), &forward.listen)),
+        )
+    }
+
+    /// The application that `NAME/APP` names, or else the node's `app`.
+    pub(crate) fn application(&self, name: Option<&str>) -> Option<&Application> {
+        name.map_or(Some(&self.app), |name| self.apps.get(name))
     }
 
     pub(crate) fn peer(&self, port: Port) -> Option<&PeerSpec> {
@@ -171,13 +184,75 @@ pub(crate) struct Neighbour {
     pub(crate) port: Port,
 }
 
-/// What port 0 does with a message.
+/// One application, and who may use it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Application {
+    pub(crate) spec: AppSpec,
+    /// `None` takes any origin.
+    pub(crate) from: Option<Vec<Origin>>,
+    /// Where it stands in the file.
+    pub(crate) at: usize,
+}
+
+impl Application {
+    pub(crate) fn terms(&self) -> Terms<'_> {
+        let ability = match &self.spec {
+            AppSpec::Exec(program) if program.answers => Ability::Answers,
+            AppSpec::Tcp(_) => Ability::Streams,
+            _ => Ability::Messages,
+        };
+        Terms { ability, from: self.from.as_deref() }
+    }
+}
+
+impl From<AppSpec> for Application {
+    fn from(spec: AppSpec) -> Self {
+        Self { spec, from: None, at: 0 }
+    }
+}
+
+/// A TCP address whose connections each become a stream to one destination.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Forward {
+    pub(crate) listen: Endpoint,
+    pub(crate) to: Arc<str>,
+    /// Where it stands in the file.
+    pub(crate) at: usize,
+}
+
+/// What one listening address of a node is for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Entrance {
+    /// The lowest port that is reached there.
+    Port(Port),
+    Forward(Arc<str>),
+}
+
+impl Entrance {
+    /// The port that its sessions come in on.
+    pub(crate) fn port(&self) -> Port {
+        if let Self::Port(port) = self { *port } else { Port::LOCAL }
+    }
+}
+
+impl fmt::Display for Entrance {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Port(port) => write!(f, "port {port}"),
+            Self::Forward(to) => write!(f, "forward to {to}"),
+        }
+    }
+}
+
+/// What an application does with a session.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum AppSpec {
     Print,
     Discard,
     Inbox(PathBuf),
     Exec(Program),
+    /// Joins each stream to a new connection to this address.
+    Tcp(Endpoint),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -185,4 +260,6 @@ pub(crate) struct Program {
     pub(crate) name: String,
     pub(crate) arguments: Vec<String>,
     pub(crate) folder: PathBuf,
+    /// Its output goes to a sender who asks for it.
+    pub(crate) answers: bool,
 }

@@ -6,7 +6,7 @@ use super::{
     endpoint::Endpoint,
     fault::Fault,
     model::Network,
-    spec::{Dials, NodeSpec},
+    spec::{Dials, Entrance, NodeSpec},
 };
 use crate::{protocol::Port, text::some_of};
 
@@ -18,7 +18,9 @@ impl Network {
 
     /// A warning for each port of `node` that strangers on other machines could use.
     pub(crate) fn exposed_ports(&self, node: &NodeSpec) -> impl Iterator<Item = String> {
-        let open = node.listeners().filter_map(|(port, listen)| self.exposure(node, port, listen));
+        let open = node
+            .listeners()
+            .filter_map(|(entrance, listen)| self.exposure(node, &entrance, listen));
         open.chain(self.unproven_callers(node))
     }
 
@@ -29,19 +31,20 @@ impl Network {
         node: &NodeSpec,
         bound: impl Fn(&Endpoint) -> Vec<SocketAddr>,
     ) -> impl Iterator<Item = String> {
-        let of_ports = node.listeners().filter_map(move |(port, listen)| {
+        let of_ports = node.listeners().filter_map(move |(entrance, listen)| {
+            let port = entrance.port();
             let bound = bound(listen);
             let is_loopback = |address: &SocketAddr| address.ip().to_canonical().is_loopback();
             match bound.first() {
                 Some(real) if !listen.host.is_loopback() && bound.iter().all(is_loopback) => {
                     Some(format!(
-                        "{} port {port} listens on {real}, which other machines cannot reach, \
+                        "{} {entrance} listens on {real}, which other machines cannot reach, \
                          because {} is a loopback address here; set `bind`, as in \
                          bind = \"0.0.0.0\", or `ports.{port}.listen`",
                         node.name, listen.host
                     ))
                 }
-                _ => self.exposure(node, port, listen),
+                _ => self.exposure(node, &entrance, listen),
             }
         });
         // The other end may run on another machine, so each end warns for itself.
@@ -84,11 +87,11 @@ impl Network {
         (self.certificates.is_none() && !ends.is_empty()).then(|| some_of(ends.iter()))
     }
 
-    fn exposure(&self, node: &NodeSpec, port: Port, listen: &Endpoint) -> Option<String> {
-        let has_tls = self.certificates.is_some() && node.neighbour(port).is_some();
+    fn exposure(&self, node: &NodeSpec, entrance: &Entrance, listen: &Endpoint) -> Option<String> {
+        let has_tls = self.certificates.is_some() && node.neighbour(entrance.port()).is_some();
         (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
             format!(
-                "{} port {port} listens on {listen} with neither TLS nor `allow`, so anyone who \
+                "{} {entrance} listens on {listen} with neither TLS nor `allow`, so anyone who \
                  reaches it can send",
                 node.name
             )

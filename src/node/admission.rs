@@ -6,7 +6,7 @@ use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
     config::RuntimeConfig,
-    connection::{self, Admitted, QUIET},
+    connection::{self, Admitted, QUIET, spawn_forward},
     control::{Link, serve_greeting},
     registry::Screening,
     state::Node,
@@ -46,6 +46,24 @@ pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<
     }
 }
 
+/// Serves a connection to a forward as a stream to its destination.
+pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, from: SocketAddr) {
+    let caller =
+        Caller { node: node.clone(), config: node.config(), port: Port::LOCAL, from: Some(from) };
+    if !caller.config.spec.allows(from.ip()) {
+        return caller.log(Topic::NotAllowed, "it is not in the allow list");
+    }
+    let Some(permit) = node.registry.claim(caller.config.limits.connections) else {
+        return caller.log_full();
+    };
+    let Caller { node, config, port, from } = caller;
+    spawn_forward(
+        Admitted { node, config, permit, port, from, is_forward: true },
+        BufferedStream::new(stream),
+        to,
+    );
+}
+
 /// Serves a connection that needs no more checks, if there is room for it.
 pub(super) fn admit(
     node: &Arc<Node>,
@@ -63,7 +81,7 @@ impl Caller {
             return self.refuse_as_full(stream);
         };
         let Self { node, config, port, from } = self;
-        connection::spawn(Admitted { node, config, permit, port, from }, stream);
+        connection::spawn(Admitted { node, config, permit, port, from, is_forward: false }, stream);
     }
 
     /// Finds out what a connection to a neighbour's port is for. Only a session needs a permit.
@@ -143,9 +161,13 @@ impl Caller {
     }
 
     fn refuse_as_full(&self, stream: BufferedStream) {
+        self.log_full();
+        self.close_with(stream, &Code::OverLimit.into());
+    }
+
+    fn log_full(&self) {
         let why = format!("over the limit of {} connections", self.config.limits.connections);
         self.log(Topic::ConnectionLimit, &why);
-        self.close_with(stream, &Code::OverLimit.into());
     }
 
     fn close_with(&self, mut stream: BufferedStream, reply: &Reply) {

@@ -5,11 +5,12 @@ use std::{net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 
 use crate::{
-    app::{App, Budget, Terminal},
-    engine::{Dialect, Ingress, Place, Router},
+    app::{App, Apps, Budget, Terminal},
+    engine::{Ability, Dialect, Ingress, Place, Route, Router, Terms},
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
-    protocol::{Caller, Name, Port},
+    protocol::{Caller, Name, Port, Reply},
+    routing::split_application,
     transport::{Credentials, ReadBudget},
 };
 
@@ -19,7 +20,7 @@ pub(crate) struct Setup {
     /// The file that `spec` is a node of, for finding detours.
     pub(crate) network: Option<Arc<Network>>,
     pub(crate) limits: Limits,
-    pub(crate) app: App,
+    pub(crate) apps: Apps,
     /// With these, every link to another node of the file is TLS.
     pub(crate) credentials: Option<Arc<Credentials>>,
 }
@@ -29,9 +30,10 @@ pub(super) struct RuntimeConfig {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
     /// With this node's position in it.
-    network: Option<(Arc<Network>, usize)>,
+    pub(super) network: Option<(Arc<Network>, usize)>,
     pub(super) limits: Arc<Limits>,
-    pub(super) app: App,
+    pub(super) apps: Apps,
+    pub(super) credentials: Option<Arc<Credentials>>,
     ports: HashMap<Port, PortTarget>,
     budgets: HashMap<Port, PortBudgets>,
 }
@@ -52,7 +54,7 @@ pub(super) enum PortTarget {
 impl RuntimeConfig {
     /// A port that keeps its kind from `before` keeps its peer, or its receivers.
     pub(super) fn new(setup: Setup, node: &Arc<NodeContext>, before: Option<&Self>) -> Self {
-        let Setup { spec, network, limits, app, credentials } = setup;
+        let Setup { spec, network, limits, apps, credentials } = setup;
         let position =
             network.as_ref().and_then(|network| network.position(spec.name.as_str()).ok());
         let network = network.zip(position);
@@ -88,7 +90,7 @@ impl RuntimeConfig {
         let budgets = |&port| (port, before.map(|before| before.budgets(port)).unwrap_or_default());
         let budgets = spec.ports.keys().map(budgets).collect();
         let version = before.map_or(0, |before| before.version + 1);
-        Self { version, spec, network, limits, app, ports, budgets }
+        Self { version, spec, network, limits, apps, credentials, ports, budgets }
     }
 
     pub(super) fn budgets(&self, port: Port) -> PortBudgets {
@@ -102,6 +104,19 @@ impl RuntimeConfig {
     pub(super) fn router(&self) -> Router<'_> {
         let place = self.network.as_ref().map(|(mesh, node)| Place { mesh: &**mesh, node: *node });
         Router { place, ..self.spec.router(&self.limits) }
+    }
+
+    /// The application at port 0 that takes `route`, or else the refusal.
+    pub(super) fn application(&self, route: &Route) -> Result<&App, Reply> {
+        let (_, name) = split_application(&route.destination);
+        let found = self.spec.application(name).zip(self.apps.get(name));
+        let (spec, app) = found.ok_or_else(|| Terms::missing(name.unwrap_or_default()))?;
+        let terms = match app {
+            // It answers with only what its program chooses to send.
+            App::Mailbox(_) => Terms { ability: Ability::Answers, ..spec.terms() },
+            _ => spec.terms(),
+        };
+        terms.check(&route.with).map(|()| app)
     }
 
     pub(super) fn behind(&self, port: Port) -> Option<&PortTarget> {

@@ -17,8 +17,8 @@ use super::{
     state::{Node, Running},
 };
 use crate::{
-    app::{App, Mailbox, MailboxSender},
-    network::{Endpoint, Network, NodeSpec},
+    app::{App, Apps, Mailbox, MailboxSender},
+    network::{Application, Endpoint, Limits, Network, NodeSpec},
     protocol::Name,
     telemetry::Telemetry,
     text::{FileError, describe},
@@ -208,8 +208,8 @@ impl Daemon {
                 }
                 None => Running(Node::new(setup, TcpDialler, self.telemetry.clone())),
             };
-            let listeners = spec.listeners().flat_map(|(port, address)| {
-                sockets[address].iter().map(move |socket| (port, socket.clone()))
+            let listeners = spec.listeners().flat_map(|(entrance, address)| {
+                sockets[address].iter().map(move |socket| (entrance.clone(), socket.clone()))
             });
             let stop = self.stop_listening.clone().cancelled_owned();
             self.listening.spawn(supervise(node.0.clone(), listeners.collect(), stop));
@@ -231,7 +231,7 @@ impl Daemon {
     async fn bind(&self, specs: &[Arc<NodeSpec>]) -> Result<Sockets, StartError> {
         let mut sockets = Sockets::new();
         for spec in specs {
-            for (port, address) in spec.listeners() {
+            for (entrance, address) in spec.listeners() {
                 let open =
                     match self.sockets.get(address).filter(|_| !sockets.contains_key(address)) {
                         Some(open) => Ok(open.clone()),
@@ -241,7 +241,7 @@ impl Daemon {
                     };
                 let open = open.map_err(|cause| StartError::Listen {
                     node: spec.name.to_string(),
-                    port: port.number(),
+                    port: entrance.port().number(),
                     address: address.to_string(),
                     cause,
                 })?;
@@ -260,19 +260,36 @@ impl Daemon {
             self.nodes.iter().map(|node| (&node.0.context.name, node.0.config())).collect();
         let mut setups = Vec::new();
         for spec in specs {
-            let NodeSpec { name, app, .. } = &*spec;
+            let name = &spec.name;
             let credentials = self.load_credentials(network, &spec).await?;
-            let before = configs.get(name).map(|config| &config.app);
-            let app = match self.mailboxes.get(name.as_str()) {
-                Some(sender) => Ok(App::Mailbox(sender.clone())),
-                None => App::prepare(app, name, &network.limits, before).await,
-            };
-            let app =
-                app.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
+            let before = configs.get(name).map(|config| &config.apps);
+            let apps = self.prepare_apps(&spec, &network.limits, before).await;
+            let apps =
+                apps.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
             let limits = network.limits.clone();
-            setups.push(Setup { spec, network: Some(network.clone()), limits, app, credentials });
+            setups.push(Setup { spec, network: Some(network.clone()), limits, apps, credentials });
         }
         Ok(setups)
+    }
+
+    async fn prepare_apps(
+        &self,
+        spec: &NodeSpec,
+        limits: &Limits,
+        before: Option<&Apps>,
+    ) -> io::Result<Apps> {
+        let prepare = async |name: Option<&str>, app: &Application| {
+            App::prepare(&app.spec, &spec.name, limits, before.and_then(|apps| apps.get(name)))
+                .await
+        };
+        let mut apps = Apps::from(match self.mailboxes.get(spec.name.as_str()) {
+            Some(sender) => App::Mailbox(sender.clone()),
+            None => prepare(None, &spec.app).await?,
+        });
+        for (name, app) in &spec.apps {
+            apps.named.insert(name.clone(), prepare(Some(name.as_str()), app).await?);
+        }
+        Ok(apps)
     }
 
     /// `None` for a node with no TLS link. A flawed certificate never replaces a good one.

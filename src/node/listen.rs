@@ -7,9 +7,12 @@ use tokio::{
     time::{interval, sleep},
 };
 
-use super::{admission::attach, state::Node};
+use super::{
+    admission::{attach, attach_forward},
+    state::Node,
+};
 use crate::{
-    protocol::Port,
+    network::Entrance,
     telemetry::Topic,
     text::describe,
     transport::{Listener, is_out_of_descriptors, tune},
@@ -23,12 +26,12 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(250);
 /// Runs until `stop` is ready, and by then has let go of every listener.
 pub(super) async fn supervise(
     node: Arc<Node>,
-    listeners: Vec<(Port, Arc<Listener>)>,
+    listeners: Vec<(Entrance, Arc<Listener>)>,
     stop: impl Future,
 ) {
     let mut accepting = JoinSet::new();
-    for (port, listener) in listeners {
-        accepting.spawn(accept(node.clone(), port, listener));
+    for (entrance, listener) in listeners {
+        accepting.spawn(accept(node.clone(), entrance, listener));
     }
     let tend_pool = async {
         let mut sweeps = interval(POOL_SWEEP);
@@ -45,7 +48,7 @@ pub(super) async fn supervise(
     accepting.shutdown().await;
 }
 
-async fn accept(node: Arc<Node>, port: Port, listener: Arc<Listener>) {
+async fn accept(node: Arc<Node>, entrance: Entrance, listener: Arc<Listener>) {
     let mut pause = FIRST_PAUSE;
     loop {
         match listener.accept().await {
@@ -53,7 +56,12 @@ async fn accept(node: Arc<Node>, port: Port, listener: Arc<Listener>) {
                 pause = FIRST_PAUSE;
                 // This fails on a connection that is already reset, which its first read will show.
                 _ = tune(&stream);
-                attach(&node, port, Box::new(stream), Some(from));
+                match &entrance {
+                    Entrance::Port(port) => attach(&node, *port, Box::new(stream), Some(from)),
+                    Entrance::Forward(to) => {
+                        attach_forward(&node, to.clone(), Box::new(stream), from)
+                    }
+                }
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
             Err(error) => {
@@ -62,7 +70,7 @@ async fn accept(node: Arc<Node>, port: Port, listener: Arc<Listener>) {
                     "cannot accept a connection, backing off: {}{advice}",
                     describe(&error)
                 );
-                node.context.log.warn(Topic::Accept, port, event);
+                node.context.log.warn(Topic::Accept, entrance.port(), event);
                 node.context.pool.clear();
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);

@@ -11,6 +11,7 @@ mod daemon;
 mod listen;
 mod registry;
 mod renewal;
+mod report;
 #[cfg(test)]
 mod simulation;
 mod state;

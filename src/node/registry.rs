@@ -1,6 +1,10 @@
 //! A node's incoming connections: how many there are, and how to wake them all.
 
-use std::{sync::Arc, task::Waker};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Poll, Waker},
+};
 
 use parking_lot::Mutex;
 use slab::Slab;
@@ -78,8 +82,10 @@ pub(super) struct ConnectionPermit {
 }
 
 impl ConnectionPermit {
-    /// Once is enough, because a task keeps one waker for life.
-    pub(super) fn set_waker(&self, waker: Waker) {
+    /// Has [`ConnectionRegistry::wake_all`] wake the calling task. Once is enough,
+    /// because a task keeps one waker for life.
+    pub(super) async fn wake_this_task(&self) {
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
         self.registry.0.lock().taken[self.key] = Some(waker);
     }
 

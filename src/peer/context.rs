@@ -22,7 +22,7 @@ pub(crate) struct NodeContext {
     pub(crate) shutdown: Shutdown,
     pub(crate) pool: Pool,
     pub(crate) started: Instant,
-    pub(super) dialler: Box<dyn Dialler>,
+    pub(crate) dialler: Box<dyn Dialler>,
     pub(super) lingering: Arc<Semaphore>,
 }
 

@@ -1,7 +1,7 @@
 //! Opening a session at a peer: a connection, then the engine's handshake on it.
 
 use std::{
-    io,
+    fmt, io,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -14,7 +14,7 @@ use super::{
     upstream::{Upstream, lost},
 };
 use crate::{
-    engine::{Dialect, Failure, Handshake, LinkState, Offer, Route, Step},
+    engine::{Dialect, Failure, Handshake, LinkState, Offer, Route, Step, only_messages},
     network::Dials,
     protocol::{Reply, Vocabulary},
     telemetry::Topic,
@@ -51,7 +51,12 @@ impl Peer {
         let mut attempt = Attempt { peer: self, config: &config, offer, start: Instant::now() };
         let half = attempt.offer.timeout / 2;
 
+        let mode = route.with.mode;
         let outcome = if config.spec.dialect == Dialect::Plain {
+            if let Some(refusal) = only_messages(mode, "a plain link") {
+                follows.into_iter().for_each(|last| last.release());
+                return Ok((refusal, None));
+            }
             self.wait_for_last_session(client, half).await;
             attempt.make(follows.and_then(|last| last.into_stream())).await
         } else if let Some(refusal) = attempt.offer.overflow(limits.line) {
@@ -82,11 +87,22 @@ impl Peer {
             }
         })?;
         self.on_answer(vocabulary);
-        if !reply.code.is_accepted() {
-            self.node.pool.put(key, stream);
-            return Ok((reply, None));
+        let upstream = match reply.code.is_accepted() {
+            true => Some(Box::new(Upstream::new(self.clone(), key, client, stream, vocabulary))),
+            false => {
+                self.node.pool.put(key, stream);
+                None
+            }
+        };
+        // A peer that does not know `WITH` has answered the `TO` as if it were for messages.
+        let peer: &dyn fmt::Display = config.neighbour().map_or(&config.spec.address, |name| name);
+        if vocabulary != Some(Vocabulary::With)
+            && let Some(refusal) = only_messages(mode, peer)
+        {
+            upstream.into_iter().for_each(|upstream| upstream.release());
+            return Ok((refusal, None));
         }
-        Ok((reply, Some(Box::new(Upstream::new(self.clone(), key, client, stream, vocabulary)))))
+        Ok((reply, upstream))
     }
 
     fn report_dial_failure(&self, config: &PeerConfig, failure: &Failure) {

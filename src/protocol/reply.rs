@@ -44,10 +44,12 @@ pub enum Code {
     OverLimit = 403,
     /// 404: the path or the application cannot do what `WITH` asks.
     Unsupported = 404,
+    /// 405: the application does not take sessions from this origin.
+    Forbidden = 405,
 }
 
 impl Code {
-    pub(crate) const ALL: [Self; 13] = [
+    pub(crate) const ALL: [Self; 14] = [
         Self::Forwarded,
         Self::Delivered,
         Self::SessionEnded,
@@ -61,6 +63,7 @@ impl Code {
         Self::ApplicationFailed,
         Self::OverLimit,
         Self::Unsupported,
+        Self::Forbidden,
     ];
 
     /// The code as a number.
@@ -87,6 +90,7 @@ impl Code {
     pub(crate) fn as_released(self) -> Self {
         match self {
             Self::Unsupported => Self::Unreachable,
+            Self::Forbidden => Self::ApplicationFailed,
             code => code,
         }
     }
@@ -116,6 +120,7 @@ impl Code {
             Self::ApplicationFailed => "application failed",
             Self::OverLimit => "over a limit",
             Self::Unsupported => "not supported",
+            Self::Forbidden => "not allowed",
         }
     }
 }

@@ -109,12 +109,14 @@ impl Loopback {
             name,
             ports,
             table,
-            app: AppSpec::Discard,
+            app: AppSpec::Discard.into(),
+            apps: Default::default(),
+            forwards: Vec::new(),
             allow: None,
             is_transit: true,
         });
         Node::new(
-            Setup { spec, network: None, limits, app: App::Discard, credentials: None },
+            Setup { spec, network: None, limits, apps: App::Discard.into(), credentials: None },
             dialler,
             None,
         )

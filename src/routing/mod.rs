@@ -26,7 +26,22 @@ pub(crate) enum Destination<'a> {
     Ipv4(Ipv4Addr),
 }
 
+/// Takes `NAME/APP` apart. Any other destination has no application.
+pub(crate) fn split_application(destination: &str) -> (&str, Option<&str>) {
+    let is_name = |text: &str| Name::is_valid(text.as_bytes());
+    match destination.split_once('/') {
+        Some((name, application)) if is_name(name) && is_name(application) => {
+            (name, Some(application))
+        }
+        _ => (destination, None),
+    }
+}
+
 impl<'a> Destination<'a> {
+    /// [`Self::parse`] in a network file, where `NAME/APP` is routed as `NAME`.
+    pub(crate) fn parse_in_network(text: &'a str) -> Option<Self> {
+        Self::parse(split_application(text).0)
+    }
     pub(crate) fn parse(text: &'a str) -> Option<Self> {
         if Name::is_valid(text.as_bytes()) {
             Some(Self::Name(text))
@@ -41,7 +56,7 @@ impl<'a> Destination<'a> {
 /// Why `destination` is no name, X.400 address or IPv4 address, in under 160 printable ASCII
 /// characters. `None` if it is one of them.
 pub(crate) fn why_malformed(destination: &str) -> Option<String> {
-    if Destination::parse(destination).is_some() {
+    if Destination::parse_in_network(destination).is_some() {
         return None;
     }
     const IN_A_NAME: &str = "a name is letters, digits, `-` and `_`";

@@ -8,7 +8,7 @@ use std::{
 use super::{OpenSession, PortMetrics, Telemetry};
 use crate::{
     engine::Route,
-    protocol::{Code, Command, Name, Port},
+    protocol::{Code, Command, Mode, Name, Port},
     text::printable,
 };
 
@@ -86,15 +86,19 @@ impl ConnectionMetrics {
             arrived_on: self.port,
             port: route.port,
             destination: printable(route.destination.as_bytes(), LONGEST_DESTINATION),
+            mode: route.with.mode,
+            origin: route.with.origin.clone(),
             since: SystemTime::now(),
         };
+        self.metrics.streams.add((session.mode == Mode::Stream).into());
         self.session = Some(self.telemetry.sessions.lock().insert(session));
         self.metrics.sessions.inc();
     }
 
     pub(crate) fn session_closed(&mut self) {
         if let Some(key) = self.session.take() {
-            self.telemetry.sessions.lock().remove(key);
+            let session = self.telemetry.sessions.lock().remove(key);
+            self.metrics.streams.sub((session.mode == Mode::Stream).into());
             self.metrics.sessions.dec();
         }
     }

@@ -6,7 +6,10 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Telemetry;
-use crate::protocol::{Name, Port};
+use crate::{
+    protocol::{Name, Origin, Port},
+    text::printable,
+};
 
 const LINES_IN_A_WINDOW: u32 = 5;
 const WINDOW: Duration = Duration::from_secs(10);
@@ -29,7 +32,30 @@ pub(crate) enum Topic {
     Oversize,
     Stall,
     NotAllowed,
+    Stream,
     Terminal,
+}
+
+/// The target of [`log_delivery`]'s lines, which are off unless it is turned on.
+pub(crate) const DELIVERY_LOG: &str = "outernet::delivery";
+
+/// One line for a message or a stream that has ended at `node`. It has no limit on its rate.
+#[inline]
+pub(crate) fn log_delivery(
+    node: &Name,
+    origin: Option<&Origin>,
+    destination: &str,
+    bytes: u64,
+    outcome: &dyn fmt::Display,
+) {
+    tracing::debug!(
+        target: DELIVERY_LOG,
+        %node,
+        origin = origin.map_or_else(|| "(unknown)".into(), Origin::to_string),
+        destination = printable(destination.as_bytes(), 200),
+        bytes,
+        "{outcome}"
+    );
 }
 
 pub(crate) struct RateLimitedLog {

@@ -25,6 +25,7 @@ pub(super) struct Families {
     dial_failures: IntCounterVec,
     sessions: IntGaugeVec,
     latency: HistogramVec,
+    streams: IntGaugeVec,
     link_up: IntGaugeVec,
     tasks: IntGauge,
     pub(super) reload_failures: IntCounter,
@@ -55,6 +56,7 @@ impl Families {
             add(&registry, IntGaugeVec::new(Opts::new(name, help), &["node", "certificate"]))
         };
         let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
+        let streams = Opts::new("outernet_open_streams", "Those open sessions that are streams.");
         let link_up = Opts::new("outernet_link_up", "1 while a port's neighbour can be reached.");
         let latency = HistogramOpts::new(
             "outernet_reply_latency_seconds",
@@ -96,6 +98,7 @@ impl Families {
                 &registry,
                 HistogramVec::new(latency.buckets(SECONDS.into()), &["node", "port"]),
             ),
+            streams: add(&registry, IntGaugeVec::new(streams, &["node", "port"])),
             link_up: add(&registry, IntGaugeVec::new(link_up, &["node", "port"])),
             tasks: add(
                 &registry,
@@ -134,6 +137,7 @@ impl Families {
             bytes_sent: self.bytes_sent.with_label_values(&labels),
             dial_failures: self.dial_failures.with_label_values(&labels),
             sessions: self.sessions.with_label_values(&labels),
+            streams: self.streams.with_label_values(&labels),
             latency: self.latency.with_label_values(&labels),
             link: Mutex::default(),
         }
@@ -154,6 +158,7 @@ impl Families {
             _ = family.remove_label_values(&labels);
         }
         _ = self.sessions.remove_label_values(&labels);
+        _ = self.streams.remove_label_values(&labels);
         _ = self.latency.remove_label_values(&labels);
     }
 
@@ -204,6 +209,7 @@ pub(crate) struct PortMetrics {
     pub(crate) bytes_sent: IntCounter,
     pub(crate) dial_failures: IntCounter,
     pub(crate) sessions: IntGauge,
+    pub(crate) streams: IntGauge,
     pub(super) latency: Histogram,
     /// `None` until something is known of the link.
     link: Mutex<Option<Result<(), String>>>,

@@ -14,7 +14,7 @@ use std::{
 };
 
 pub(crate) use connection::ConnectionMetrics;
-pub(crate) use log::{RateLimitedLog, Topic};
+pub(crate) use log::{RateLimitedLog, Topic, log_delivery};
 pub(crate) use metrics::PortMetrics;
 use parking_lot::Mutex;
 use slab::Slab;
@@ -22,7 +22,7 @@ use slab::Slab;
 use self::metrics::Families;
 use crate::{
     network::{Network, NodeSpec, PeerSpec},
-    protocol::{Name, Port},
+    protocol::{Mode, Name, Origin, Port},
     text::printable,
     transport::Credentials,
 };
@@ -58,6 +58,8 @@ pub(crate) struct OpenSession {
     pub(crate) arrived_on: Port,
     pub(crate) port: Port,
     pub(crate) destination: String,
+    pub(crate) mode: Mode,
+    pub(crate) origin: Option<Origin>,
     pub(crate) since: SystemTime,
 }
 

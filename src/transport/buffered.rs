@@ -14,6 +14,7 @@ use bytes::BytesMut;
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
+    net::TcpStream,
     time::timeout,
 };
 
@@ -126,6 +127,31 @@ impl BufferedStream {
         self.stream.socket().is_some_and(socket_state::is_reset)
     }
 
+    /// Whether the kernel is sending bytes again, because none of them has been acknowledged.
+    pub(crate) fn is_retransmitting(&self) -> bool {
+        self.stream.socket().is_some_and(socket_state::is_retransmitting)
+    }
+
+    /// While this is on, closing the stream sends a reset, and so does the death of the process.
+    pub(crate) fn reset_on_close(&self, is_on: bool) {
+        if let Some(socket) = self.stream.socket() {
+            // It fails only on a connection that has failed already.
+            _ = SockRef::from(socket).set_linger(is_on.then_some(Duration::ZERO));
+        }
+    }
+
+    /// The socket, for use without a runtime, and the bytes that were read ahead.
+    pub(crate) fn into_blocking(self) -> io::Result<(std::net::TcpStream, Vec<u8>)> {
+        let socket =
+            SockRef::from(self.bare_socket().ok_or(io::ErrorKind::Unsupported)?).try_clone()?;
+        socket.set_nonblocking(false)?;
+        Ok((socket.into(), self.unread.bytes().into()))
+    }
+
+    pub(super) fn bare_socket(&self) -> Option<&TcpStream> {
+        self.stream.bare_socket()
+    }
+
     /// The most that one read takes. It starts small.
     pub(crate) fn set_read_size(&mut self, size: usize) {
         self.read_size = size as u32;
@@ -148,14 +174,14 @@ impl BufferedStream {
         self.unsent() == 0 && matches!(self.writing, Writing::Flushed)
     }
 
-    fn note_read(&mut self, length: usize) {
+    pub(super) fn note_read(&mut self, length: usize) {
         self.reading = if length >= BULK { Reading::Bulk } else { Reading::Normal };
         self.last_read = length as u32;
         self.received += length as u64;
         self.meter.iter().for_each(|meter| meter.received(length as u64));
     }
 
-    fn note_written(&mut self, count: usize) {
+    pub(super) fn note_written(&mut self, count: usize) {
         self.written += count as u64;
         self.writing = Writing::Unflushed;
         self.meter.iter().for_each(|meter| meter.sent(count as u64));

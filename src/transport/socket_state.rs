@@ -22,6 +22,14 @@ pub(super) fn acknowledged(socket: &TcpStream) -> Option<u64> {
     Some(acknowledged)
 }
 
+/// Whether bytes are being sent again. A reader that is only slow causes none of that.
+#[cfg(target_os = "linux")]
+pub(super) fn is_retransmitting(socket: &TcpStream) -> bool {
+    let info = nix::sys::socket::getsockopt(socket, options::TcpInfo);
+    // The third byte is `tcpi_retransmits`.
+    info.is_ok_and(|[first, ..]| first.to_ne_bytes()[2] > 0)
+}
+
 /// Wakes the reader if there is input.
 ///
 /// A read stops short at urgent data. tokio takes a short read for the end of what has arrived, and
@@ -38,6 +46,11 @@ pub(super) fn acknowledged(_: &TcpStream) -> Option<u64> {
 
 #[cfg(not(target_os = "linux"))]
 pub(super) fn report_input(_: &TcpStream) {}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn is_retransmitting(_: &TcpStream) -> bool {
+    false
+}
 
 /// Whether the connection has been reset. Input that came before that can still be read.
 pub(super) fn is_reset(socket: &TcpStream) -> bool {

@@ -11,7 +11,7 @@ use std::{
 };
 
 use tokio::{
-    io::{AsyncRead, AsyncWrite, DuplexStream, ReadBuf},
+    io::{AsyncRead, AsyncWrite, DuplexStream, Join, ReadBuf, Sink},
     net::TcpStream,
 };
 
@@ -39,6 +39,9 @@ impl Duplex for TcpStream {
 }
 
 impl Duplex for DuplexStream {}
+
+/// Says its text, and drops what it is told.
+impl Duplex for Join<io::Cursor<String>, Sink> {}
 
 pub(crate) type Stream = Box<dyn Duplex>;
 

@@ -14,6 +14,7 @@ use super::{
     opener::{Offered, Opener},
     outlet::Outlet,
     timer::Timer,
+    tunnel::Tunnel,
 };
 use crate::{
     app::Receiver,
@@ -42,6 +43,8 @@ pub(in crate::node) struct Admitted {
     pub(in crate::node) permit: ConnectionPermit,
     pub(in crate::node) port: Port,
     pub(in crate::node) from: Option<SocketAddr>,
+    /// It came to a forward's address, and counts as port 0's.
+    pub(in crate::node) is_forward: bool,
 }
 
 /// Serves `stream` on a task of its own.
@@ -50,10 +53,11 @@ pub(in crate::node) fn spawn(admitted: Admitted, stream: BufferedStream) {
     // Boxed, so that the task holds the state once and not again in each stage of the future.
     let mut connection = Box::new(Connection::new(admitted, stream));
     node.context.shutdown.tasks.spawn(async move {
-        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        connection.admitted.permit.set_waker(waker);
-        if poll_fn(|cx| connection.poll(cx)).await == Ending::Graceful {
-            connection.close().await;
+        connection.admitted.permit.wake_this_task().await;
+        match poll_fn(|cx| connection.poll(cx)).await {
+            Ending::Graceful => connection.close().await,
+            Ending::Abrupt => {}
+            Ending::Tunnel(far) => connection.tunnel(*far).await,
         }
     });
 }
@@ -74,10 +78,11 @@ pub(super) struct Connection {
     reserved: Option<Reservation>,
 }
 
-#[derive(PartialEq, Eq)]
 enum Ending {
     Graceful,
     Abrupt,
+    /// From here on, raw bytes pass between the client and this.
+    Tunnel(Box<BufferedStream>),
 }
 
 impl Connection {
@@ -125,6 +130,17 @@ impl Connection {
         })
     }
 
+    fn tunnel(self: Box<Self>, far: BufferedStream) -> BoxFuture<()> {
+        let Self { admitted, state, client: Client { stream, metrics, .. }, .. } = *self;
+        let route = state.session().route().cloned();
+        let tunnel = route.map(|route| Tunnel::new(admitted, route, [stream, far], metrics));
+        Box::pin(async move {
+            if let Some(tunnel) = tunnel {
+                tunnel.run().await;
+            }
+        })
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Ending> {
         if self.admitted.node.context.shutdown.is_stopped() {
             self.abort();
@@ -132,6 +148,15 @@ impl Connection {
         }
         for _ in 0..ROUNDS_IN_A_TURN {
             let mut progress = self.poll_opening(cx);
+            if let Outlet::Tunnel(_) = self.outlet
+                && let Outlet::Tunnel(far) = mem::take(&mut self.outlet)
+            {
+                return Poll::Ready(Ending::Tunnel(far));
+            }
+            // Nobody is left to take the output, so the program is stopped.
+            if self.client.write_closed && self.state.session().is_call() {
+                return Poll::Ready(Ending::Abrupt);
+            }
             self.follow_node();
             progress |= self.poll_answers(cx);
             self.follow_path();
@@ -329,14 +354,7 @@ impl Connection {
     }
 
     fn open(&mut self, route: Box<Route>, last: Outlet) {
-        let Admitted { node, config, permit, port, .. } = &self.admitted;
-        let opener = Opener {
-            node: node.clone(),
-            config: config.clone(),
-            client: permit.serial,
-            arrived_on: *port,
-        };
-        self.opening = Some(Box::pin(opener.open(route, last)));
+        self.opening = Some(Box::pin(Opener::new(&self.admitted).open(route, last)));
     }
 
     fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
@@ -358,7 +376,7 @@ impl Connection {
         match self.state.opened(node, route, answer, &mut self.client) {
             Opened::Refused => {}
             Opened::RefusedAndEnded => self.close_session(),
-            opened @ (Opened::Adopt | Opened::AdoptAndBegin) => {
+            opened @ (Opened::Adopt | Opened::AdoptAndBegin | Opened::Tunnel) => {
                 self.outlet.release();
                 (self.outlet, self.hops) = (outlet, hops);
                 self.read_budget = Some(self.admitted.config.budgets(port).reads);
@@ -375,6 +393,11 @@ impl Connection {
         let Self { admitted: Admitted { config, .. }, state, client, outlet, .. } = self;
         let mut progress = Progress::Stalled;
         while client.keeps_up() {
+            if let Some(frame) = outlet.poll_output(cx) {
+                frame.encode(client.stream.queue());
+                progress = Progress::Made;
+                continue;
+            }
             let most = state.answers_wanted().min(MOST_UNSENT as u64 / 4);
             match outlet.poll_answer(cx, most, config.limits.reply_line()) {
                 Poll::Ready(Some(answer)) => state.answered(config.name(), answer, client),

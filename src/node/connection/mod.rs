@@ -6,9 +6,12 @@
 
 mod client;
 mod driver;
+mod forward;
 mod opener;
 mod outlet;
 mod timer;
+mod tunnel;
 mod waits;
 
 pub(super) use driver::{Admitted, QUIET, spawn};
+pub(super) use forward::spawn_forward;

@@ -1,28 +1,35 @@
 //! Opening a session's outlet: its port, and then each other one that the engine finds.
 
-use std::{mem, ops::ControlFlow, sync::Arc, time::Duration};
+use std::{io::Cursor, mem, ops::ControlFlow, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::{
+    io::{join, sink},
+    time::Instant,
+};
 
-use super::outlet::Outlet;
+use super::{driver::Admitted, outlet::Outlet};
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
-    engine::{Failover, Route},
+    engine::{Failover, Route, Session, only_messages},
+    network::Endpoint,
     node::{
         config::{PortTarget, RuntimeConfig},
         state::Node,
     },
     peer::Request,
-    protocol::{Code, Port, Reply},
+    protocol::{Code, Mode, Port, Reply},
+    telemetry::{Topic, log_delivery},
+    text::{describe, printable},
+    transport::{BufferedStream, within},
 };
 
 /// Opens an outlet for one connection.
 pub(super) struct Opener {
-    pub(super) node: Arc<Node>,
-    pub(super) config: Arc<RuntimeConfig>,
+    node: Arc<Node>,
+    config: Arc<RuntimeConfig>,
     /// The connection's serial number.
-    pub(super) client: u64,
-    pub(super) arrived_on: Port,
+    client: u64,
+    arrived_on: Port,
 }
 
 /// The answer to a `TO`, and the route that gave it.
@@ -34,6 +41,14 @@ pub(super) struct Offered {
 }
 
 impl Opener {
+    pub(super) fn new(Admitted { node, config, permit, port, .. }: &Admitted) -> Self {
+        Self {
+            node: node.clone(),
+            config: config.clone(),
+            client: permit.serial,
+            arrived_on: *port,
+        }
+    }
     /// `last` is what [`Outlet::take_shared`] gave.
     pub(super) async fn open(self, route: Box<Route>, mut last: Outlet) -> Offered {
         let (start, time) =
@@ -57,41 +72,99 @@ impl Opener {
     }
 
     async fn offer(&self, route: &Route, last: Outlet, spent: Duration) -> (Reply, Outlet) {
-        let Self { node, config, client, .. } = self;
-        let (app, acceptance) = match config.behind(route.port) {
+        let (config, mode) = (&self.config, route.with.mode);
+        let opened = match config.behind(route.port) {
             Some(PortTarget::Link(peer, link)) => {
                 let follows = if let Outlet::Upstream(last) = last { Some(last) } else { None };
-                return match peer.open(Request { route, client: *client, follows, spent }).await {
-                    Ok((answer, upstream)) => {
-                        (answer, upstream.map_or(Outlet::None, Outlet::Upstream))
+                match peer.open(Request { route, client: self.client, follows, spent }).await {
+                    Ok((answer, Some(upstream))) if route.is_tunnel() => {
+                        Ok((answer, Outlet::Tunnel(Box::new(upstream.stream))))
                     }
-                    Err(failure) => {
-                        (failure.reply(Code::Unreachable, link.neighbour()), Outlet::None)
-                    }
-                };
+                    Ok((answer, Some(upstream))) => Ok((answer, Outlet::Upstream(upstream))),
+                    Ok((refusal, None)) => Err(refusal),
+                    Err(failure) => Err(failure.reply(Code::Unreachable, link.neighbour())),
+                }
             }
-            Some(PortTarget::Terminal(terminal)) => {
-                (App::Terminal(terminal.clone()), Code::Forwarded)
-            }
-            None => (config.app.clone(), Code::Delivered),
+            Some(PortTarget::Terminal(terminal)) => match only_messages(mode, "a terminal") {
+                Some(refusal) => {
+                    { last }.release();
+                    Err(refusal)
+                }
+                None => self.deliver_to(App::Terminal(terminal.clone()), route, last).await,
+            },
+            None if mode == Mode::Status => Ok(self.report(route)),
+            None => match config.application(route) {
+                Ok(App::Tcp(target)) => Box::pin(self.dial_target(target, route)).await,
+                Ok(app) => self.deliver_to(app.clone(), route, last).await,
+                Err(refusal) => Err(self.log_refusal(route, refusal)),
+            },
         };
+        opened.unwrap_or_else(|refusal| (refusal, Outlet::None))
+    }
+
+    fn log_refusal(&self, Route { destination, with, .. }: &Route, refusal: Reply) -> Reply {
+        let event = format!("refused a session for {destination} with {refusal}");
+        self.node.context.log.warn(
+            Topic::Application,
+            Port::LOCAL,
+            printable(event.as_bytes(), 400),
+        );
+        log_delivery(self.config.name(), with.origin.as_ref(), destination, 0, &refusal);
+        refusal
+    }
+
+    fn report(&self, route: &Route) -> (Reply, Outlet) {
+        let report = self.config.report(route.destination.is_empty()).to_string();
+        let stream = BufferedStream::new(Box::new(join(Cursor::new(report), sink())));
+        (Code::Delivered.into(), Outlet::Tunnel(Box::new(stream)))
+    }
+
+    /// The target is dialled before the stream is accepted, so that its refusal is the `TO`'s.
+    async fn dial_target(
+        &self,
+        target: &Endpoint,
+        route: &Route,
+    ) -> Result<(Reply, Outlet), Reply> {
+        let (context, limits) = (&self.node.context, &self.config.limits);
+        let time = route.time_to_answer(limits.answer_timeout);
+        let dialling = async {
+            let addresses = context.dialler.look_up(target, time.mul_f32(0.9)).await?;
+            let dial = context.dialler.dial(Port::LOCAL, addresses);
+            within(limits.connect_timeout, "no connection", dial).await
+        };
+        let stream = within(time, "no connection", dialling).await.map_err(|error| {
+            let why = format!("cannot reach {target}: {}", describe(&error));
+            self.log_refusal(route, Reply::from(Code::ApplicationFailed).because(why))
+        })?;
+        let stream = context.metered(Port::LOCAL, BufferedStream::new(stream));
+        Ok((Code::Delivered.into(), Outlet::Tunnel(Box::new(stream))))
+    }
+
+    async fn deliver_to(
+        &self,
+        app: App,
+        route: &Route,
+        last: Outlet,
+    ) -> Result<(Reply, Outlet), Reply> {
+        let Self { node, config, .. } = self;
         let name = config.name();
         let context = SinkContext {
             envelope: Envelope {
                 node: name.clone(),
                 destination: route.destination.clone(),
                 path: route.via.through(name),
+                origin: route.with.origin.clone(),
             },
             port: route.port,
             limits: config.limits.clone(),
             arriving: node.arriving.clone(),
             waiting: config.budgets(route.port).held,
             log: node.context.log.clone(),
+            answer: None,
         };
-        let mut deliveries = Box::new(Deliveries::new(app, context));
-        match deliveries.open(matches!(last, Outlet::Local(_))).await {
-            Ok(()) => (acceptance.into(), Outlet::Local(deliveries)),
-            Err(refusal) => (refusal, Outlet::None),
-        }
+        let mut deliveries =
+            Box::new(Deliveries::new(app, context, route.with.mode == Mode::Answer));
+        deliveries.open(matches!(last, Outlet::Local(_))).await?;
+        Ok((Session::confirmation(route.port).into(), Outlet::Local(deliveries)))
     }
 }

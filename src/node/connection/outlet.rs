@@ -9,7 +9,8 @@ use crate::{
     app::Deliveries,
     engine::{Answer, Failure},
     peer::Upstream,
-    transport::Progress,
+    protocol::AnswerFrame,
+    transport::{BufferedStream, Progress},
 };
 
 /// An outlet stays after its session has ended, until every body on it is answered.
@@ -20,6 +21,8 @@ pub(super) enum Outlet {
     None,
     Local(Box<Deliveries>),
     Upstream(Box<Upstream>),
+    /// Raw bytes. The connection becomes a tunnel at once, and this never takes a body.
+    Tunnel(Box<BufferedStream>),
 }
 
 impl Outlet {
@@ -43,7 +46,7 @@ impl Outlet {
     /// Whether it can begin another body.
     pub(super) fn is_open(&self) -> bool {
         match self {
-            Self::None => false,
+            Self::None | Self::Tunnel(_) => false,
             Self::Local(_) => true,
             Self::Upstream(upstream) => upstream.state.is_open(),
         }
@@ -52,7 +55,7 @@ impl Outlet {
     /// Whether more input may be read for it.
     pub(super) fn has_room(&self) -> bool {
         match self {
-            Self::None => true,
+            Self::None | Self::Tunnel(_) => true,
             Self::Local(deliveries) => deliveries.has_room(),
             Self::Upstream(upstream) => !upstream.is_congested(),
         }
@@ -60,7 +63,7 @@ impl Outlet {
 
     pub(super) fn begin_body(&mut self) {
         match self {
-            Self::None => {}
+            Self::None | Self::Tunnel(_) => {}
             Self::Local(deliveries) => deliveries.begin_body(),
             Self::Upstream(upstream) => upstream.begin_body(),
         }
@@ -68,7 +71,7 @@ impl Outlet {
 
     pub(super) fn write_body(&mut self, chunk: &[u8], last: bool, size: u64) {
         match self {
-            Self::None => {}
+            Self::None | Self::Tunnel(_) => {}
             Self::Local(deliveries) => deliveries.write_body(chunk, last, size),
             Self::Upstream(upstream) => upstream.write_body(chunk, last),
         }
@@ -76,7 +79,7 @@ impl Outlet {
 
     pub(super) fn abort_body(&mut self) {
         match self {
-            Self::None => {}
+            Self::None | Self::Tunnel(_) => {}
             Self::Local(deliveries) => deliveries.abort_body(),
             Self::Upstream(upstream) => upstream.state.abort_body(),
         }
@@ -84,10 +87,15 @@ impl Outlet {
 
     pub(super) fn poll_write(&mut self, cx: &mut Context<'_>) -> Progress {
         match self {
-            Self::None => Progress::Stalled,
+            Self::None | Self::Tunnel(_) => Progress::Stalled,
             Self::Local(deliveries) => deliveries.poll_work(cx),
             Self::Upstream(upstream) => upstream.poll_write(cx),
         }
+    }
+
+    /// The next piece of an application's output, for a sender who has asked for it.
+    pub(super) fn poll_output(&mut self, cx: &mut Context<'_>) -> Option<AnswerFrame> {
+        if let Self::Local(deliveries) = self { deliveries.poll_output(cx) } else { None }
     }
 
     /// The answer to the oldest body, or to at most `most` that were all accepted. `None` says
@@ -99,7 +107,7 @@ impl Outlet {
         line_limit: usize,
     ) -> Poll<Option<Answer>> {
         match self {
-            Self::None => Poll::Pending,
+            Self::None | Self::Tunnel(_) => Poll::Pending,
             Self::Local(deliveries) => deliveries.next_answer(most).map(Some),
             Self::Upstream(upstream) => upstream.poll_answer(cx, most, line_limit),
         }
@@ -119,7 +127,7 @@ impl Outlet {
     /// Ends the session of an outlet that has answered every body.
     pub(super) fn release(&mut self) {
         match mem::take(self) {
-            Self::None => {}
+            Self::None | Self::Tunnel(_) => {}
             Self::Local(deliveries) => deliveries.close(),
             Self::Upstream(upstream) => upstream.release(),
         }

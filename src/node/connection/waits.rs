@@ -126,7 +126,9 @@ impl Connection {
         let tells_neighbour = self.state.session().takes_notices() && self.is_at_work();
         let stream = &mut self.client.stream;
         stream.check_socket();
-        if self.client.write_closed || stream.is_reset() {
+        if self.state.session().is_call() && stream.is_reset() {
+            self.client.close_writing();
+        } else if self.client.write_closed || stream.is_reset() {
             self.admitted.permit.make_orphan(self.admitted.config.limits.connections);
         } else if tells_neighbour && stream.is_flushed() {
             self.client.notice(Notice::Busy);

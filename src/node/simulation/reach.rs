@@ -98,7 +98,7 @@ impl World {
                 spec: Arc::clone(&self.network.nodes[node]),
                 network: Some(self.network.clone()),
                 limits: self.network.limits.clone(),
-                app: App::Discard,
+                apps: App::Discard.into(),
                 credentials: None,
             };
             (node, Running(Node::new(setup, PlanDialler(Arc::downgrade(self), node), None)))

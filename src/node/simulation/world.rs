@@ -191,7 +191,7 @@ impl World {
             spec: self.network.nodes[node].clone(),
             network: Some(self.network.clone()),
             limits,
-            app: App::Mailbox(sender),
+            apps: App::Mailbox(sender).into(),
             credentials: None,
         }
     }

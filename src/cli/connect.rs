@@ -1,0 +1,75 @@
+//! `outernet connect`: standard input and output, joined to a `tcp` application.
+
+use std::{
+    fs::File,
+    io::{self, IsTerminal, Read, Write},
+    net::{Shutdown, TcpStream},
+    os::fd::AsFd,
+    sync::Arc,
+    thread,
+};
+
+use rustix::stdio::dup2_stdout;
+use socket2::SockRef;
+use tokio::runtime::Builder;
+
+use super::{Failure, block_on, call::NETWORK_FAILED, node_options::NodeOptions};
+use crate::{protocol::Mode, text::describe};
+
+const BUFFER: usize = 256 * 1024;
+
+#[derive(clap::Args)]
+pub(super) struct Connect {
+    #[command(flatten)]
+    node: NodeOptions,
+    /// A `tcp` application, such as edge-01/ssh
+    #[arg(value_name = "DEST")]
+    destination: String,
+}
+
+impl Connect {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let failed = |message| Failure::Status(NETWORK_FAILED, Some(message));
+        let cut = |error: io::Error| failed(format!("the stream was cut: {}", describe(&error)));
+        let (socket, first_bytes) = block_on(Builder::new_current_thread(), async {
+            let opened = self.node.client().open_with(Mode::Stream, &self.destination).await;
+            let (stream, _) = opened.map_err(|error| failed(self.node.explain(&error)))?;
+            // So that the far end does not take this process's death for the end of its input.
+            stream.reset_on_close(true);
+            stream.into_blocking().map_err(cut)
+        })?;
+        join(socket, &first_bytes).map_err(cut)
+    }
+}
+
+/// Runs until both directions have ended, or the far one has while a person is at the keyboard.
+///
+/// Standard input and output may be files or terminals, which only a thread can wait on.
+fn join(socket: TcpStream, first_bytes: &[u8]) -> io::Result<()> {
+    let socket = Arc::new(socket);
+    let sender = socket.clone();
+    let sending = thread::spawn(move || {
+        let sent = copy(io::stdin().lock(), &*sender);
+        // After a failure, this wakes the reading thread.
+        _ = sender.shutdown(if sent.is_ok() { Shutdown::Write } else { Shutdown::Read });
+        sent
+    });
+    copy(first_bytes.chain(&*socket), File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
+    dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    if sending.is_finished() || !io::stdin().is_terminal() {
+        sending.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))?;
+    }
+    SockRef::from(&*socket).set_linger(None)
+}
+
+fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
+    let mut buffer = vec![0; BUFFER];
+    loop {
+        match from.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(length) => to.write_all(&buffer[..length])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! The sessions that bring bytes back: calls, streams and reports.
+
+use std::{future::poll_fn, io, pin::pin};
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
+
+use super::{Client, ClientError};
+use crate::{
+    protocol::{AnswerFrame, Code, Command, Mode, Reply, Report, Vocabulary},
+    transport::BufferedStream,
+};
+
+impl Client {
+    /// Sends `message` to an application that answers, and writes its output to `stdout` and
+    /// `stderr` as that comes. Gives its exit status.
+    ///
+    /// The output is whole only if this succeeds. A status other than 0 is no error.
+    pub async fn call(
+        &mut self,
+        destination: &str,
+        message: impl AsyncRead,
+        stdout: impl AsyncWrite,
+        stderr: impl AsyncWrite,
+    ) -> Result<u8, ClientError> {
+        let (mut stream, route) = self.open_with(Mode::Answer, destination).await?;
+        // The last node answers from here on, and does not know the path before it.
+        let on_route = |error| match error {
+            ClientError::Refused(mut refusal) if !route.path.is_empty() => {
+                refusal.path = route.path.clone();
+                ClientError::Refused(refusal)
+            }
+            error => error,
+        };
+        self.write_body(&mut stream, pin!(message)).await.map_err(on_route)?;
+        stream.set_read_size(4 * AnswerFrame::LARGEST);
+        let (mut stdout, mut stderr, mut status) = (pin!(stdout), pin!(stderr), None);
+        loop {
+            let frame = self.on_path("gave no answer", stream.decode(AnswerFrame::decode)).await;
+            let frame = frame.and_then(|frame| frame.map_err(io::Error::other));
+            match frame.map_err(ClientError::NoReply)? {
+                Some(AnswerFrame::Out(bytes)) => write_now(&mut stdout, &bytes).await?,
+                Some(AnswerFrame::Err(bytes)) => write_now(&mut stderr, &bytes).await?,
+                Some(AnswerFrame::Exit(number)) => status = Some(number),
+                None => break,
+            }
+        }
+        let reply = self.on_path("gave no answer", self.reply(&mut stream)).await;
+        match (reply.map_err(ClientError::NoReply)?, status) {
+            (reply, Some(0)) if reply.code.is_accepted() => Ok(0),
+            (reply, Some(status @ 1..)) if reply.code == Code::ApplicationFailed => Ok(status),
+            (reply, _) if reply.code.is_accepted() => {
+                Err(ClientError::NoReply(io::Error::other("the answer had no status")))
+            }
+            (refusal, _) => Err(on_route(ClientError::Refused(refusal))),
+        }
+    }
+
+    /// The report of the node that `destination` leads to, with the path there. An empty
+    /// destination is the node that this client talks to.
+    pub(crate) async fn report(
+        &mut self,
+        destination: &str,
+    ) -> Result<(Reply, Report), ClientError> {
+        let (mut stream, route) = self.open_with(Mode::Status, destination).await?;
+        let mut text = Vec::new();
+        let reading = async {
+            while text.len() <= Report::LARGEST
+                && let Some(input) = poll_fn(|cx| stream.poll_input(cx)).await?
+            {
+                text.extend_from_slice(input.bytes());
+            }
+            Report::parse(&text).ok_or_else(|| io::Error::other("its report is not whole"))
+        };
+        Ok((route, self.on_path("gave no report", reading).await.map_err(ClientError::Connection)?))
+    }
+
+    /// A connection whose session in `mode` has been accepted, and which serves nothing else.
+    pub(crate) async fn open_with(
+        &mut self,
+        mode: Mode,
+        destination: &str,
+    ) -> Result<(BufferedStream, Reply), ClientError> {
+        let mut stream = self.take_stream_for(destination).await?;
+        let known =
+            self.on_path("gave no answer", self.ask(&mut stream, Command::With(mode.word()))).await;
+        if known.map_err(ClientError::Connection)?.code != Code::Forwarded
+            || self.vocabulary == Vocabulary::Statement
+        {
+            let why = format!(
+                "it cannot do `{}`: it is an older node, or this port is plain",
+                mode.word()
+            );
+            return Err(ClientError::Connection(io::Error::other(why)));
+        }
+        self.vocabulary = Vocabulary::With;
+        match self.offer(stream, destination).await? {
+            (stream, route) if route.code.is_accepted() => Ok((stream, route)),
+            (_, refusal) => Err(ClientError::Refused(refusal)),
+        }
+    }
+}
+
+async fn write_now(
+    output: &mut (impl AsyncWrite + Unpin),
+    bytes: &[u8],
+) -> Result<(), ClientError> {
+    output.write_all(bytes).await.and(output.flush().await).map_err(ClientError::Output)
+}

@@ -1,0 +1,68 @@
+//! Which sessions an application takes.
+
+use crate::protocol::{Code, Mode, Origin, Reply, With};
+
+/// What an application can do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Ability {
+    Messages,
+    /// Messages, with its output for those who ask.
+    Answers,
+    Streams,
+}
+
+/// The terms on which one application takes a session.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms<'a> {
+    pub(crate) ability: Ability,
+    /// `None` for any origin.
+    pub(crate) from: Option<&'a [Origin]>,
+}
+
+impl Terms<'_> {
+    /// The refusal of a `TO` for an `application` that the node does not have.
+    pub(crate) fn missing(application: &str) -> Reply {
+        Reply::from(Code::NoRoute).because(format_args!("it has no application {application}"))
+    }
+
+    /// The origin comes first, so that a stranger learns nothing else about the application.
+    pub(crate) fn check(self, with: &With) -> Result<(), Reply> {
+        let refuse = |code, why: &str| Err(Reply::from(code).because(why));
+        match (self.from, &with.origin) {
+            (Some(_), None) => {
+                return refuse(
+                    Code::Forbidden,
+                    "the application takes only known origins, and this one is unknown",
+                );
+            }
+            (Some(allowed), Some(origin)) if !allowed.contains(origin) => {
+                return refuse(
+                    Code::Forbidden,
+                    &format!("the application takes nothing from {origin}"),
+                );
+            }
+            _ => {}
+        }
+        match (with.mode, self.ability) {
+            (Mode::Messages, Ability::Messages | Ability::Answers)
+            | (Mode::Answer, Ability::Answers)
+            | (Mode::Stream, Ability::Streams)
+            | (Mode::Status, _) => Ok(()),
+            (Mode::Messages, Ability::Streams) => {
+                refuse(Code::ApplicationFailed, "a `tcp` application takes streams, not messages")
+            }
+            (Mode::Answer, _) => {
+                refuse(Code::Unsupported, "only a program with `answer = true` gives an answer")
+            }
+            (Mode::Stream, _) => {
+                refuse(Code::Unsupported, "only a `tcp` application takes a stream")
+            }
+        }
+    }
+}
+
+/// The refusal of a session that needs more of `what` than messages, if it does.
+pub(crate) fn only_messages(mode: Mode, what: impl std::fmt::Display) -> Option<Reply> {
+    let why = || format!("{what} carries only messages, and cannot do `{}`", mode.word());
+    (mode != Mode::Messages).then(|| Reply::from(Code::Unsupported).because(why()))
+}

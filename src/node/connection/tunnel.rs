@@ -1,0 +1,169 @@
+//! A connection that has become a two-way stream of raw bytes.
+
+use std::{
+    future::poll_fn,
+    io, mem,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tokio::time::{Instant, Sleep, sleep};
+
+use super::driver::Admitted;
+use crate::{
+    engine::{Heartbeat, Route},
+    protocol::{Mode, Port},
+    telemetry::{ConnectionMetrics, Topic, log_delivery},
+    text::describe,
+    transport::{BufferedStream, Flow, ReadBudget},
+};
+
+/// After so many steps with no wait, other tasks get the thread.
+const STEPS_IN_A_TURN: usize = 16;
+
+/// Joins a client to where its session leads.
+pub(super) struct Tunnel {
+    admitted: Admitted,
+    route: Route,
+    /// The client's, and then the far one.
+    ends: [End; 2],
+    /// Keeps the session in the metrics and on the map.
+    _metrics: Option<Box<ConnectionMetrics>>,
+}
+
+struct End {
+    stream: BufferedStream,
+    port: Port,
+    /// Of the bytes that go to this end.
+    flow: Flow,
+    budget: Arc<ReadBudget>,
+    /// What it had taken when it last made progress, and when that was.
+    progress: (u64, Instant),
+}
+
+impl Tunnel {
+    pub(super) fn new(
+        admitted: Admitted,
+        route: Route,
+        streams: [BufferedStream; 2],
+        metrics: Option<Box<ConnectionMetrics>>,
+    ) -> Self {
+        let mut ports = [admitted.port, route.port].into_iter();
+        let ends = streams.map(|stream| {
+            let port = ports.next().unwrap_or(Port::LOCAL);
+            let budget = admitted.config.budgets(port).reads;
+            End { stream, port, flow: Flow::default(), budget, progress: (0, Instant::now()) }
+        });
+        Self { admitted, route, ends, _metrics: metrics }
+    }
+
+    /// Runs until both directions have ended. After any failure, both ends get a reset, so that
+    /// neither takes a stream that was cut for a whole one.
+    pub(super) async fn run(mut self) {
+        self.ends.iter().for_each(|end| end.stream.reset_on_close(true));
+        let mut timer = pin!(sleep(Duration::ZERO));
+        let outcome = poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
+        self.ends.iter().for_each(|end| end.stream.reset_on_close(outcome.is_err()));
+
+        let (Route { destination, with, port, .. }, far) = (&self.route, &self.ends[1].stream);
+        if port.is_local() && with.mode == Mode::Stream {
+            let outcome = outcome.map_or_else(
+                |why| format!("stream cut: {}", describe(&why)),
+                |()| "stream ended".into(),
+            );
+            let (node, bytes) = (self.admitted.config.name(), far.received() + far.written());
+            log_delivery(node, with.origin.as_ref(), destination, bytes, &outcome);
+        }
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<io::Result<()>> {
+        self.follow_node().map_err(|why| self.cut(why))?;
+        while timer.as_mut().poll(cx).is_ready() {
+            let rest = self.check_ends().map_err(|why| self.cut(&why))?;
+            timer.as_mut().reset(Instant::now() + rest);
+        }
+        let [near, far] = &mut self.ends;
+        for _ in 0..STEPS_IN_A_TURN {
+            let onward = far.flow.poll_step(cx, &mut near.stream, &mut far.stream, &far.budget)?;
+            let back = near.flow.poll_step(cx, &mut far.stream, &mut near.stream, &near.budget)?;
+            if near.flow.is_closed() && far.flow.is_closed() {
+                return Poll::Ready(Ok(()));
+            }
+            if onward.is_pending() && back.is_pending() {
+                return Poll::Pending;
+            }
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Logs why this node ends the stream.
+    fn cut(&self, why: &str) -> io::Error {
+        let Admitted { node, port, .. } = &self.admitted;
+        node.context.log.warn(Topic::Stream, *port, format_args!("cut a stream: {why}"));
+        io::Error::other(why.to_owned())
+    }
+
+    /// Notices a stop, or a reload that would not have let this stream begin.
+    fn follow_node(&mut self) -> Result<(), &'static str> {
+        let Admitted { node, config, port, from, is_forward, .. } = &mut self.admitted;
+        if node.context.shutdown.is_stopped() {
+            return Err("shutting down");
+        }
+        let Some(new) = node.config_after(config) else { return Ok(()) };
+        let before = mem::replace(config, new);
+        let keeps_outlet = match self.route.port.is_local() {
+            true => self.route.with.mode == Mode::Status || config.application(&self.route).is_ok(),
+            false => config.keeps_outlet(&before, self.route.port),
+        };
+        let keeps_caller = match from.map(|from| from.ip()) {
+            Some(from) if *is_forward => config.spec.allows(from),
+            from => config.keeps_caller(&before, *port, from),
+        };
+        if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }
+    }
+
+    /// Fails if an end has stalled or gone, and else says when to look again. Idleness is no fault.
+    fn check_ends(&mut self) -> Result<Duration, String> {
+        let (config, now) = (&self.admitted.config, Instant::now());
+        let limits = &config.limits;
+        let link_timeout = limits.link_timeout.max(Heartbeat::silence(limits.heartbeat));
+        let mut rest = link_timeout.min(limits.stall_timeout) / 8;
+        for End { stream, port, flow, progress, .. } in &mut self.ends {
+            stream.check_socket();
+            let is_blocked = flow.is_blocked(stream);
+            let is_unheard = stream.is_retransmitting();
+            if stream.taken() != progress.0 || !(is_blocked || is_unheard) {
+                *progress = (stream.taken(), now);
+            }
+            if now - progress.1 >= limits.stall_timeout {
+                return Err(format!("port {port} took nothing for the stall_timeout"));
+            }
+            if let Some(peer) = config.peer(*port).filter(|peer| peer.config().spec.has_heartbeat())
+            {
+                let silence = peer.health.silence().max(if is_unheard {
+                    now - progress.1
+                } else {
+                    Duration::ZERO
+                });
+                if silence >= link_timeout {
+                    return Err(format!("port {port} has been silent for the link_timeout"));
+                }
+                rest = rest.min(link_timeout - silence);
+            }
+        }
+        // An end that is not being read shows its reset in no other way.
+        let [near, far] = &self.ends;
+        let has_reset = |source: &End, target: &End| {
+            target.flow.is_blocked(&target.stream)
+                && !source.flow.is_closed()
+                && source.stream.is_reset()
+        };
+        if has_reset(near, far) || has_reset(far, near) {
+            return Err("connection reset".into());
+        }
+        Ok(rest.max(Duration::from_millis(10)))
+    }
+}

@@ -1,0 +1,86 @@
+//! What a node says about itself after `WITH:status`: one fact on each line, and then `end`.
+
+use std::fmt;
+
+use super::name::{Name, Port};
+use crate::text::printable;
+
+/// A node's own account of itself.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Report {
+    pub(crate) name: String,
+    pub(crate) version: String,
+    /// A digest of its network file.
+    pub(crate) file: String,
+    /// When its certificate expires, in seconds since 1970.
+    pub(crate) certificate: Option<u64>,
+    pub(crate) links: Vec<LinkReport>,
+    /// Every node of its file. Only the node that the client is connected to lists them.
+    pub(crate) members: Vec<Name>,
+}
+
+/// One of a node's links to another node of the file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct LinkReport {
+    pub(crate) port: Port,
+    pub(crate) neighbour: Name,
+    /// `None` if nothing is known. The error says why it is down.
+    pub(crate) state: Option<Result<(), String>>,
+}
+
+impl Report {
+    /// No report is longer.
+    pub(crate) const LARGEST: usize = 16 * 1024 * 1024;
+
+    /// `None` unless it is whole. Lines from a later version are ignored, and all text is made safe.
+    pub(crate) fn parse(text: &[u8]) -> Option<Self> {
+        let mut report = Self::default();
+        for line in str::from_utf8(text).ok()?.strip_suffix("\nend\n")?.lines() {
+            let (key, value) = line.split_once(' ').unwrap_or((line, ""));
+            match key {
+                "name" => report.name = safe(value),
+                "version" => report.version = safe(value),
+                "file" => report.file = safe(value),
+                "certificate" => report.certificate = Some(value.parse().ok()?),
+                "link" => report.links.push(LinkReport::parse(value)?),
+                "member" => report.members.push(Name::parse(value.as_bytes())?),
+                _ => {}
+            }
+        }
+        Some(report)
+    }
+}
+
+fn safe(text: &str) -> String {
+    printable(text.as_bytes(), 200)
+}
+
+impl LinkReport {
+    fn parse(text: &str) -> Option<Self> {
+        let mut words = text.splitn(4, ' ');
+        let port = Port::parse(words.next()?.as_bytes())?;
+        let neighbour = Name::parse(words.next()?.as_bytes())?;
+        let state = match words.next()? {
+            "up" => Some(Ok(())),
+            "down" => Some(Err(safe(words.next().unwrap_or_default()))),
+            _ => None,
+        };
+        Some(Self { port, neighbour, state })
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "name {}\nversion {}\nfile {}", self.name, self.version, self.file)?;
+        self.certificate.iter().try_for_each(|expiry| writeln!(f, "certificate {expiry}"))?;
+        for LinkReport { port, neighbour, state } in &self.links {
+            match state {
+                Some(Ok(())) => writeln!(f, "link {port} {neighbour} up"),
+                Some(Err(why)) => writeln!(f, "link {port} {neighbour} down {}", safe(why)),
+                None => writeln!(f, "link {port} {neighbour} unknown"),
+            }?;
+        }
+        self.members.iter().try_for_each(|name| writeln!(f, "member {name}"))?;
+        f.write_str("end\n")
+    }
+}
