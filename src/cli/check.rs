@@ -30,15 +30,19 @@ impl Check {
         let only = self.nodes.iter().map(|name| network.node(name).map(|node| &node.name));
         let only = only.collect::<Result<Vec<_>, _>>()?;
         let report = check(&network);
+        let applications = network
+            .nodes
+            .iter()
+            .flat_map(|node| node.apps.keys().map(|app| format!("{}/{app}", node.name)));
+        let destinations: Vec<_> =
+            report.destinations.iter().cloned().chain(applications).collect();
         for (start, node) in network.nodes.iter().enumerate().filter(|_| self.all) {
             let verdict = |to: &String| {
-                format!(
-                    "{} -> {to}: {}\n",
-                    node.name,
-                    Verdict(&walk(&network, start, Destination::parse(to)))
-                )
+                let routed = walk(&network, start, Destination::parse_in_network(to));
+                let reply = network.ask_application(start, to, None, routed);
+                format!("{} -> {to}: {}\n", node.name, Verdict(&reply))
             };
-            output::result(report.destinations.iter().map(verdict).collect::<String>())?;
+            output::result(destinations.iter().map(verdict).collect::<String>())?;
         }
         let file = network.source.name();
         let of_routes =

@@ -19,6 +19,7 @@ use tracing_subscriber::{EnvFilter, filter::Directive};
 use super::output::takes_colour;
 use crate::{
     app::{ErrorLine, format_error_lines, write_whole},
+    telemetry::DELIVERY_LOG,
     text::quoted,
 };
 
@@ -48,7 +49,8 @@ struct Queue {
 /// Dropping it gives the last lines a moment to get out.
 pub(super) struct Log(Queue);
 
-pub(super) fn start(format: LogFormat, default: LevelFilter) -> Log {
+/// `deliveries`: there is a line for each message and stream that ends here.
+pub(super) fn start(format: LogFormat, default: LevelFilter, deliveries: bool) -> Log {
     let (entries, queued) = mpsc::sync_channel(MOST_QUEUED);
     let queue = Queue { entries, dropped: Arc::default() };
     let (dropped, writer) = (queue.dropped.clone(), queue.clone());
@@ -58,6 +60,8 @@ pub(super) fn start(format: LogFormat, default: LevelFilter) -> Log {
     let wanted = env::var_os("RUST_LOG").unwrap_or_default();
     let wanted = wanted.to_string_lossy();
     let (filter, meaningless) = filter(default, &wanted);
+    let deliveries = format!("{DELIVERY_LOG}=debug").parse().into_iter().filter(|_| deliveries);
+    let filter = deliveries.fold(filter, EnvFilter::add_directive);
     let lines = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_target(false)

@@ -18,6 +18,7 @@ mod replay;
 mod routes;
 mod send;
 mod signals;
+mod status;
 mod trace;
 mod up;
 
@@ -57,6 +58,8 @@ enum Command {
     Connect(connect::Connect),
     /// Show the path to a destination, or where it fails
     Trace(trace::Trace),
+    /// Ask every node of the network how it is
+    Status(status::Status),
     /// Validate a network file, and find its loops and dead ends
     Check(check::Check),
     /// Print the routing tables of a network file
@@ -93,6 +96,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Call(call) => block_on(Builder::new_current_thread(), call.run()),
         Command::Connect(connect) => connect.run(),
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
+        Command::Status(status) => block_on(Builder::new_current_thread(), status.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
         Command::Graph(graph) => graph.run(),

@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
 };
 
 use crate::{Client, ClientError, client::PathTimeout, network::Endpoint, text::describe};
@@ -32,6 +33,12 @@ impl NodeOptions {
             client.set_fallback(SocketAddr::from((Ipv6Addr::LOCALHOST, DEFAULT_PORT)).into());
         }
         self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
+        client
+    }
+
+    pub(super) fn client_with_default_timeout(&self, timeout: Duration) -> Client {
+        let mut client = self.client();
+        client.set_timeout(self.timeout.map_or(timeout, Into::into));
         client
     }
 

@@ -56,7 +56,7 @@ impl Replay {
             .map(|path| read(path, "the expected transcript", Batch::LARGEST_FILE * 4_u64))
             .transpose()?;
         let batch = Batch::new(read(file, "a batch file", Batch::LARGEST_FILE)?, self.format)?;
-        let _log = log::start(LogFormat::Text, LevelFilter::ERROR);
+        let _log = log::start(LogFormat::Text, LevelFilter::ERROR, false);
 
         let progress = Progress::new(Some(batch.size() as u64));
         let on_progress = move |offset| progress.reached(offset as u64);

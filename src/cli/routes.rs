@@ -3,7 +3,11 @@
 use std::{path::PathBuf, slice};
 
 use super::{Failure, output};
-use crate::{Network, network::NodeSpec, routing::Entry};
+use crate::{
+    Network,
+    network::NodeSpec,
+    routing::{Entry, RouteSource},
+};
 
 #[derive(clap::Args)]
 pub(super) struct Routes {
@@ -42,6 +46,10 @@ fn table(network: &Network, node: &NodeSpec) -> String {
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
     rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));
+    let line = |offset| network.describe(RouteSource::Written(offset));
+    rows.extend(node.apps.iter().map(|(name, app)| {
+        [format!("{}/{name}", node.name), "0".into(), app.to_string(), line(app.at)]
+    }));
     // A wider cell runs over, rather than pushing every row apart.
     let width = |column: usize| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60)

@@ -1,7 +1,11 @@
 //! `outernet trace`: each hop to a destination, and the verdict last.
 
 use super::{Failure, node_options::NodeOptions, output};
-use crate::{ClientError, Hop, engine::Verdict};
+use crate::{
+    ClientError, Hop, Reply,
+    engine::{Terms, Verdict},
+    protocol::Mode,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Trace {
@@ -13,12 +17,22 @@ pub(super) struct Trace {
 }
 
 impl Trace {
+    async fn trace(&self) -> Result<Reply, ClientError> {
+        let mut client = self.node.client();
+        let reply = client.trace(&self.destination).await?;
+        if reply.reason() != Some(Terms::ONLY_STREAMS) {
+            return Ok(reply);
+        }
+        match client.open_with(Mode::Stream, &self.destination).await {
+            Ok((_, reply)) | Err(ClientError::Refused(reply)) => Ok(reply),
+            Err(error) => Err(error),
+        }
+    }
     pub(super) async fn run(self) -> Result<(), Failure> {
-        let reply =
-            self.node.client().trace(&self.destination).await.map_err(|error| match error {
-                ClientError::Usage(message) => Failure::BadInput(message),
-                error => Failure::Negative(self.node.explain(&error)),
-            })?;
+        let reply = self.trace().await.map_err(|error| match error {
+            ClientError::Usage(message) => Failure::BadInput(message),
+            error => Failure::Negative(self.node.explain(&error)),
+        })?;
         let width = reply.path().iter().map(|hop| hop.node().len()).max().unwrap_or(0);
         let line = |(hop, number): (&Hop, usize)| match hop.port() {
             Some(port) => format!("{number:>2}  {:width$}  port {port}\n", hop.node()),

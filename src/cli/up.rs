@@ -2,6 +2,7 @@
 
 use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
 
+use clap::builder::FalseyValueParser;
 use tokio::{
     runtime::Builder,
     task::{JoinSet, spawn_blocking},
@@ -20,7 +21,7 @@ use crate::{
     Daemon, FileError, Network, StartError,
     app::write_to_stdout,
     engine::{Dialect, walk},
-    network::{AppSpec, Dials, Endpoint, NodeSpec, PeerSpec, Role},
+    network::{Dials, Endpoint, NodeSpec, PeerSpec, Role},
     protocol::Port,
     routing::Destination,
     text::{counted, describe},
@@ -44,11 +45,14 @@ pub(super) struct Up {
     /// How to write the log
     #[arg(long, value_name = "FORMAT", env = "OUTERNET_LOG_FORMAT", value_enum, default_value_t)]
     log_format: LogFormat,
+    /// Log each message and stream that ends here: its origin, destination, size and outcome
+    #[arg(long, env = "OUTERNET_LOG_DELIVERIES", value_parser = FalseyValueParser::new())]
+    log_deliveries: bool,
 }
 
 impl Up {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let _log = log::start(self.log_format, LevelFilter::INFO);
+        let _log = log::start(self.log_format, LevelFilter::INFO, self.log_deliveries);
         let mut runtime = Builder::new_multi_thread();
         runtime.max_blocking_threads(MOST_BLOCKING_THREADS);
         block_on(runtime, self.serve())
@@ -169,6 +173,13 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
             writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}")
                 .expect("a String has room");
         }
+        for (name, app) in &node.apps {
+            text += &format!("{:width$}  {}/{name}: {app}\n", "", node.name);
+        }
+        for forward in &node.forwards {
+            let listen = forward.listen.with_addresses(&daemon.bound(&forward.listen));
+            text += &format!("{:width$}  forward  {listen:21} to {}\n", "", forward.to);
+        }
     }
     if let Some(first) = running.first()
         && let (port, destination) = example_session(daemon.network(), first)
@@ -183,18 +194,10 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
 }
 
 fn role(node: &NodeSpec, role: &Role) -> String {
-    match (role, &node.app.spec) {
-        (Role::Application, AppSpec::Print) => "application: print".into(),
-        (Role::Application, AppSpec::Discard) => "application: discard".into(),
-        (Role::Application, AppSpec::Inbox(folder)) => {
-            format!("application: inbox {}", folder.display())
-        }
-        (Role::Application, AppSpec::Exec(program)) => {
-            format!("application: exec {}", program.name)
-        }
-        (Role::Application, AppSpec::Tcp(target)) => format!("application: tcp {target}"),
-        (Role::Terminal, _) => "terminal".into(),
-        (Role::Link(PeerSpec { address, dialect, neighbour, dials, .. }), _) => {
+    match role {
+        Role::Application => format!("application: {}", node.app),
+        Role::Terminal => "terminal".into(),
+        Role::Link(PeerSpec { address, dialect, neighbour, dials, .. }) => {
             let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };
             match neighbour {
                 Some(far) if *dials == Dials::FarEnd => {

@@ -1,6 +1,7 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
 mod error;
+mod survey;
 mod two_way;
 
 use std::{
@@ -21,7 +22,7 @@ use tokio::{
 use tokio_util::codec::Encoder;
 
 pub use self::error::ClientError;
-pub(crate) use self::error::PathTimeout;
+pub(crate) use self::{error::PathTimeout, survey::NodeStatus};
 use crate::{
     network::Endpoint,
     peer::poll_reply,

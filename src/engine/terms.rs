@@ -20,6 +20,8 @@ pub(crate) struct Terms<'a> {
 }
 
 impl Terms<'_> {
+    /// The reason that a session for messages gets at a `tcp` application.
+    pub(crate) const ONLY_STREAMS: &'static str = "a `tcp` application takes streams, not messages";
     /// The refusal of a `TO` for an `application` that the node does not have.
     pub(crate) fn missing(application: &str) -> Reply {
         Reply::from(Code::NoRoute).because(format_args!("it has no application {application}"))
@@ -49,7 +51,7 @@ impl Terms<'_> {
             | (Mode::Stream, Ability::Streams)
             | (Mode::Status, _) => Ok(()),
             (Mode::Messages, Ability::Streams) => {
-                refuse(Code::ApplicationFailed, "a `tcp` application takes streams, not messages")
+                refuse(Code::ApplicationFailed, Self::ONLY_STREAMS)
             }
             (Mode::Answer, _) => {
                 refuse(Code::Unsupported, "only a program with `answer = true` gives an answer")

@@ -9,9 +9,9 @@ use foldhash::HashMap;
 
 use super::{fault::Fault, limits::Limits, spec::NodeSpec};
 use crate::{
-    engine::{Dialect, FarEnd, Link, Member, Mesh, Place, Router, Topology},
-    protocol::{Name, Port},
-    routing::RouteSource,
+    engine::{Ability, Dialect, FarEnd, Link, Member, Mesh, Place, Router, Topology},
+    protocol::{Hop, Mode, Name, Origin, Port, Reply, With},
+    routing::{RouteSource, split_application},
     text::{FileError, Source, quoted, some_of},
 };
 
@@ -44,6 +44,33 @@ impl Network {
             let digest = ring::digest::digest(&ring::digest::SHA256, self.source.bytes());
             digest.as_ref()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
         })
+    }
+
+    /// `reply` is where the routes take `to` from port 0 of `start`. Gives it as it is once the
+    /// application there has had its say. With no `mode`, the session is one that would suit it.
+    pub(crate) fn ask_application(
+        &self,
+        start: usize,
+        to: &str,
+        mode: Option<Mode>,
+        reply: Reply,
+    ) -> Reply {
+        let arrives = |last: &&Hop| reply.code.is_accepted() && last.port == Some(Port::LOCAL);
+        let Some(last) = reply.path.last().filter(arrives) else { return reply };
+        let (node, (_, name)) = (&self.nodes[self.positions[&last.node]], split_application(to));
+        let taken = node.terms(name).and_then(|terms| {
+            let suiting =
+                if terms.ability == Ability::Streams { Mode::Stream } else { Mode::Messages };
+            let origin = Some(Origin { node: self.nodes[start].name.clone(), port: Port::LOCAL });
+            terms.check(&With { mode: mode.unwrap_or(suiting), origin, ..With::default() })
+        });
+        match taken {
+            Ok(()) => reply,
+            Err(mut refusal) => {
+                refusal.path = reply.path;
+                refusal
+            }
+        }
     }
 
     /// Where a route comes from, in a word or two.

@@ -7,8 +7,9 @@ use ipnet::IpNet;
 use super::{endpoint::Endpoint, limits::Limits};
 use crate::{
     engine::{Ability, Dialect, Router, Terms},
-    protocol::{Name, Origin, Port},
+    protocol::{Name, Origin, Port, Reply},
     routing::Table,
+    text::some_of,
 };
 
 #[derive(Debug)]
@@ -60,9 +61,10 @@ impl NodeSpec {
         )
     }
 
-    /// The application that `NAME/APP` names, or else the node's `app`.
-    pub(crate) fn application(&self, name: Option<&str>) -> Option<&Application> {
-        name.map_or(Some(&self.app), |name| self.apps.get(name))
+    /// The terms of the application that `NAME/APP` names, or else of the node's `app`.
+    pub(crate) fn terms(&self, name: Option<&str>) -> Result<Terms<'_>, Reply> {
+        let named = |name| self.apps.get(name).ok_or_else(|| Terms::missing(name));
+        name.map_or(Ok(&self.app), named).map(Application::terms)
     }
 
     pub(crate) fn peer(&self, port: Port) -> Option<&PeerSpec> {
@@ -202,6 +204,24 @@ impl Application {
             _ => Ability::Messages,
         };
         Terms { ability, from: self.from.as_deref() }
+    }
+}
+
+impl fmt::Display for Application {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.spec {
+            AppSpec::Print => f.write_str("print"),
+            AppSpec::Discard => f.write_str("discard"),
+            AppSpec::Inbox(folder) => write!(f, "inbox {}", folder.display()),
+            AppSpec::Exec(Program { name, answers: true, .. }) => write!(f, "exec {name}, answers"),
+            AppSpec::Exec(Program { name, .. }) => write!(f, "exec {name}"),
+            AppSpec::Tcp(target) => write!(f, "tcp {target}"),
+        }?;
+        match self.from.as_deref() {
+            None => Ok(()),
+            Some([]) => f.write_str(", from nobody"),
+            Some(origins) => write!(f, ", from {}", some_of(origins.iter())),
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
     engine::{Ability, Dialect, Ingress, Place, Route, Router, Terms},
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
-    protocol::{Caller, Name, Port, Reply},
+    protocol::{Caller, Code, Name, Port, Reply},
     routing::split_application,
     transport::{Credentials, ReadBudget},
 };
@@ -109,12 +109,12 @@ impl RuntimeConfig {
     /// The application at port 0 that takes `route`, or else the refusal.
     pub(super) fn application(&self, route: &Route) -> Result<&App, Reply> {
         let (_, name) = split_application(&route.destination);
-        let found = self.spec.application(name).zip(self.apps.get(name));
-        let (spec, app) = found.ok_or_else(|| Terms::missing(name.unwrap_or_default()))?;
+        let terms = self.spec.terms(name)?;
+        let app = self.apps.get(name).ok_or(Code::ApplicationFailed)?;
         let terms = match app {
             // It answers with only what its program chooses to send.
-            App::Mailbox(_) => Terms { ability: Ability::Answers, ..spec.terms() },
-            _ => spec.terms(),
+            App::Mailbox(_) => Terms { ability: Ability::Answers, ..terms },
+            _ => terms,
         };
         terms.check(&route.with).map(|()| app)
     }

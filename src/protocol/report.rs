@@ -1,6 +1,9 @@
 //! What a node says about itself after `WITH:status`: one fact on each line, and then `end`.
 
-use std::fmt;
+use std::{
+    fmt,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use super::name::{Name, Port};
 use crate::text::printable;
@@ -32,6 +35,12 @@ impl Report {
     /// No report is longer.
     pub(crate) const LARGEST: usize = 16 * 1024 * 1024;
 
+    /// In RFC 3339's form, which ends with the year 9999.
+    pub(crate) fn certificate_expiry(&self) -> Option<String> {
+        let time = UNIX_EPOCH + Duration::from_secs(self.certificate?.min(253_402_300_799));
+        Some(humantime::format_rfc3339_seconds(time).to_string())
+    }
+
     /// `None` unless it is whole. Lines from a later version are ignored, and all text is made safe.
     pub(crate) fn parse(text: &[u8]) -> Option<Self> {
         let mut report = Self::default();
@@ -56,6 +65,10 @@ fn safe(text: &str) -> String {
 }
 
 impl LinkReport {
+    /// Why it is down.
+    pub(crate) fn outage(&self) -> Option<&str> {
+        self.state.as_ref()?.as_ref().err().map(String::as_str)
+    }
     fn parse(text: &str) -> Option<Self> {
         let mut words = text.splitn(4, ' ');
         let port = Port::parse(words.next()?.as_bytes())?;

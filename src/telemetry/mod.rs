@@ -14,7 +14,7 @@ use std::{
 };
 
 pub(crate) use connection::ConnectionMetrics;
-pub(crate) use log::{RateLimitedLog, Topic, log_delivery};
+pub(crate) use log::{DELIVERY_LOG, RateLimitedLog, Topic, log_delivery};
 pub(crate) use metrics::PortMetrics;
 use parking_lot::Mutex;
 use slab::Slab;

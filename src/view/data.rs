@@ -6,10 +6,11 @@ use serde_json::{Value, json};
 
 use super::outlook::Outlook;
 use crate::{
+    client::NodeStatus,
     engine::Verdict,
     network::{Dials, NodeSpec, Role},
     protocol::{Hop, Port},
-    routing::{Destination, Entry, Pattern, why_malformed},
+    routing::{Destination, Entry, Pattern, split_application, why_malformed},
     telemetry::{PortMetrics, Snapshot, Telemetry},
 };
 
@@ -25,7 +26,16 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
             .keys()
             .map(|&number| port(node, number, metrics(number).map(|metrics| &**metrics)))
             .collect();
-        json!({ "name": node.name.as_str(), "here": metrics(Port::LOCAL).is_some(), "ports": ports })
+        let apps = node
+            .apps
+            .iter()
+            .map(|(name, app)| json!({ "name": name.as_str(), "does": app.to_string() }));
+        json!({
+            "name": node.name.as_str(),
+            "here": metrics(Port::LOCAL).is_some(),
+            "ports": ports,
+            "apps": apps.collect::<Vec<_>>(),
+        })
     };
     let (open, sessions) = telemetry.sessions(MOST_SESSIONS);
     let sessions = sessions.iter().map(|session| {
@@ -35,6 +45,8 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
             "out": session.port.number(),
             "destination": session.destination,
             "since": time(session.since),
+            "mode": session.mode.word(),
+            "origin": session.origin.as_ref().map(ToString::to_string),
         })
     });
     let events = telemetry.events().into_iter().rev().map(|event| {
@@ -53,6 +65,12 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
         "sessions": sessions.collect::<Vec<_>>(),
         "events": events.collect::<Vec<_>>(),
     })
+}
+
+/// What the nodes of other processes have last said.
+pub(super) fn status(snapshot: &Snapshot, others: &[NodeStatus]) -> Value {
+    let nodes: Vec<_> = others.iter().map(|node| node.to_json(snapshot.network.digest())).collect();
+    json!({ "nodes": nodes })
 }
 
 fn time(time: SystemTime) -> String {
@@ -74,6 +92,7 @@ fn port(node: &NodeSpec, port: Port, metrics: Option<&PortMetrics>) -> Value {
             "bytes_in": metrics.bytes_received.get(),
             "bytes_out": metrics.bytes_sent.get(),
             "sessions": metrics.sessions.get(),
+            "streams": metrics.streams.get(),
         })
     });
     json!({
@@ -120,18 +139,18 @@ fn route(snapshot: &Snapshot, node: &NodeSpec, entry: &Entry, port: Port) -> Val
 }
 
 /// Where `to` would go now from node `start`, and the route that wins at each hop.
-pub(super) fn path(snapshot: &Snapshot, start: usize, to: &str) -> Value {
-    let outlook = Outlook::of(snapshot);
-    let mut reply = outlook.walk(start, to);
+pub(super) fn path(snapshot: &Snapshot, others: &[NodeStatus], start: usize, to: &str) -> Value {
+    let outlook = Outlook::of(snapshot, others);
+    let mut reply = snapshot.network.ask_application(start, to, None, outlook.walk(start, to));
     if let Some(why) = why_malformed(to) {
         reply = reply.because(why);
     }
     let winner = |hop: &Hop| {
         let (node, destination) =
-            (snapshot.network.node(hop.node()).ok()?, Destination::parse(to)?);
+            (snapshot.network.node(hop.node()).ok()?, Destination::parse_in_network(to)?);
         let automatic = || {
             let (port, source) = node.table.lookup(destination)?;
-            Some(Entry::new(Pattern::parse(to).ok()?, port, source))
+            Some(Entry::new(Pattern::parse(split_application(to).0).ok()?, port, source))
         };
         let entry = node.table.entry_for(destination).cloned().or_else(automatic)?;
         Some(route(snapshot, node, &entry, hop.port?))

@@ -23,6 +23,7 @@ use tokio::{
 use super::{
     pages::{DRAWING, Page, Pages, TEXT},
     renderer::Renderer,
+    surveyor::Surveyor,
 };
 use crate::{
     network::{Endpoint, Host},
@@ -54,6 +55,7 @@ pub(crate) struct Admin {
     address: Endpoint,
     listeners: Vec<Listener>,
     telemetry: Arc<Telemetry>,
+    surveyor: Arc<Surveyor>,
     server: Arc<Server>,
 }
 
@@ -79,7 +81,8 @@ enum Stage {
 impl Admin {
     pub(crate) async fn bind(address: &Endpoint) -> io::Result<Self> {
         let (listeners, telemetry) = (listen(address).await?, Arc::new(Telemetry::new()));
-        let pages = Arc::new(Pages::new(telemetry.clone()));
+        let surveyor = Arc::<Surveyor>::default();
+        let pages = Arc::new(Pages::new(telemetry.clone(), surveyor.clone()));
         let server = Arc::new(Server {
             is_on_loopback: address.host.is_loopback(),
             permits: Arc::new(Semaphore::new(MOST_CONNECTIONS)),
@@ -87,7 +90,7 @@ impl Admin {
             renderer: Renderer::start(pages.clone())?,
             drawing_renderer: Renderer::start(pages)?,
         });
-        Ok(Self { address: address.clone(), listeners, telemetry, server })
+        Ok(Self { address: address.clone(), listeners, telemetry, surveyor, server })
     }
 
     /// Where nodes must report to be seen here.
@@ -101,7 +104,11 @@ impl Admin {
 
     /// Answers requests until the result is dropped.
     pub(crate) fn serve(self) -> JoinSet<()> {
-        self.listeners.into_iter().map(|listener| self.server.clone().accept(listener)).collect()
+        let accepting =
+            self.listeners.into_iter().map(|listener| self.server.clone().accept(listener));
+        let mut tasks: JoinSet<_> = accepting.collect();
+        tasks.spawn(self.surveyor.run(self.telemetry));
+        tasks
     }
 }
 

@@ -16,6 +16,8 @@ mod pages;
 mod renderer;
 mod sequence;
 mod space;
+#[cfg(feature = "admin")]
+mod surveyor;
 mod svg;
 #[cfg(test)]
 mod tests;

@@ -7,7 +7,7 @@ use hyper::{StatusCode, Uri};
 use parking_lot::Mutex;
 use serde_json::Value;
 
-use super::{Graph, data};
+use super::{Graph, data, surveyor::Surveyor};
 use crate::telemetry::{Snapshot, Telemetry};
 
 pub(super) const DRAWING: &str = "/map.svg";
@@ -18,13 +18,14 @@ pub(super) type Page = Result<(&'static str, Bytes), (StatusCode, String)>;
 
 pub(super) struct Pages {
     telemetry: Arc<Telemetry>,
+    surveyor: Arc<Surveyor>,
     /// The last drawing, and the version of the network that it shows.
     drawing: Mutex<(Weak<Snapshot>, Bytes)>,
 }
 
 impl Pages {
-    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
-        Self { telemetry, drawing: Mutex::default() }
+    pub(super) fn new(telemetry: Arc<Telemetry>, surveyor: Arc<Surveyor>) -> Self {
+        Self { telemetry, surveyor, drawing: Mutex::default() }
     }
 
     /// The pages that take no work.
@@ -65,8 +66,14 @@ impl Pages {
             )),
             DRAWING => Ok(("image/svg+xml", self.drawing(&snapshot))),
             "/api/state" => json(data::state(&self.telemetry, &snapshot)),
+            "/api/status" => {
+                self.surveyor.request();
+                json(data::status(&snapshot, &self.surveyor.latest()))
+            }
             "/api/routes" => json(data::routes(&snapshot, &snapshot.network.nodes[node()?])),
-            "/api/path" => json(data::path(&snapshot, node()?, &parameter("to")?)),
+            "/api/path" => {
+                json(data::path(&snapshot, &self.surveyor.latest(), node()?, &parameter("to")?))
+            }
             _ => Err((StatusCode::NOT_FOUND, "not found".into())),
         }
     }

@@ -87,7 +87,9 @@ fn the_map_shows_traffic_failures_and_paths_and_keeps_names_as_text() {
         "{colour}.match(/\\d+/g).every((part, index) => index === 0 ? part > 180 : part < 130)"
     );
     browser.wait_until(&format!("!{is_red}"));
+    browser.wait_until("/^Cup.*same1 of 1$/.test($('#others tbody').textContent)");
     far.stop().exits(0);
+    browser.wait_until("$('#others tbody').textContent.startsWith('Cdown: B cannot reach C')");
     browser.wait_until(&format!(
         "{is_red} && $('#failures').textContent.includes('connection refused')"
     ));

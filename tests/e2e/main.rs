@@ -27,6 +27,7 @@ mod released;
 mod replay;
 mod security;
 mod signals;
+mod status;
 mod streams;
 mod support;
 mod terminals;

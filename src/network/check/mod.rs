@@ -1,5 +1,6 @@
 //! Follows every route from every node, and reports the ones that lead astray.
 
+mod applications;
 mod connectivity;
 mod fallbacks;
 mod loops;
@@ -75,6 +76,9 @@ pub(crate) fn check(network: &Network) -> Report {
     checker.report_dead_ends();
     for (severity, offset, message) in fallbacks.findings() {
         checker.report(severity, offset, message);
+    }
+    for (severity, offset, message) in applications::findings(network) {
+        checker.report(severity, Some(offset), message);
     }
     checker.report_distance();
     checker.report_connectivity();

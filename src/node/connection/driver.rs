@@ -25,7 +25,7 @@ use crate::{
         state::Node,
     },
     peer::Upstream,
-    protocol::{Code, Command, Frame, Port, Reply},
+    protocol::{Code, Command, Frame, Mode, Port, Reply},
     telemetry::ConnectionMetrics,
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
@@ -368,7 +368,10 @@ impl Connection {
         self.client.measure(|metrics| {
             let accepted = answer.code.is_accepted();
             let code = if accepted { Session::confirmation(port) } else { answer.code };
-            metrics.routed(route.destination.as_bytes(), code);
+            // The map's own questions would crowd out every other event.
+            if route.with.mode != Mode::Status {
+                metrics.routed(route.destination.as_bytes(), code);
+            }
             if accepted {
                 metrics.session_opened(&route);
             }

@@ -7,8 +7,9 @@ import { Drawing } from "./drawing.js";
  * @typedef {{messages_in: number, messages_out: number, refusals: number,
  *   bytes_in: number, bytes_out: number, sessions: number}} Counters
  * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, counters: ?Counters}} Port
- * @typedef {{name: string, here: boolean, ports: Port[]}} NetworkNode
- * @typedef {{node: string, in: number, out: number, destination: string, since: string}} Session
+ * @typedef {{name: string, here: boolean, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
+ * @typedef {{node: string, in: number, out: number, destination: string, since: string,
+ *   mode: string, origin: ?string}} Session
  * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
  * @typedef {{version: string, nodes: NetworkNode[], open_sessions: number,
  *   sessions: Session[], events: Happening[]}} State
@@ -16,6 +17,8 @@ import { Drawing } from "./drawing.js";
  *   ports?: {port: number, label: string}[], detour?: boolean}} Route
  * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string,
  *   unseen?: string[]}} Path
+ * @typedef {{name: string, up: boolean, reason: ?string, seconds: ?number, version: ?string, same_file: ?boolean,
+ *   certificate_expires: ?string, links: {port: number, up: ?boolean, reason: ?string}[]}} Status
  * @typedef {{cells: (string | number)[], bad?: boolean}} Row
  */
 
@@ -115,7 +118,9 @@ async function showPicked() {
   const { total, routes } = await (await get("api/routes", { node })).json();
   if (node !== input("node").value) return;
   write(element("routes-title"), `Routes of ${node}${total > routes.length ? ` (${routes.length} of ${total})` : ""}`);
-  fill("routes", routes.map(({ to, port, leads_to, origin, ports = [{ port, label: leads_to }] }) => ({
+  const apps = state?.nodes.find(({ name }) => name === node)?.apps ?? [];
+  const ofApps = apps.map(({ name, does }) => ({ to: `${node}/${name}`, port: 0, leads_to: does, origin: "apps" }));
+  fill("routes", [...ofApps, ...routes].map((/** @type {Route} */ { to, port, leads_to, origin, ports = [{ port, label: leads_to }] }) => ({
     cells: [to, ports.map(({ port }) => port).join(",\u00a0"), ports.map(({ label }) => label).join(", "), origin],
   })));
   await showPath();
@@ -151,12 +156,41 @@ function showActivity(now, before) {
     return [[name, { arrived: counters.messages_in - old.messages_in, left: counters.messages_out - old.messages_out }]];
   })));
   fill("failures", failing.map(([name, port]) => ({ cells: [name, port.leads_to, port.failure ?? ""], bad: true })));
-  fill("sessions", now.sessions.map((s) => ({ cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.destination] })));
+  fill("sessions", now.sessions.map((s) => ({
+    cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.origin ?? "unknown", s.destination + (s.mode && ` (${s.mode})`)],
+  })));
   fill("events", now.events.map((e) => ({ cells: [clock(e.time), `${e.node}:${e.port}`, e.text], bad: e.warning })));
   const listed = now.sessions.length < now.open_sessions ? `${now.sessions.length} of ` : "";
   write(element("sessions-title"), `Open sessions (${listed}${now.open_sessions})`);
   const here = now.nodes.filter((node) => node.here).length;
   write(element("status"), `Nodes in this process: ${here} of ${now.nodes.length}. Failing ports: ${failing.length}.`, failing.length > 0);
+}
+
+/**
+ * Fills the table of the other processes' nodes, and marks their ports that are down in `now`.
+ * @param {State} now
+ */
+async function showOthers(now) {
+  element("elsewhere").hidden = now.nodes.every(({ here }) => here);
+  if (element("elsewhere").hidden) return;
+  /** @type {{nodes: Status[]}} */
+  const { nodes } = await (await get("api/status")).json();
+  const ports = portsOf(now);
+  for (const { name, links } of nodes) {
+    for (const { port, reason } of links) Object.assign(ports.get(`${name}:${port}`) ?? {}, { failure: reason });
+  }
+  fill("others", nodes.map(({ name, up, reason, seconds, version, same_file, certificate_expires, links }) => ({
+    cells: [
+      name,
+      up ? "up" : `down: ${reason}`,
+      seconds === null ? "" : `${(seconds * 1000).toFixed(1)}\u00a0ms`,
+      version ?? (up ? "no report" : ""),
+      same_file === null ? "" : same_file ? "same" : "differs",
+      version ? `${links.filter((link) => link.up).length} of ${links.length}` : "",
+      certificate_expires?.slice(0, 10) ?? "",
+    ],
+    bad: !up,
+  })));
 }
 
 /** @param {Error} error */
@@ -170,6 +204,7 @@ async function refresh() {
   const now = await (await get("api/state")).json();
   const isNew = now.version !== state?.version;
   if (isNew) await showNetwork(now);
+  await showOthers(now);
   showActivity(now, state ?? now);
   state = now;
   if (isNew) return showPicked();

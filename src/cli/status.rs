@@ -1,0 +1,92 @@
+//! `outernet status`: every node of the network, as one of them finds it.
+
+use serde_json::json;
+
+use super::{Failure, node_options::NodeOptions, output};
+use crate::{Client, client::NodeStatus, protocol::LinkReport, text::counted};
+
+#[derive(clap::Args)]
+#[command(mut_arg("timeout", |arg| arg.help("The longest wait for each node [default: 15s]")))]
+pub(super) struct Status {
+    #[command(flatten)]
+    node: NodeOptions,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Status {
+    pub(super) async fn run(self) -> Result<(), Failure> {
+        let mut client = self.node.client_with_default_timeout(Client::SURVEY_TIMEOUT);
+        let own =
+            client.report("").await.map_err(|error| Failure::Negative(self.node.explain(&error)));
+        let (_, own) = own?;
+        let nodes = client.survey(own.members).await;
+        let nodes_down = nodes.iter().filter(|node| node.found.is_err()).count();
+        let links_down: Vec<_> = nodes.iter().flat_map(outages).collect();
+        let is_well = nodes_down == 0 && links_down.is_empty();
+        output::result(if self.json {
+            let nodes: Vec<_> = nodes.iter().map(|node| node.to_json(&own.file)).collect();
+            format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
+        } else {
+            format!(
+                "{}{}from {}: {nodes_down} of {} down, and {} down\n",
+                table(&nodes, &own.file),
+                links_down.concat(),
+                own.name,
+                counted(nodes.len(), "node"),
+                counted(links_down.len(), "link"),
+            )
+        })?;
+        if is_well { Ok(()) } else { Err(Failure::Reported) }
+    }
+}
+
+/// A line for each link that `node` says is down.
+fn outages(node: &NodeStatus) -> impl Iterator<Item = String> {
+    let line = |link @ LinkReport { port, neighbour, .. }: &LinkReport| {
+        Some(format!(
+            "the link from {}:{port} to {neighbour} is down: {}\n",
+            node.name,
+            link.outage()?
+        ))
+    };
+    node.report().into_iter().flat_map(|report| &report.links).filter_map(line)
+}
+
+fn table(nodes: &[NodeStatus], file: &str) -> String {
+    let width = nodes.iter().map(|node| node.name.as_str().len()).max().unwrap_or(0).max(4);
+    let line = |name: &str, rest: String| format!("{name:width$}  {}\n", rest.trim_end());
+    let columns = |[state, time, hops, version, file, links, certificate]: [&str; 7]| {
+        format!("{state:5}  {time:>9}  {hops:>4}  {version:7}  {file:7}  {links:>9}  {certificate}")
+    };
+    let row = |node: &NodeStatus| {
+        let reached = match &node.found {
+            Ok(reached) => reached,
+            Err(why) => return line(node.name.as_str(), format!("down   {why}")),
+        };
+        let (time, hops) =
+            (format!("{:.1} ms", reached.time.as_secs_f64() * 1e3), reached.hops.to_string());
+        let Some(report) = &reached.report else {
+            let rest = columns([
+                "up",
+                &time,
+                &hops,
+                "no report: an older node is on the path",
+                "",
+                "",
+                "",
+            ]);
+            return line(node.name.as_str(), rest);
+        };
+        let up = report.links.iter().filter(|link| link.state == Some(Ok(()))).count();
+        let links = format!("{up} of {}", report.links.len());
+        let file = if report.file == file { "same" } else { "differs" };
+        let expiry = report.certificate_expiry().unwrap_or_default();
+        let date = expiry.split('T').next().unwrap_or_default();
+        line(node.name.as_str(), columns(["up", &time, &hops, &report.version, file, &links, date]))
+    };
+    let heading =
+        columns(["state", "time", "hops", "version", "file", "links up", "certificate expires"]);
+    line("node", heading) + &nodes.iter().map(row).collect::<String>()
+}
