@@ -79,7 +79,10 @@ impl RateLimitedLog {
         let Some(left_out) = self.admit(topic) else { return };
         let similar_left_out = (left_out > 0).then_some(left_out);
         tracing::warn!(node = %self.node, port = port.number(), similar_left_out, "{event}");
-        if let Some(telemetry) = &self.telemetry {
+        // The map shows the state of each link by itself.
+        if let Some(telemetry) = &self.telemetry
+            && !matches!(topic, Topic::Health(_))
+        {
             telemetry.record(&self.node, port, true, event);
         }
     }
@@ -89,7 +92,6 @@ impl RateLimitedLog {
         let Some(left_out) = self.admit(topic) else { return };
         let similar_left_out = (left_out > 0).then_some(left_out);
         tracing::info!(node = %self.node, port = port.number(), similar_left_out, "{event}");
-        self.telemetry.iter().for_each(|to| to.record(&self.node, port, false, &event));
     }
 
     /// If a line may be written now, how many were left out since the last.

@@ -209,22 +209,26 @@ fn nothing_confirmed_is_lost_when_nodes_are_killed_over_tls() {
 }
 
 #[test]
-fn the_manuals_bastion_network_carries_a_folder() {
+fn the_manuals_fleet_does_what_the_manual_says() {
     let page = fs::read_to_string(in_repository("docs/security.md")).unwrap();
     let file = page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap();
     let hosts = [
-        ("laptop.example:7100", "@0"),
-        ("bastion.example:7100", "@10"),
-        ("10.0.0.5:7100", "@20"),
-        ("10.0.0.1", "127.0.0.1"),
+        ("relay.example:7100", "@10"),
+        ("[nodes.HQ]", "[nodes.HQ]\naddress = '@0'"),
+        ("[nodes.edge-01]", "[nodes.edge-01]\naddress = '@20'"),
+        ("127.0.0.1:22", "@50"),
+        (r#"["uptime"]"#, "['echo', 'up']"),
     ];
     let lab = Lab::with(
         &hosts.iter().fold(file.to_owned(), |file, (host, local)| file.replace(host, local)),
     );
-    lab.write("results/a.txt", "42.\n");
-    lab.run("outernet certs net.toml && outernet check net.toml && mkdir incoming").exits(0);
-    let _nodes = ["LAPTOP", "BASTION", "VAULT"].map(|node| lab.up_node(node));
-    lab.run("tar c results | outernet send VAULT && diff -r results incoming/results").exits(0);
+    lab.run("outernet certs net.toml && outernet check net.toml").exits(0);
+    let (_sshd, _nodes) = (lab.mock(50), ["relay", "HQ", "edge-01"].map(|node| lab.up_node(node)));
+    lab.run("outernet status && outernet trace edge-01/ssh").exits(0);
+    assert_eq!(lab.run("outernet call edge-01/uptime").exits(0), "up\n");
+    lab.run("echo line | outernet send --via @20 HQ").exits(0);
+    assert_eq!(lab.inbox("logs"), ["line\n"]);
+    lab.run("outernet connect --via @10 edge-01/ssh").fails(255, &["nothing from relay"]);
 }
 
 #[test]

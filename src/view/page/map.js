@@ -136,7 +136,7 @@ async function showPath() {
   fill("path", path.hops.map(({ node, route }) => ({
     cells: route ? [node, route.to, String(route.port), route.origin + (route.detour ? ", detour" : "")] : [node, "stops here", "", ""],
   })));
-  const unseen = path.unseen ? `, as far as this process can see: it does not run ${path.unseen.join(", ")}` : "";
+  const unseen = path.unseen ? `, as far as this process can see: it has no report from ${path.unseen.join(", ")}` : "";
   write(element("verdict"), path.verdict + unseen, !path.arrives);
   element("verdict").classList.toggle("unsure", Boolean(unseen));
   drawing?.showPath(new Set(path.hops.map(({ node, route }) => `${node}:${route?.port}`)));
