@@ -129,7 +129,7 @@ fn the_map_redraws_a_path_round_a_relay_and_says_what_it_cannot_see() {
     browser.wait_until("$('#routes tbody tr')?.textContent.startsWith('edge-011,\u{a0}2R1, R2')");
     browser.evaluate("$('#destination').focus()");
     browser.press("edge-01");
-    browser.wait_until("$('#verdict.unsure')?.textContent.endsWith('it does not run R1')");
+    browser.wait_until("$('#verdict.unsure')?.textContent.endsWith('it has no report from R1')");
     relay.stop().exits(0);
     browser.wait_until("$('#verdict:not(.bad, .unsure)')?.textContent === 'delivered to edge-01'");
     let chosen = "[...document.querySelectorAll('.chosen')].map((link) => link.dataset.a)";
