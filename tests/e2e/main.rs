@@ -23,6 +23,7 @@ mod operating;
 mod origins;
 mod other_peers;
 mod processes;
+mod real_tools;
 mod released;
 mod replay;
 mod security;

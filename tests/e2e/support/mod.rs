@@ -4,6 +4,7 @@ mod forwarder;
 mod http;
 mod peer;
 mod process;
+mod sshd;
 
 use std::{
     fs,
@@ -20,6 +21,7 @@ pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use socket2::{Domain, Socket, Type};
+pub(crate) use sshd::Sshd;
 use tempfile::TempDir;
 
 pub(crate) const BINARY: &str = env!("CARGO_BIN_EXE_outernet");
