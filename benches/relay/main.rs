@@ -12,6 +12,7 @@ mod sink;
 #[path = "../../tests/e2e/support/mod.rs"]
 mod support;
 mod table;
+mod tunnels;
 mod work;
 
 use std::env;
@@ -23,7 +24,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 10] = [
+    let parts: [(&str, fn()); 11] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -31,6 +32,7 @@ fn main() {
         ("idle", work::idle),
         ("churn", work::churn),
         ("tls", work::tls),
+        ("tunnel", tunnels::all),
         ("inbox", work::inbox),
         ("replay", growth::replay),
         ("growth", growth::tenfold),
