@@ -36,6 +36,11 @@ impl LastHeard {
         self.nanoseconds.store(self.origin.elapsed().as_nanos() as u64, Relaxed);
     }
 
+    fn advance_to(&self, ago: Duration) {
+        let since_origin = self.origin.elapsed().saturating_sub(ago);
+        self.nanoseconds.fetch_max(since_origin.as_nanos() as u64, Relaxed);
+    }
+
     pub(crate) fn get(&self) -> Instant {
         self.origin + Duration::from_nanos(self.nanoseconds.load(Relaxed))
     }
@@ -101,6 +106,10 @@ impl Meter for LinkMeter {
             self.0.data.set_to_now();
             self.1.iter().for_each(|metrics| metrics.received(bytes));
         }
+    }
+
+    fn arrived(&self, ago: Duration) {
+        self.0.data.advance_to(ago);
     }
 
     fn sent(&self, bytes: u64) {

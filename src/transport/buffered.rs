@@ -39,6 +39,8 @@ const LINGER: Duration = Duration::from_secs(1);
 pub(crate) trait Meter: Send + Sync {
     fn received(&self, bytes: u64);
     fn sent(&self, bytes: u64);
+    /// Data reached the socket so long `ago`, though it may not be readable yet.
+    fn arrived(&self, _ago: Duration) {}
 }
 
 /// A stream and what is on its way in and out.
@@ -57,6 +59,8 @@ pub(crate) struct BufferedStream {
     written: u64,
     /// As of the last [`Self::check_socket`].
     acknowledged: u64,
+    /// As of the last [`Self::check_arrivals`].
+    segments: u32,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -90,6 +94,7 @@ impl BufferedStream {
             received: 0,
             written: 0,
             acknowledged: 0,
+            segments: 0,
         }
     }
 
@@ -120,6 +125,16 @@ impl BufferedStream {
         if let Some(socket) = self.stream.socket() {
             socket_state::report_input(socket);
             self.acknowledged = socket_state::acknowledged(socket).unwrap_or(self.acknowledged);
+        }
+    }
+
+    /// Tells the meter of data that no read shows, because it waits behind a lost packet.
+    pub(crate) fn check_arrivals(&mut self) {
+        if let Some(meter) = &self.meter
+            && let Some((segments, ago)) = self.stream.socket().and_then(socket_state::arrivals)
+            && mem::replace(&mut self.segments, segments) != segments
+        {
+            meter.arrived(ago);
         }
     }
 

@@ -1,5 +1,7 @@
 //! What the kernel knows about a connection, and does not wake its task for.
 
+use std::time::Duration;
+
 use tokio::net::TcpStream;
 
 #[cfg(target_os = "linux")]
@@ -10,6 +12,8 @@ mod options {
     pub(super) type Info = [u64; 16];
 
     sockopt_impl!(TcpInfo, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, Info);
+    // As far as `tcpi_data_segs_in` and the field after it.
+    sockopt_impl!(TcpInfoWords, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, [u32; 40]);
     sockopt_impl!(ReceiveLowWater, SetOnly, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize);
 }
 
@@ -28,6 +32,20 @@ pub(super) fn is_retransmitting(socket: &TcpStream) -> bool {
     let info = nix::sys::socket::getsockopt(socket, options::TcpInfo);
     // The third byte is `tcpi_retransmits`.
     info.is_ok_and(|[first, ..]| first.to_ne_bytes()[2] > 0)
+}
+
+/// How many segments with data have arrived, in order or not, and how long ago any segment did.
+#[cfg(target_os = "linux")]
+pub(super) fn arrivals(socket: &TcpStream) -> Option<(u32, Duration)> {
+    const LAST_ACK_RECV: usize = 14;
+    const DATA_SEGS_IN: usize = 38;
+    let info = nix::sys::socket::getsockopt(socket, options::TcpInfoWords).ok()?;
+    Some((info[DATA_SEGS_IN], Duration::from_millis(info[LAST_ACK_RECV].into())))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn arrivals(_: &TcpStream) -> Option<(u32, Duration)> {
+    None
 }
 
 /// Wakes the reader if there is input.
