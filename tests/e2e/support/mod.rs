@@ -2,6 +2,7 @@
 
 mod forwarder;
 mod http;
+mod namespace;
 mod peer;
 mod process;
 mod sshd;
@@ -17,6 +18,7 @@ use std::{
 
 pub(crate) use forwarder::Forwarder;
 pub(crate) use http::request;
+pub(crate) use namespace::Namespace;
 pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -32,6 +32,12 @@ impl Peer {
         self.stream().write_all(bytes.as_ref()).unwrap();
     }
 
+    /// The next line, without its end.
+    #[track_caller]
+    pub(crate) fn line(&mut self) -> String {
+        (&mut self.0).lines().next().expect("the connection is open").unwrap()
+    }
+
     /// Reads these lines. One that ends in `*` gives only the start.
     #[track_caller]
     pub(crate) fn hear(&mut self, lines: &[&str]) {

@@ -38,6 +38,10 @@ impl Tap {
         self.within(TIMEOUT, enough)
     }
 
+    pub(crate) fn so_far(&self) -> String {
+        self.until(|_| true)
+    }
+
     /// All the text of a process that has ended. Its children may keep the stream open.
     fn rest(&self) -> String {
         self.within(Duration::from_secs(1), |_| false)
