@@ -1,13 +1,26 @@
-//! The compose network, in real containers.
+//! The compose network, and one with two relays, in real containers.
 //!
 //! The image is the Dockerfile's own final stage with a binary built on this host, so that the
 //! test needs no registry. `OUTERNET_COMPOSE` names the compose command to use.
 
-use std::{env, fs, process::Command};
+#![expect(clippy::print_stdout, reason = "the figures go to the log of the run")]
 
-use crate::support::{Finished, Lab, eventually, finish, in_repository};
+use std::{
+    env, fs,
+    path::PathBuf,
+    process::Command,
+    sync::{
+        LazyLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use crate::support::{Finished, Lab, Peer, eventually, finish, in_repository};
 
 const NODES: [&str; 5] = ["red", "yellow", "green", "blue", "white"];
+
+static STATIC_BINARY: LazyLock<PathBuf> = LazyLock::new(build_static_binary);
 
 /// Takes its containers, networks, volume and images away when dropped.
 struct Project {
@@ -17,20 +30,15 @@ struct Project {
 }
 
 impl Project {
-    fn new() -> Self {
+    fn new(compose_file: &str, network: &str) -> Self {
         let lab = Lab::new();
         let dockerfile = fs::read_to_string(in_repository("Dockerfile")).unwrap();
         let final_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];
         lab.write("Dockerfile", format!("FROM scratch AS build\nCOPY out /out\n{final_stage}"));
-        for file in ["docker-compose.yml", "config/compose.toml"] {
-            lab.write(file, fs::read(in_repository(file)).unwrap());
-        }
-        // The image has one program to run.
-        let app = "[nodes.YELLOW]\napp.exec = [\"/outernet\", \"--version\"]\n";
-        let network = lab.read("config/compose.toml").replace("[nodes.YELLOW]\n", app);
+        lab.write("docker-compose.yml", lab.fill(compose_file));
         lab.write("config/compose.toml", network);
         fs::create_dir_all(lab.path("out/empty")).unwrap();
-        fs::copy(static_binary(), lab.path("out/outernet")).unwrap();
+        fs::copy(&*STATIC_BINARY, lab.path("out/outernet")).unwrap();
         lab.run("chmod -R a+rX .").exits(0);
 
         let has_plugin = lab.run("docker compose version").status == Some(0);
@@ -45,6 +53,10 @@ impl Project {
 
     fn docker(&self, arguments: &str) -> String {
         self.lab.run(&format!("docker {arguments}")).exits(0).trim().into()
+    }
+
+    fn container(&self, service: &str) -> String {
+        self.compose(&format!("ps -q {service}")).exits(0).trim().into()
     }
 
     fn wait_until_healthy(&self, container: &str) {
@@ -85,7 +97,7 @@ impl Drop for Project {
     }
 }
 
-fn static_binary() -> std::path::PathBuf {
+fn build_static_binary() -> PathBuf {
     let mut rustc = Command::new("rustc");
     rustc.arg("-vV");
     let about = finish(rustc).exits(0);
@@ -109,10 +121,13 @@ fn static_binary() -> std::path::PathBuf {
 #[test]
 #[ignore = "needs a Docker engine and netcat; run with --ignored"]
 fn a_message_crosses_three_containers_and_outages_are_named() {
-    let project = Project::new();
+    let read = |file| fs::read_to_string(in_repository(file)).unwrap();
+    // The image has one program to run.
+    let app = "[nodes.YELLOW]\napp.exec = [\"/outernet\", \"--version\"]\n";
+    let network = read("config/compose.toml").replace("[nodes.YELLOW]\n", app);
+    let project = Project::new(&read("docker-compose.yml"), &network);
     project.compose("up --build -d").exits(0);
-    let containers =
-        NODES.map(|node| project.compose(&format!("ps -q {node}")).exits(0).trim().to_owned());
+    let containers = NODES.map(|node| project.container(node));
     containers.iter().for_each(|container| project.wait_until_healthy(container));
     let [red, .., blue, white] = &containers;
     project.delivers("first");
@@ -155,4 +170,188 @@ fn a_message_crosses_three_containers_and_outages_are_named() {
     let statuses =
         project.docker(&format!("inspect -f '{{{{.State.ExitCode}}}}' {}", containers.join(" ")));
     assert_eq!(statuses, "0\n0\n0\n0\n0");
+}
+
+/// Each link is a Docker network of its own. The two ends publish a terminal each.
+const TWO_RELAYS_COMPOSE: &str = r#"
+x-node: &node
+  build: .
+  volumes: ["./config:/config:ro", /data]
+services:
+  edge:
+    <<: *node
+    command: up /config/compose.toml --node EDGE
+    ports: ["@1:7104"]
+    networks: [edge-door, edge-r1, edge-r2]
+  r1:
+    <<: *node
+    command: up /config/compose.toml --node R1
+    networks: [edge-r1, hq-r1]
+  r2:
+    <<: *node
+    command: up /config/compose.toml --node R2
+    networks: [edge-r2, hq-r2]
+  hq:
+    <<: *node
+    command: up /config/compose.toml --node HQ
+    ports: ["@2:7104"]
+    networks: [hq-door, hq-r1, hq-r2]
+networks:
+  edge-door: {}
+  hq-door: {}
+  edge-r1: { internal: true }
+  edge-r2: { internal: true }
+  hq-r1: { internal: true }
+  hq-r2: { internal: true }
+"#;
+
+/// EDGE prefers R1 and HQ prefers R2, so that both relays have load when they are stopped.
+const TWO_RELAYS: &str = r#"
+links = [["EDGE:1", "R1:1"], ["EDGE:2", "R2:1"], ["HQ:1", "R2:2"], ["HQ:2", "R1:2"]]
+nodes.R1 = { address = "r1:7100", bind = "0.0.0.0" }
+nodes.R2 = { address = "r2:7100", bind = "0.0.0.0" }
+
+[nodes.EDGE]
+outbound = true
+terminals = [4]
+ports.4.listen = "0.0.0.0:7104"
+app.inbox = "/data/inbox"
+
+[nodes.HQ]
+address = "hq:7100"
+bind = "0.0.0.0"
+terminals = [4]
+ports.4.listen = "0.0.0.0:7104"
+app.inbox = "/data/inbox"
+"#;
+
+/// A client that numbers its messages, and sends again those that got 400.
+struct Sender {
+    door: u16,
+    destination: &'static str,
+    /// How many messages it sends before it reads their replies.
+    window: usize,
+    /// Whether each window has a `TO` of its own.
+    renews_session: bool,
+    confirmed: AtomicUsize,
+}
+
+impl Sender {
+    fn message(&self, number: usize) -> String {
+        format!("{} {} {number}", self.window, self.renews_session)
+    }
+
+    /// Sends until it `is_done` and nothing is owed, and gives the number of repeats.
+    fn run(&self, lab: &Lab, is_done: &AtomicBool) -> usize {
+        let mut client = lab.connect(self.door);
+        client.ask("VIA:\n", &["100"]);
+        let is_accepted = |client: &mut Peer| {
+            let reply = client.line();
+            assert!(reply.starts_with("100") || reply.starts_with("400 "), "{reply}");
+            reply.starts_with("100")
+        };
+        let (mut next, mut repeats) = (0, 0);
+        while !is_done.load(SeqCst) {
+            let mut owed: Vec<_> = (next..next + self.window).collect();
+            eventually("the messages are confirmed", || {
+                if next == 0 || self.renews_session {
+                    client.say(format!("TO:{}\n", self.destination));
+                    // One relay is always up.
+                    client.hear(&["100 *"]);
+                }
+                let data = |number: &usize| format!("DATA\n{}.\n", self.message(*number));
+                client.say(owed.iter().map(data).collect::<String>());
+                owed.retain(|_| !is_accepted(&mut client));
+                repeats += owed.len();
+                owed.is_empty()
+            });
+            next += self.window;
+            self.confirmed.store(next, SeqCst);
+        }
+        repeats
+    }
+}
+
+/// Tells the senders to finish, also when the test fails.
+struct Done<'a>(&'a AtomicBool);
+
+impl Drop for Done<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+#[test]
+#[ignore = "needs a Docker engine; run with --ignored"]
+fn two_relays_are_stopped_in_turn_under_load_and_nothing_is_lost() {
+    const WAYS: [(u16, &str); 2] = [(1, "HQ"), (2, "EDGE")];
+    let project = Project::new(TWO_RELAYS_COMPOSE, TWO_RELAYS);
+    let lab = &project.lab;
+    project.compose("up --build -d").exits(0);
+    let wait_for_relays = |relays: [&str; 2]| {
+        for ((door, destination), relay) in WAYS.into_iter().zip(relays) {
+            let trace = || lab.run(&format!("outernet trace --via @{door} {destination}"));
+            eventually(&format!("{relay} leads to {destination}"), || {
+                let trace = trace();
+                trace.status == Some(0) && trace.out.contains(relay)
+            });
+        }
+    };
+    wait_for_relays(["R1", "R2"]);
+
+    let senders = WAYS.map(|(door, destination)| {
+        [(1, false), (1, true), (8, false), (8, true)].map(|(window, renews_session)| Sender {
+            door,
+            destination,
+            window,
+            renews_session,
+            confirmed: AtomicUsize::new(0),
+        })
+    });
+    let is_done = &AtomicBool::new(false);
+    let repeats: usize = thread::scope(|scope| {
+        let done = Done(is_done);
+        let senders = senders.as_flattened();
+        let threads: Vec<_> =
+            senders.iter().map(|sender| scope.spawn(|| sender.run(lab, is_done))).collect();
+        let wait_for_traffic = || {
+            for (sender, thread) in senders.iter().zip(&threads) {
+                let enough = sender.confirmed.load(SeqCst) + 3 * sender.window;
+                eventually("messages are confirmed", || {
+                    assert!(!thread.is_finished(), "a sender has failed");
+                    sender.confirmed.load(SeqCst) >= enough
+                });
+            }
+        };
+        for (service, other) in [("r1", "R2"), ("r2", "R1")] {
+            let relay = project.container(service);
+            wait_for_traffic();
+            project.docker(&format!("stop {relay}"));
+            assert_eq!(
+                project.docker(&format!("inspect -f '{{{{.State.ExitCode}}}}' {relay}")),
+                "0"
+            );
+            wait_for_relays([other, other]);
+            wait_for_traffic();
+            project.docker(&format!("start {relay}"));
+            wait_for_relays(["R1", "R2"]);
+        }
+        wait_for_traffic();
+        drop(done);
+        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+
+    for (senders, (_, node)) in senders.iter().zip(WAYS) {
+        project
+            .docker(&format!("cp {}:/data/inbox {node}", project.container(&node.to_lowercase())));
+        let sent = senders.iter().flat_map(|sender| {
+            (0..sender.confirmed.load(SeqCst)).map(|number| sender.message(number))
+        });
+        let (mut sent, mut stored) = (sent.collect::<Vec<_>>(), lab.inbox(node));
+        sent.sort();
+        stored.sort();
+        assert!(sent == stored, "{node} confirmed {} and stored {}", sent.len(), stored.len());
+        println!("{node} stored {} messages, each once", stored.len());
+    }
+    println!("{repeats} messages were sent again");
 }
