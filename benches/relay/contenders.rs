@@ -12,9 +12,10 @@ use crate::{
     support::{Lab, Process, build_released, chain, eventually},
 };
 
-/// The released binary, unless there is no git history to build it from.
-pub(crate) static RELEASED: LazyLock<Option<String>> =
-    LazyLock::new(|| build_released(&["--release"]).ok());
+/// The released binary in this build's profile, unless there is no git history to build it from.
+pub(crate) static RELEASED: LazyLock<Option<String>> = LazyLock::new(|| {
+    build_released(if cfg!(debug_assertions) { &[] } else { &["--release"] }).ok()
+});
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -22,6 +23,9 @@ pub(crate) enum Kind {
     Outernet,
     OuternetWithAdmin,
     OuternetWithTls,
+    /// The last node dials the one before it, so messages go against the dial.
+    Outbound,
+    OutboundWithTls,
     Released,
     ReleasedWithTls,
     Haproxy,
@@ -35,6 +39,8 @@ impl Kind {
             Self::Outernet => "Outernet",
             Self::OuternetWithTls => "Outernet, TLS",
             Self::OuternetWithAdmin => "Outernet, --admin",
+            Self::Outbound => "outbound",
+            Self::OutboundWithTls => "outbound, TLS",
             Self::Released => "last release",
             Self::ReleasedWithTls => "last release, TLS",
             Self::Haproxy => "HAProxy",
@@ -56,9 +62,11 @@ impl Relay {
         let lab = Lab::new();
         let processes = match kind {
             Kind::Direct => Vec::new(),
-            Kind::Outernet | Kind::OuternetWithAdmin | Kind::OuternetWithTls => {
-                outernet(&lab, "outernet", kind, hops)
-            }
+            Kind::Outernet
+            | Kind::OuternetWithAdmin
+            | Kind::OuternetWithTls
+            | Kind::Outbound
+            | Kind::OutboundWithTls => outernet(&lab, "outernet", kind, hops),
             Kind::Released | Kind::ReleasedWithTls => {
                 outernet(&lab, RELEASED.as_ref()?, kind, hops)
             }
@@ -95,15 +103,19 @@ impl Relay {
 fn outernet(lab: &Lab, program: &str, kind: Kind, hops: u8) -> Vec<Process> {
     let name = |hop| char::from(b'A' + hop);
     let (last, sink) = (name(hops - 1), sink::address());
-    let tls = if matches!(kind, Kind::OuternetWithTls | Kind::ReleasedWithTls) {
-        "tls.dir = 'certs'"
-    } else {
-        ""
-    };
+    let tls =
+        if matches!(kind, Kind::OuternetWithTls | Kind::OutboundWithTls | Kind::ReleasedWithTls) {
+            "tls.dir = 'certs'"
+        } else {
+            ""
+        };
     let exit = format!(
         "nodes.{last}.ports.2.peer = '{sink}'\nnodes.{last}.routes = [{{ to = 'SINK', port = 2 }}]"
     );
-    lab.set_network(&chain(hops, &format!("{exit}\n{tls}")));
+    let is_outbound = matches!(kind, Kind::Outbound | Kind::OutboundWithTls);
+    let outbound =
+        if is_outbound { format!("nodes.{last}.outbound = true") } else { String::new() };
+    lab.set_network(&chain(hops, &format!("{exit}\n{tls}\n{outbound}")));
     if !tls.is_empty() {
         lab.run("outernet certs net.toml").exits(0);
     }
@@ -115,7 +127,11 @@ fn outernet(lab: &Lab, program: &str, kind: Kind, hops: u8) -> Vec<Process> {
         }
     };
     let up = |hop| format!("exec {program} up net.toml --node {} {}", name(hop), admin(hop));
-    (0..hops).map(|hop| lab.start(&up(hop))).collect()
+    let nodes = (0..hops).map(|hop| lab.start(&up(hop))).collect();
+    if is_outbound {
+        eventually("it has dialled in", || lab.run("outernet trace SINK").status == Some(0));
+    }
+    nodes
 }
 
 fn haproxy(lab: &Lab, hop: u8, hops: u8) -> Option<Process> {

@@ -19,7 +19,7 @@ use crate::{
 type Cost = [f64; 2];
 type CostAtSize<'a> = &'a dyn Fn(usize) -> Cost;
 
-fn each(count: usize, line: impl FnMut(usize) -> String) -> String {
+pub(crate) fn each(count: usize, line: impl FnMut(usize) -> String) -> String {
     (0..count).map(line).collect()
 }
 
@@ -111,14 +111,17 @@ pub(crate) fn replay() {
     }
 }
 
+pub(crate) fn loopback_host(node: usize) -> String {
+    format!("127.0.{}.{}", node / 250, 1 + node % 250)
+}
+
 /// `nodes` nodes, each on a loopback address of its own, with node `n` linked to `parent(n)`.
 fn network(lab: &Lab, nodes: usize, parent: fn(usize) -> (usize, usize)) -> String {
-    let host = |node| format!("127.0.{}.{}", node / 250, 1 + node % 250);
     let links = each(nodes - 1, |far| {
         format!("['N{}:{}', 'N{}:1'],\n", parent(far + 1).0, parent(far + 1).1, far + 1)
     });
     let nodes = each(nodes, |node| {
-        format!("nodes.N{node} = {{ address = '{}:%0', app = 'discard' }}\n", host(node))
+        format!("nodes.N{node} = {{ address = '{}:%0', app = 'discard' }}\n", loopback_host(node))
     });
     lab.fill(&format!("links = [{links}]\n{nodes}"))
 }
@@ -127,10 +130,10 @@ fn tree(lab: &Lab, nodes: usize) -> String {
     network(lab, nodes, |node| ((node - 1) / 3, 2 + (node - 1) % 3))
 }
 
-fn start_of(nodes: usize) -> Cost {
+pub(crate) fn start_with(program: &str, nodes: usize) -> Cost {
     let lab = Lab::new();
     lab.write("net.toml", tree(&lab, nodes));
-    let (start, process) = (Instant::now(), lab.up());
+    let (start, process) = (Instant::now(), lab.start(&format!("exec {program} up net.toml")));
     [start.elapsed().as_secs_f64(), process.memory("VmHWM")]
 }
 
@@ -165,7 +168,7 @@ pub(crate) fn tenfold() {
         ("Nodes for `check` (100 times the work)", 100, &|nodes| {
             cost_of(&["check"], &tree(&Lab::new(), nodes))
         }),
-        ("Nodes for `up` (100 times the routes)", 100, &start_of),
+        ("Nodes for `up` (100 times the routes)", 100, &|nodes| start_with(BINARY, nodes)),
         ("Hops of a round trip", 4, &trip_over),
         ("MiB in a random body", 10, &|mib| body_of(&random, mib * MIB)),
         ("MiB of backslashes", 10, &|mib| body_of(b"\\", mib * MIB)),

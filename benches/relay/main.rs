@@ -7,8 +7,9 @@
 mod client;
 mod contenders;
 mod growth;
+mod mesh;
 mod sink;
-#[expect(dead_code, reason = "the tests use the rest")]
+#[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/e2e/support/mod.rs"]
 mod support;
 mod table;
@@ -34,6 +35,7 @@ fn main() {
         ("tls", work::tls),
         ("tunnel", tunnels::all),
         ("inbox", work::inbox),
+        ("mesh", mesh::all),
         ("replay", growth::replay),
         ("growth", growth::tenfold),
     ];

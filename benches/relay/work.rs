@@ -22,7 +22,7 @@ const RELAYS: [Kind; 5] =
     [Kind::Direct, Kind::Outernet, Kind::OuternetWithAdmin, Kind::Released, Kind::Haproxy];
 
 /// Starts each kind of relay, and prints one figure of its measurements for each of `works`.
-fn compare<const N: usize>(
+pub(crate) fn compare<const N: usize>(
     works: [&str; N],
     kinds: &[Kind],
     hops: u8,
