@@ -110,8 +110,10 @@ impl Caller {
             stream = match within(wait, "no TLS handshake", handshake).await {
                 Ok(stream) => stream,
                 Err(error) => {
-                    let why =
-                        format!("{} (this port is for {neighbour})", describe_failure(&error));
+                    let is_shared =
+                        matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_));
+                    let link = if is_shared { "the link that it asked for" } else { "this port" };
+                    let why = format!("{} ({link} is for {neighbour})", describe_failure(&error));
                     return self.log(Topic::Handshake, &why);
                 }
             };

@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
+    progress::Progress,
     read_budget::SMALLEST_READ,
     socket_state,
     splice::splice,
@@ -129,13 +130,12 @@ impl BufferedStream {
     }
 
     /// Tells the meter of data that no read shows, because it waits behind a lost packet.
-    pub(crate) fn check_arrivals(&mut self) {
-        if let Some(meter) = &self.meter
-            && let Some((segments, ago)) = self.stream.socket().and_then(socket_state::arrivals)
-            && mem::replace(&mut self.segments, segments) != segments
-        {
-            meter.arrived(ago);
-        }
+    pub(crate) fn check_arrivals(&mut self) -> Progress {
+        let arrivals = self.stream.socket().and_then(socket_state::arrivals);
+        let new = arrivals
+            .filter(|&(segments, _)| mem::replace(&mut self.segments, segments) != segments);
+        self.meter.iter().zip(new).for_each(|(meter, (_, ago))| meter.arrived(ago));
+        Progress::made_if(new.is_some())
     }
 
     pub(crate) fn is_reset(&self) -> bool {

@@ -118,7 +118,7 @@ fn the_map_shows_traffic_failures_and_paths_and_keeps_names_as_text() {
 
 #[test]
 #[ignore = "needs chromium and chromedriver; run with --ignored"]
-fn the_map_redraws_a_path_round_a_relay_and_says_what_it_cannot_see() {
+fn the_map_redraws_a_path_round_a_relay_in_another_process() {
     let lab = example("relays");
     let list = "[nodes.HQ]\nroutes = [{ to = 'edge-01', port = [1, 2] }]";
     lab.write("net.toml", lab.read("net.toml").replace("[nodes.HQ]", list));
@@ -129,9 +129,14 @@ fn the_map_redraws_a_path_round_a_relay_and_says_what_it_cannot_see() {
     browser.wait_until("$('#routes tbody tr')?.textContent.startsWith('edge-011,\u{a0}2R1, R2')");
     browser.evaluate("$('#destination').focus()");
     browser.press("edge-01");
-    browser.wait_until("$('#verdict.unsure')?.textContent.endsWith('it has no report from R1')");
+    // R1 runs elsewhere, so the first path is green only once it has reported.
+    let is_green_by = |ports| {
+        browser.wait_until(&format!(
+            "$('#verdict:not(.bad, .unsure)')?.textContent === 'delivered to edge-01' && \
+             [...document.querySelectorAll('.chosen')].map((link) => link.dataset.a).join() === '{ports}'"
+        ));
+    };
+    is_green_by("HQ:1,R1:2");
     relay.stop().exits(0);
-    browser.wait_until("$('#verdict:not(.bad, .unsure)')?.textContent === 'delivered to edge-01'");
-    let chosen = "[...document.querySelectorAll('.chosen')].map((link) => link.dataset.a)";
-    assert_eq!(browser.evaluate(chosen), json!(["HQ:2", "R2:2"]));
+    is_green_by("HQ:2,R2:2");
 }

@@ -278,7 +278,7 @@ fn a_caller_with_a_valid_certificate_cannot_take_anothers_link() {
         lab.read("net.toml").replace("H:5", "H:x").replace("H:7", "H:5").replace("H:x", "H:7");
     lab.write("swapped.toml", swapped);
     let _impostor = lab.start("exec outernet up swapped.toml --node E");
-    nodes.log.wait_for("(this port is for D)");
+    nodes.log.wait_for("(the link that it asked for is for D)");
     path_is(&lab, 10, "D", "100 H:5 D:0");
 }
 

@@ -17,7 +17,7 @@ use crate::{
     protocol::{Mode, Port},
     telemetry::{ConnectionMetrics, Topic, log_delivery},
     text::describe,
-    transport::{BufferedStream, Flow, ReadBudget},
+    transport::{BufferedStream, Flow, Progress, ReadBudget},
 };
 
 /// After so many steps with no wait, other tasks get the thread.
@@ -143,6 +143,9 @@ impl Tunnel {
             }
             if let Some(peer) = config.peer(*port).filter(|peer| peer.config().spec.has_heartbeat())
             {
+                if stream.check_arrivals() == Progress::Made {
+                    rest = rest.min(limits.heartbeat);
+                }
                 let silence = peer.health.silence().max(if is_unheard {
                     now - progress.1
                 } else {

@@ -126,7 +126,7 @@ impl Connection {
         let tells_neighbour = self.state.session().takes_notices() && self.is_at_work();
         let stream = &mut self.client.stream;
         stream.check_socket();
-        stream.check_arrivals();
+        _ = stream.check_arrivals();
         if self.state.session().is_call() && stream.is_reset() {
             self.client.close_writing();
         } else if self.client.write_closed || stream.is_reset() {

@@ -54,6 +54,9 @@ pub(super) async fn keep_up(link: Link) {
             Err(failure) => on_failed_dial(&link, &failure, start.elapsed(), interval),
         }
 
+        // A hub that is too busy to answer must not be dialled again at once by all its devices.
+        let is_outbound = peer.config().spec.dials == Dials::ThisEnd;
+        let start = if is_outbound { Instant::now() } else { start };
         let pause = async {
             tokio::select! {
                 biased;
