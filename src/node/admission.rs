@@ -18,7 +18,7 @@ use crate::{
     transport::{BufferedStream, Stream, describe_failure, within},
 };
 
-/// A node sends its first line at once. A connection that takes longer is a client.
+/// A node speaks at once. At a full node, a connection that takes longer is refused as a client.
 const FIRST_LINE: Duration = Duration::from_secs(1);
 
 /// A connection that has yet to be let in.
@@ -120,14 +120,17 @@ impl Caller {
         }
 
         let mut stream = BufferedStream::new(stream);
-        match timeout(FIRST_LINE.min(wait), stream.decode(Greeting::decode)).await {
-            Err(_) | Ok(Ok(Ok(None))) => self.admit(stream),
-            Ok(Err(_closed)) => {}
-            Ok(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
-            Ok(Ok(Ok(Some(_)))) if self.node.config_after(&self.config).is_some() => {
+        // By the end of this wait, a neighbour has given up its greeting.
+        let wait = if screening.had_room { wait } else { FIRST_LINE.min(wait) };
+        let first_line = link.stop.run_until_cancelled(stream.decode(Greeting::decode));
+        match timeout(wait, first_line).await.ok().flatten() {
+            None | Some(Ok(Ok(None))) => self.admit(stream),
+            Some(Err(_closed)) => {}
+            Some(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
+            Some(Ok(Ok(Some(_)))) if self.node.config_after(&self.config).is_some() => {
                 // What let it in may no longer hold. It will dial again.
             }
-            Ok(Ok(Ok(Some(greeting)))) => {
+            Some(Ok(Ok(Some(greeting)))) => {
                 if let Err((stream, why)) = serve_greeting(link, &greeting, stream) {
                     self.refuse(*stream, &why);
                 }

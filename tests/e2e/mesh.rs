@@ -238,6 +238,19 @@ fn a_to_that_meets_a_dead_spare_takes_another() {
 }
 
 #[test]
+fn a_refused_spare_is_closed_and_its_refusal_is_not_answered() {
+    let lab = Lab::chain(2, "nodes.B.outbound = true\nlimits.heartbeat = '1h'");
+    let (hub, device) = (lab.mock(2), lab.up_node("B"));
+    let mut control = hub.accept();
+    control.hear(&["LINK:B:1 control 3600000"]);
+    control.say("BEAT\nSPARE 1\n");
+    let mut spare = hub.accept();
+    spare.ask("300\n", &["LINK:B:1 spare"]);
+    assert_eq!(spare.rest(), "");
+    device.log.wait_for("has refused a spare");
+}
+
+#[test]
 fn bad_callers_are_told_why_and_harm_no_other_link() {
     let lab = hub("");
     let nodes = lab.start("exec outernet up net.toml --node H --node D");

@@ -131,8 +131,14 @@ async fn offer_spare(link: Link) {
     let Link { node, peer, .. } = &link;
     match Box::pin(dial(&link, Purpose::Spare)).await {
         Ok(mut stream) => {
-            if stream.decode(|input| input.first().copied()).await.is_ok() {
-                admit(node, node.config(), peer.port, stream, None);
+            match stream.decode(|input| input.first().copied()).await {
+                // Answering a reply as if it were a command would go back and forth for ever.
+                Ok(b'0'..=b'9') => {
+                    let event = "the peer has refused a spare connection";
+                    node.context.log.warn(Topic::Dial, peer.port, event);
+                }
+                Ok(_) => admit(node, node.config(), peer.port, stream, None),
+                Err(_closed) => {}
             }
         }
         Err(failure) => {
