@@ -25,7 +25,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 11] = [
+    let parts: [(&str, fn()); 12] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
