@@ -14,15 +14,15 @@ use crate::{
 
 impl Peer {
     /// A new connection for a session: a dial, or else a spare from a peer that only dials out.
+    /// `wait` bounds the lookup, or the wait for a spare.
     pub(super) async fn connect(
         &self,
         config: &PeerConfig,
-        lookup: Duration,
+        wait: Duration,
     ) -> Result<BufferedStream, Failure> {
         if config.spec.dials != Dials::FarEnd {
-            return Ok(self.metered(self.dial(config, lookup).await?));
+            return Ok(self.metered(self.dial(config, wait).await?));
         }
-        let wait = config.limits.connect_timeout;
         let lacking = |_| format!("the peer opened no connection within {wait:.1?}").into();
         timeout(wait, self.spares.wait()).await.map_err(lacking).map_err(Failure::Connect)
     }

@@ -65,12 +65,10 @@ impl Peer {
             let most = limits.hops.min(limits.connections.div_ceil(4));
             match self.loop_guard.enter(&route.destination, most, half).await {
                 Ok(_pending) => {
-                    let is_reversed = config.spec.dials == Dials::FarEnd;
-                    let spare = || is_reversed.then(|| self.spares.take()).flatten();
                     tokio::select! {
                         biased;
                         failure = self.health.until(LinkState::refusal) => Err(failure),
-                        outcome = async { attempt.make(self.node.pool.take(key).or_else(spare)).await } => outcome,
+                        outcome = async { attempt.make(self.node.pool.take(key)).await } => outcome,
                     }
                 }
                 Err(refusal) => {
@@ -128,6 +126,11 @@ impl Attempt<'_> {
     async fn make(&mut self, idle: Option<BufferedStream>) -> Result<Answered, Failure> {
         let Self { peer, config, .. } = *self;
         let timeout = self.offer.timeout;
+        let idle = match idle {
+            // A spare has lain idle too, and may be dead.
+            None if config.spec.dials == Dials::FarEnd => Some(self.connect().await?),
+            idle => idle,
+        };
         if let Some(stream) = idle {
             // A peer answers VIA at once, so silence means that it has gone or moved.
             match self.exchange(stream, config.limits.connect_timeout.min(timeout / 2)).await {
@@ -138,11 +141,14 @@ impl Attempt<'_> {
                 Ok(answered) => return Ok(answered),
             }
         }
-        // A lookup that is too slow must be named before the offer's own time is up.
-        let lookup = timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
-        let stream = self.by(self.start + timeout, peer.connect(config, lookup)).await?;
-        let answered = self.exchange(stream, timeout).await;
+        let answered = self.exchange(self.connect().await?, timeout).await;
         answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
+    }
+
+    async fn connect(&self) -> Result<BufferedStream, Failure> {
+        // A lookup or a spare that is too slow must be named before the offer's own time is up.
+        let wait = self.offer.timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
+        self.by(self.start + self.offer.timeout, self.peer.connect(self.config, wait)).await
     }
 
     async fn exchange(

@@ -72,13 +72,6 @@ impl Spares {
         more
     }
 
-    /// One that is there now, unless other sessions are waiting for it.
-    pub(super) fn take(&self) -> Option<BufferedStream> {
-        let mut state = self.state.lock();
-        self.demand.notify_one();
-        if state.sessions_waiting == 0 { state.take() } else { None }
-    }
-
     pub(super) async fn wait(&self) -> BufferedStream {
         let _waiting = Waiting::new(self);
         loop {
