@@ -326,6 +326,8 @@ impl World {
             let tasks = node.context.shutdown.tasks.len();
             assert_eq!(tasks, control_tasks.sum::<usize>(), "a task outlives its connection");
         }
+        // A node that drains has closed its listeners.
+        self.state.lock().lives = Default::default();
         for node in &nodes {
             node.drain().await;
             assert!(node.context.shutdown.tasks.is_empty(), "a task outlives its node");
