@@ -80,7 +80,7 @@ struct Settings {
     control: CancellationToken,
     has_control_task: bool,
     /// Ends the newest control connection that the neighbour has dialled.
-    accepted: CancellationToken,
+    accepted: Option<CancellationToken>,
 }
 
 impl Peer {
@@ -149,7 +149,12 @@ impl Peer {
 
     /// Ends the control connection that the neighbour dialled before the one that `stop` ends.
     pub(crate) fn replace_accepted(&self, stop: CancellationToken) {
-        mem::replace(&mut self.settings.lock().accepted, stop).cancel();
+        self.settings.lock().accepted.replace(stop).inspect(|older| older.cancel());
+    }
+
+    /// Whether the neighbour has dialled a control connection under today's settings.
+    pub(crate) fn has_greeted(&self) -> bool {
+        self.settings.lock().accepted.as_ref().is_some_and(|stop| !stop.is_cancelled())
     }
 
     /// Closes the connections that carry no session, since they have probably failed.

@@ -1,6 +1,6 @@
 //! Routing round failures, heartbeats, and nodes that only dial out.
 
-use std::thread;
+use std::{thread, time::Duration};
 
 use rustix::process::Signal;
 
@@ -209,6 +209,39 @@ fn either_end_of_an_outbound_link_may_restart() {
         link_becomes(&lab, "H", 5, 1);
         path_is(&lab, 10, "D", "100 H:5 D:0");
     }
+}
+
+#[test]
+fn a_device_that_has_dialled_in_stays_up_until_its_first_slow_heartbeat() {
+    let lab = hub("limits = { heartbeat = '1h', connect_timeout = '2s' }");
+    let (hub, _device) = (lab.up_node("H"), lab.up_node("D"));
+    eventually("D has dialled in", || lab.run("outernet trace --via @10 D").status == Some(0));
+    // The hub then looks for its devices more than `connect_timeout` after it has heard D.
+    hub.signal(Signal::STOP);
+    thread::sleep(Duration::from_millis(2100));
+    hub.signal(Signal::CONT);
+    hub.log.wait_for("the link to E is down: the peer has not dialled in");
+    path_is(&lab, 10, "D", "100 H:5 D:0");
+}
+
+#[test]
+fn a_device_that_does_not_dial_in_after_a_reload_is_down_whatever_else_it_sends() {
+    let file = |heartbeat: &str| {
+        let limits = format!("limits = {{ heartbeat = '{heartbeat}', connect_timeout = '2s' }}");
+        chain(2, &format!("nodes.B.outbound = true\n{limits}"))
+    };
+    let lab = Lab::with(&file("1h"));
+    let hub = lab.start("exec outernet up net.toml --node A --admin @80");
+    let mut control = lab.connect(2);
+    control.ask("LINK:B:1 control 3600000\n", &["BEAT"]);
+    let mut session = lab.session(2, "A");
+    link_becomes(&lab, "A", 2, 1);
+    lab.set_network(&file("30m"));
+    hub.reload(1);
+    eventually("the link is down", || {
+        session.ask("TO:A\n", &["101 A:0"]);
+        lab.metric(r#"link_up{node="A",port="2"}"#) == 0
+    });
 }
 
 #[test]

@@ -19,7 +19,7 @@ use crate::{
 pub(super) async fn expect_greeting(link: Link) {
     let wait = link.peer.config().limits.connect_timeout;
     link.stop.run_until_cancelled(sleep(wait)).await;
-    if link.peer.health.silence() >= wait {
+    if !link.peer.has_greeted() {
         link.set_state(LinkState::Silent("the peer has not dialled in".into()));
     }
 }
