@@ -245,6 +245,23 @@ fn a_device_that_does_not_dial_in_after_a_reload_is_down_whatever_else_it_sends(
 }
 
 #[test]
+fn a_reload_of_a_device_is_no_outage_at_its_hub() {
+    let file = |heartbeat| {
+        chain(2, &format!("nodes.B.outbound = true\nlimits.heartbeat = '{heartbeat}m'"))
+    };
+    let lab = Lab::with(&file(10));
+    let (hub, device) = (lab.up_node("A"), lab.up_node("B"));
+    for round in 1..=5 {
+        path_is(&lab, 0, "B", "100 A:2 B:0");
+        lab.set_network(&file(10 + round));
+        device.reload(round);
+    }
+    path_is(&lab, 0, "B", "100 A:2 B:0");
+    let log = hub.stop().log;
+    assert!(!log.contains("is down"), "{log}");
+}
+
+#[test]
 fn a_to_that_meets_a_dead_spare_takes_another() {
     let lab = Lab::chain(2, "nodes.B.outbound = true\nlimits.connect_timeout = '1s'");
     let _hub = lab.up_node("A");

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use tokio::time::{Instant, sleep_until};
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Link;
 use crate::{
@@ -106,6 +106,12 @@ pub(super) async fn beat(
     if node.context.shutdown.is_draining() {
         write_line(ControlLine::Bye, stream.queue());
         stream.flush_now();
+    } else if peer.config().spec.dials == Dials::ThisEnd {
+        // After a reload. The neighbour would take a close for an outage, so this stays open until
+        // the next control connection replaces it.
+        let wait = heartbeat.interval().min(peer.config().limits.connect_timeout);
+        let replaced = async move { while stream.decode(ControlLine::decode).await.is_ok() {} };
+        node.context.shutdown.spawn(async move { _ = timeout(wait, replaced).await });
     }
     Ended::Stopped
 }
