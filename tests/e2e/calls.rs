@@ -126,6 +126,20 @@ fn a_program_that_times_out_has_no_status_and_one_that_nobody_hears_is_stopped()
 }
 
 #[test]
+fn a_silent_program_is_stopped_when_its_caller_is_killed() {
+    for links in LINKS {
+        let lab = with_shell(&format!("limits.exec_timeout = '1h'\n{links}"));
+        let _nodes = lab.up();
+        lab.write("script", "echo $$ > new; mv new pid; exec sleep 600");
+        let call = Process::spawn(lab.shell("exec outernet call C/run script"));
+        eventually("the program runs", || lab.path("pid").exists());
+        drop(call);
+        let program = format!("/proc/{}", lab.read("pid").trim());
+        eventually("the program has gone", || !std::fs::exists(&program).unwrap());
+    }
+}
+
+#[test]
 fn a_large_answer_waits_for_a_slow_reader() {
     const SIZE: u64 = 200 << 20;
     let lab = with_shell("");
