@@ -50,6 +50,9 @@ pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<
 pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, from: SocketAddr) {
     let caller =
         Caller { node: node.clone(), config: node.config(), port: Port::LOCAL, from: Some(from) };
+    // It has no way to hear a reply, so each refusal is a reset.
+    let stream = BufferedStream::new(stream);
+    stream.reset_on_close(true);
     if !caller.config.spec.allows(from.ip()) {
         return caller.log(Topic::NotAllowed, "it is not in the allow list");
     }
@@ -57,11 +60,7 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
         return caller.log_full();
     };
     let Caller { node, config, port, from } = caller;
-    spawn_forward(
-        Admitted { node, config, permit, port, from, is_forward: true },
-        BufferedStream::new(stream),
-        to,
-    );
+    spawn_forward(Admitted { node, config, permit, port, from, is_forward: true }, stream, to);
 }
 
 /// Serves a connection that needs no more checks, if there is room for it.

@@ -34,6 +34,16 @@ fn is_reset(mut peer: Peer) {
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
 }
 
+/// The reset may come before `connect` returns.
+#[track_caller]
+fn is_refused(lab: &Lab, forward: u16) {
+    let read = std::net::TcpStream::connect(lab.address(forward)).and_then(|mut socket| {
+        socket.set_read_timeout(Some(Duration::from_secs(60)))?;
+        socket.read(&mut [0])
+    });
+    assert_eq!(read.map_err(|error| error.kind()), Err(ErrorKind::ConnectionReset));
+}
+
 #[test]
 fn any_bytes_pass_both_ways_at_once_and_a_half_close_passes_through() {
     for links in LINKS {
@@ -129,7 +139,7 @@ fn a_refused_stream_names_its_cause_and_its_payload_is_never_commands() {
     assert!(lab.inbox("in").is_empty());
     lab.run("outernet send C/svc").fails(1, &["at C: a `tcp` application takes streams"]);
     lab.run("outernet connect C/svc").fails(255, &["at C: cannot reach"]);
-    is_reset(lab.connect(60));
+    is_refused(&lab, 60);
     nodes.log.wait_for("the forward to C/svc failed: the application failed at C: cannot reach");
 }
 
@@ -139,6 +149,7 @@ fn streams_count_as_connections_and_get_the_drain_timeout() {
     let (target, nodes) = (lab.mock(50), lab.start("exec outernet up net.toml --admin @80"));
     let ([mut near, mut far], lasting) = (joined(&lab, &target), joined(&lab, &target));
     assert_eq!(lab.connect(0).rest(), "403\n");
+    is_refused(&lab, 60);
     assert_eq!(lab.metric(r#"open_streams{node="B",port="1"}"#), 2);
     assert_eq!(lab.metric(r#"sent_bytes_total{node="A",port="0"}"#), 2 * "hello\n".len());
     nodes.signal(Signal::TERM);
@@ -165,7 +176,7 @@ fn a_reload_adds_and_removes_forwards_and_cuts_only_what_it_forbids() {
     lab.write("net.toml", moved + "nodes.A.allow = ['10.0.0.0/8']");
     nodes.reload(2);
     [near, far].into_iter().for_each(is_reset);
-    assert_eq!(lab.connect(61).0.read(&mut [0]).unwrap_or(0), 0);
+    is_refused(&lab, 61);
     nodes.log.wait_for("it is not in the allow list");
 }
 

@@ -15,12 +15,11 @@ use crate::{
     transport::BufferedStream,
 };
 
-/// Serves `stream` on a task of its own. It has no way to hear a reply, so a refusal is a reset.
+/// Serves `stream` on a task of its own.
 pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream, to: Arc<str>) {
     let node = admitted.node.clone();
     node.clone().context.shutdown.spawn(async move {
         let (context, port) = (&node.context, admitted.port);
-        stream.reset_on_close(true);
         let (route, far) = match Box::pin(open(&admitted, &to)).await {
             Ok(opened) => opened,
             Err(refusal) => {
