@@ -147,6 +147,16 @@ impl BufferedStream {
         self.stream.socket().is_some_and(socket_state::is_retransmitting)
     }
 
+    /// Takes the failure that has cut the input short, without reading up to it.
+    pub(crate) fn take_input_error(&self) -> Option<io::Error> {
+        self.stream.socket().and_then(socket_state::take_input_error)
+    }
+
+    /// Whether this side has shut down, and the other has acknowledged every byte and the end.
+    pub(crate) fn has_delivered_all(&self) -> bool {
+        self.stream.socket().is_some_and(socket_state::has_delivered_all)
+    }
+
     /// While this is on, closing the stream sends a reset, and so does the death of the process.
     pub(crate) fn reset_on_close(&self, is_on: bool) {
         if let Some(socket) = self.stream.socket() {

@@ -48,6 +48,15 @@ pub(super) fn arrivals(_: &TcpStream) -> Option<(u32, Duration)> {
     None
 }
 
+/// Whether this side has shut down, and the other has acknowledged every byte and the end.
+#[cfg(target_os = "linux")]
+pub(super) fn has_delivered_all(socket: &TcpStream) -> bool {
+    const FIN_WAIT2: u8 = 5;
+    let info = nix::sys::socket::getsockopt(socket, options::TcpInfo);
+    // The first byte is `tcpi_state`.
+    info.is_ok_and(|[first, ..]| first.to_ne_bytes()[0] == FIN_WAIT2)
+}
+
 /// Wakes the reader if there is input.
 ///
 /// A read stops short at urgent data. tokio takes a short read for the end of what has arrived, and
@@ -68,6 +77,16 @@ pub(super) fn report_input(_: &TcpStream) {}
 #[cfg(not(target_os = "linux"))]
 pub(super) fn is_retransmitting(_: &TcpStream) -> bool {
     false
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn has_delivered_all(_: &TcpStream) -> bool {
+    false
+}
+
+/// Takes the failure that has cut the input short. A reset after the input's end is `EPIPE`.
+pub(super) fn take_input_error(socket: &TcpStream) -> Option<std::io::Error> {
+    socket.take_error().ok()?.filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
 }
 
 /// Whether the connection has been reset. Input that came before that can still be read.

@@ -103,6 +103,43 @@ fn a_reset_or_a_killed_relay_is_a_reset_at_the_ends() {
 }
 
 #[test]
+fn a_reset_after_a_half_close_ends_the_stream() {
+    for links in LINKS {
+        let lab = tunnelled(&format!("limits.stall_timeout = '2s'\n{links}"));
+        let (target, _nodes) = (lab.mock(50), lab.up());
+        let [near, mut far] = joined(&lab, &target);
+        near.half_close();
+        assert_eq!(far.rest(), "");
+        SockRef::from(near.stream()).set_linger(Some(Duration::ZERO)).unwrap();
+        drop(near);
+        eventually("the far end is reset", || far.stream().peer_addr().is_err());
+    }
+}
+
+#[test]
+fn a_slow_reader_gets_all_from_a_target_that_has_closed() {
+    const SIZE: usize = 40_000_000;
+    let lab = tunnelled("limits = { heartbeat = '1s', link_timeout = '3s' }");
+    let (target, _nodes) = (lab.mock(50), lab.up());
+    let [mut near, mut far] = joined(&lab, &target);
+    let sending = thread::spawn(move || {
+        far.say(vec![b'x'; SIZE]);
+        // The close returns when the node has acknowledged the end.
+        SockRef::from(far.stream()).set_linger(Some(Duration::from_secs(60))).unwrap();
+    });
+    let (mut piece, mut total) = ([0; 32 * 1024], 0);
+    while !sending.is_finished() {
+        total += near.0.read(&mut piece).unwrap();
+        thread::sleep(Duration::from_millis(1));
+    }
+    // The closed socket answers this with a reset, as it would a keepalive probe a minute later.
+    near.say("?");
+    // The reader's pause is what is tested.
+    thread::sleep(Duration::from_millis(1500));
+    assert_eq!(total + near.rest().len(), SIZE);
+}
+
+#[test]
 fn an_idle_stream_lives_until_its_link_is_silent() {
     let lab = tunnelled(
         "limits = { heartbeat = '400ms', link_timeout = '1500ms', stall_timeout = '1s' }",

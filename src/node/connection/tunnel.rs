@@ -157,12 +157,15 @@ impl Tunnel {
                 rest = rest.min(link_timeout - silence);
             }
         }
-        // An end that is not being read shows its reset in no other way.
+        // An end that is not being read shows its reset in no other way. One that had finished
+        // sending may only have closed, so all that it sent is passed on first.
         let [near, far] = &self.ends;
         let has_reset = |source: &End, target: &End| {
-            target.flow.is_blocked(&target.stream)
-                && !source.flow.is_closed()
-                && source.stream.is_reset()
+            if target.flow.is_closed() {
+                source.stream.is_reset() && target.stream.has_delivered_all()
+            } else {
+                target.flow.is_blocked(&target.stream) && source.stream.take_input_error().is_some()
+            }
         };
         if has_reset(near, far) || has_reset(far, near) {
             return Err("connection reset".into());
