@@ -65,6 +65,9 @@ fn table(nodes: &[NodeStatus], file: &str) -> String {
             Ok(reached) => reached,
             Err(why) => return line(node.name.as_str(), format!("down   {why}")),
         };
+        if let Some(how) = &reached.handed_over {
+            return line(node.name.as_str(), format!("?      {how}, and nothing confirms more"));
+        }
         let (time, hops) =
             (format!("{:.1} ms", reached.time.as_secs_f64() * 1e3), reached.hops.to_string());
         let Some(report) = &reached.report else {

@@ -29,6 +29,8 @@ pub(crate) struct Reached {
     pub(crate) hops: usize,
     /// `None` if it, or a node on the way, is too old to give one.
     pub(crate) report: Option<Report>,
+    /// The session was handed to a peer that confirms nothing, so the node itself was not seen.
+    pub(crate) handed_over: Option<String>,
 }
 
 impl NodeStatus {
@@ -71,10 +73,14 @@ impl Client {
             Err(error) => return Err(error.to_string()),
         };
         let is_there = reply.path.last().is_some_and(|last| last.node == *name);
+        let leaves = reply.path.last().and_then(|last| last.port).is_some_and(|to| !to.is_local());
         match reply.code.is_accepted() {
-            true if is_there => {
-                Ok(Reached { time: start.elapsed(), hops: reply.path.len() - 1, report })
-            }
+            true if is_there || leaves => Ok(Reached {
+                time: start.elapsed(),
+                hops: reply.path.len() - 1,
+                report,
+                handed_over: (!is_there).then(|| Verdict(&reply).to_string()),
+            }),
             true => Err(format!("its name leads elsewhere: {}", Verdict(&reply))),
             false => Err(Verdict(&reply).to_string()),
         }
@@ -87,7 +93,9 @@ impl NodeStatus {
     pub(crate) fn to_json(&self, file: &str) -> serde_json::Value {
         use serde_json::json;
 
-        let (reached, report) = (self.found.as_ref().ok(), self.report());
+        let handed_over = self.found.as_ref().ok().and_then(|found| found.handed_over.as_ref());
+        let reached = self.found.as_ref().ok().filter(|_| handed_over.is_none());
+        let report = self.report();
         let links = report.into_iter().flat_map(|report| &report.links).map(|link| {
             json!({
                 "port": link.port.number(),
@@ -98,8 +106,8 @@ impl NodeStatus {
         });
         json!({
             "name": self.name.as_str(),
-            "up": reached.is_some(),
-            "reason": self.found.as_ref().err(),
+            "up": handed_over.is_none().then_some(reached.is_some()),
+            "reason": self.found.as_ref().err().or(handed_over),
             "seconds": reached.map(|reached| reached.time.as_secs_f64()),
             "hops": reached.map(|reached| reached.hops),
             "version": report.map(|report| &report.version),

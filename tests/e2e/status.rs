@@ -47,6 +47,17 @@ fn status_shows_each_node_its_file_its_links_and_its_certificate() {
 }
 
 #[test]
+fn a_node_behind_a_plain_link_is_unknown_until_that_link_fails() {
+    let lab = Lab::chain(2, "nodes.A.ports.2.plain = true\nnodes.B.ports.1.plain = true");
+    let (_near, far) = (lab.up_node("A"), lab.up_node("B"));
+    let text = lab.run("outernet status").exits(0);
+    assert!(text.contains("\nB     ?      handed over by A on port 2"), "{text}");
+    assert_eq!(status(&lab).1["nodes"][1].get("up"), Some(&Value::Null));
+    drop(far);
+    eventually("B is down", || status(&lab).1["nodes"][1]["up"] == false);
+}
+
+#[test]
 fn status_of_two_hundred_nodes_names_exactly_the_dead_and_the_silent() {
     // A ring with chords, which the loss of these nodes does not split. Each has its own address.
     let (dead, silent) = ([3, 57, 58, 120, 199], [10, 77, 150]);

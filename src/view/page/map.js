@@ -17,7 +17,7 @@ import { Drawing } from "./drawing.js";
  *   ports?: {port: number, label: string}[], detour?: boolean}} Route
  * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string,
  *   unseen?: string[]}} Path
- * @typedef {{name: string, up: boolean, reason: ?string, seconds: ?number, version: ?string, same_file: ?boolean,
+ * @typedef {{name: string, up: ?boolean, reason: ?string, seconds: ?number, version: ?string, same_file: ?boolean,
  *   certificate_expires: ?string, links: {port: number, up: ?boolean, reason: ?string}[]}} Status
  * @typedef {{cells: (string | number)[], bad?: boolean}} Row
  */
@@ -182,14 +182,14 @@ async function showOthers(now) {
   fill("others", nodes.map(({ name, up, reason, seconds, version, same_file, certificate_expires, links }) => ({
     cells: [
       name,
-      up ? "up" : `down: ${reason}`,
+      up ? "up" : `${up === null ? "unknown" : "down"}: ${reason}`,
       seconds === null ? "" : `${(seconds * 1000).toFixed(1)}\u00a0ms`,
       version ?? (up ? "no report" : ""),
       same_file === null ? "" : same_file ? "same" : "differs",
       version ? `${links.filter((link) => link.up).length} of ${links.length}` : "",
       certificate_expires?.slice(0, 10) ?? "",
     ],
-    bad: !up,
+    bad: up === false,
   })));
 }
 
