@@ -120,6 +120,9 @@ impl Meter for LinkMeter {
 impl Peer {
     /// `stream`, as a session's connection on this link.
     pub(crate) fn metered(&self, stream: BufferedStream) -> BufferedStream {
+        if !self.config().spec.has_heartbeat() {
+            return self.node.metered(self.port, stream);
+        }
         stream.metered(Some(Arc::new(LinkMeter(self.health.clone(), self.node.metrics(self.port)))))
     }
 

@@ -51,7 +51,9 @@ impl Connection {
     }
 
     fn is_at_work(&self) -> bool {
-        !self.state.is_settled() || self.state.is_in_body() || self.opening.is_some()
+        // An opening has a timeout of its own, so only a node before this one need hear of it.
+        let is_awaited = self.opening.is_some() && self.state.session().takes_notices();
+        !self.state.is_settled() || self.state.is_in_body() || is_awaited
     }
 
     /// A plain peer is never given up early, since what it has yet to read was confirmed.
