@@ -43,6 +43,7 @@ pub(super) struct Trail<'a> {
 impl Router<'_> {
     /// Picks the first port for a `TO`: by the table until it has met a failure, and else round
     /// the links that are `down`.
+    #[inline]
     pub(crate) fn route(
         &self,
         arrived_on: Port,
@@ -50,9 +51,13 @@ impl Router<'_> {
         destination: Option<Destination<'_>>,
         down: &DownLinks,
     ) -> Result<Port, Refusal> {
-        match (self.decide(arrived_on, via.nodes(), destination), destination) {
+        let by_table = self.decide(arrived_on, via.nodes(), destination);
+        if down.is_empty() {
+            return by_table;
+        }
+        match (by_table, destination) {
             (refusal @ Err(Refusal::PassedBefore | Refusal::TooManyHops), _) => refusal,
-            (_, Some(destination)) if !down.is_empty() && self.place.is_some() => {
+            (_, Some(destination)) if self.place.is_some() => {
                 self.detour(Query { arrived_on, via, destination }, down).ok_or(Refusal::NoDetour)
             }
             (by_table, _) => by_table,
@@ -76,6 +81,7 @@ impl Router<'_> {
     }
 
     /// [`Self::decide`] for a caller that need not read the whole `VIA` list at each hop.
+    #[inline]
     pub(super) fn decide_after(
         &self,
         arrived_on: Port,

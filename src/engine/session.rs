@@ -214,11 +214,13 @@ impl Session {
     }
 
     fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Decision {
-        let Preamble { via, with, may_stream } =
-            self.next.take().map(|next| *next).unwrap_or_default();
-        let (via, mut with) = match (via, with) {
-            (Ok(via), Ok(with)) => (via, with),
-            (Err(refusal), _) | (_, Err(refusal)) => {
+        let (via, mut with, may_stream) = match self.next.take().map(|next| *next) {
+            None => (Via::default(), With::default(), false),
+            Some(Preamble { via: Ok(via), with: Ok(with), may_stream }) => (via, with, may_stream),
+            Some(
+                Preamble { via: Err(refusal), may_stream, .. }
+                | Preamble { with: Err(refusal), may_stream, .. },
+            ) => {
                 self.close_if(may_stream);
                 return self.end_with(self.as_heard(refusal, router.name, None));
             }

@@ -1,6 +1,8 @@
 //! A `TO` followed from node to node, as if every link and terminal worked.
 
-use foldhash::HashSet;
+use std::collections::HashSet;
+
+use foldhash::fast::FixedState;
 
 use super::{
     routing::{Router, Trail},
@@ -31,12 +33,13 @@ pub(crate) struct FarEnd {
 
 /// The reply, with its path, that a client at port 0 of `start` would get.
 pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination<'_>>) -> Reply {
-    let mut passed = Vec::<Hop>::new();
+    let mut passed = Vec::<Hop>::with_capacity(8);
     // A plain port drops `VIA` and answers with three digits, so the client's path ends before
     // the first of them, and the list that finds loops starts afresh at each.
-    let (mut plain_ports, mut shown, mut via_start) = (HashSet::default(), None, 0);
+    let (mut plain_ports, mut shown, mut via_start) =
+        (HashSet::with_hasher(FixedState::default()), None, 0);
     // The nodes after the first few of each list, so that a walk does not grow with its length squared.
-    let mut later_nodes = HashSet::default();
+    let mut later_nodes = HashSet::with_hasher(FixedState::default());
     let (mut node, mut arrived_on) = (start, Port::LOCAL);
     let mut reply = loop {
         let router = network.router(node);
@@ -65,6 +68,7 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
         (node, arrived_on) = (far.node, far.port);
     };
     passed.truncate(shown.unwrap_or(passed.len()));
-    reply.path.splice(..0, passed);
+    passed.append(&mut reply.path);
+    reply.path = passed;
     reply
 }

@@ -1,6 +1,6 @@
 //! The links that one `TO` has found down, as they travel in `WITH` and come back in a refusal.
 
-use std::fmt;
+use std::{fmt, sync::Arc};
 
 use super::{
     name::{Name, Port},
@@ -9,7 +9,10 @@ use super::{
 
 /// Each link is named by the end that could not reach the other. It displays as `down=A:1,B:2`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct DownLinks(Vec<Hop>);
+pub(crate) struct DownLinks(
+    /// Nearly every session and reply has none, so that costs one word.
+    Option<Arc<Vec<Hop>>>,
+);
 
 impl DownLinks {
     /// A `TO` that has met this many failures is given up.
@@ -22,25 +25,30 @@ impl DownLinks {
     /// Reads what follows `down=`.
     pub(super) fn parse(list: &[u8]) -> Option<Self> {
         let link = |word| Hop::parse(word).filter(|link| link.port.is_some());
-        list.split(|&byte| byte == b',').take(Self::MOST).map(link).collect::<Option<_>>().map(Self)
+        let links = list.split(|&byte| byte == b',').take(Self::MOST).map(link);
+        Some(Self(Some(Arc::new(links.collect::<Option<_>>()?))))
+    }
+
+    fn links(&self) -> &[Hop] {
+        self.0.as_deref().map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.is_none()
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.0.len() >= Self::MOST
+        self.links().len() >= Self::MOST
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&Name, Port)> {
-        self.0.iter().filter_map(|link| Some((&link.node, link.port?)))
+        self.links().iter().filter_map(|link| Some((&link.node, link.port?)))
     }
 
     pub(crate) fn add(&mut self, node: &Name, port: Port) {
         let link = Hop { node: node.clone(), port: Some(port) };
-        if !self.is_full() && !self.0.contains(&link) {
-            self.0.push(link);
+        if !self.is_full() && !self.links().contains(&link) {
+            Arc::make_mut(self.0.get_or_insert_default()).push(link);
         }
     }
 }
@@ -48,7 +56,7 @@ impl DownLinks {
 impl fmt::Display for DownLinks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut before = "down=";
-        self.0
+        self.links()
             .iter()
             .try_for_each(|link| write!(f, "{}{link}", std::mem::replace(&mut before, ",")))
     }

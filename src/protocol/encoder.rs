@@ -16,7 +16,8 @@ pub(crate) struct FrameEncoder;
 impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
     type Error = io::Error;
 
-    #[inline]
+    // Each caller knows its command, so most of this falls away.
+    #[inline(always)]
     fn encode(&mut self, frame: Frame<B>, out: &mut BytesMut) -> io::Result<()> {
         let refuse = |why| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
         let (verb, argument): (&[u8], &[u8]) = match &frame {
@@ -42,7 +43,7 @@ impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
 }
 
 /// Appends a command whose argument was validated, and so holds no line end.
-#[inline]
+#[inline(always)]
 pub(crate) fn write_command(command: Command<&str>, out: &mut BytesMut) {
     let written = FrameEncoder.encode(Frame::Command(command), out);
     debug_assert!(written.is_ok(), "{command:?}");

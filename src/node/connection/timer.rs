@@ -16,15 +16,11 @@ use tokio::{
 
 use crate::engine::{Deadlines, Wait};
 
-/// Empty, and without memory, on a connection that has been idle for a while.
+/// Without memory on a connection that has been idle for a while.
 #[derive(Default)]
-pub(super) struct Timer(Option<Box<Running>>);
-
-struct Running {
-    deadlines: Deadlines,
-    sleep: Pin<Box<Sleep>>,
-    /// When `sleep` will wake the task.
-    set_for: Option<Instant>,
+pub(super) struct Timer {
+    deadlines: Option<Box<Deadlines>>,
+    sleep: Option<Pin<Box<Sleep>>>,
 }
 
 impl Timer {
@@ -38,41 +34,42 @@ impl Timer {
     ) -> Poll<Wait> {
         if progress.iter().all(Option::is_none) {
             // The timer is left to run out, because the next message would only set another.
-            self.0.take_if(|running| running.sleep.is_elapsed());
-            self.0.iter_mut().for_each(|running| running.deadlines = Deadlines::default());
+            self.sleep.take_if(|sleep| sleep.is_elapsed());
+            self.deadlines = None;
             return Poll::Pending;
         }
-        let now = Instant::now();
-        let running = self.0.get_or_insert_with(|| {
-            let sleep = Box::pin(sleep_until(now));
-            Box::new(Running { deadlines: Deadlines::default(), sleep, set_for: None })
-        });
+        let (now, deadlines) = (Instant::now(), self.deadlines.get_or_insert_default());
         for (wait, counter) in Wait::ALL.into_iter().zip(progress) {
             match counter {
                 Some(counter) => {
-                    running.deadlines.update(wait, counter, || (now + timeout(wait)).into_std());
+                    deadlines.update(wait, counter, || (now + timeout(wait)).into_std());
                 }
-                None => running.deadlines.cancel(wait),
+                None => deadlines.cancel(wait),
             }
         }
-        let Some((deadline, wait)) = running.deadlines.first() else { return Poll::Pending };
-        if deadline > now.into_std() && running.poll_until(cx, deadline.into(), now).is_pending() {
+        let Some((deadline, wait)) = deadlines.first() else { return Poll::Pending };
+        let sleep = self.sleep.get_or_insert_with(|| Box::pin(sleep_until(now)));
+        if deadline > now.into_std()
+            && poll_until(sleep.as_mut(), cx, deadline.into(), now).is_pending()
+        {
             return Poll::Pending;
         }
-        running.deadlines.cancel(wait);
+        deadlines.cancel(wait);
         Poll::Ready(wait)
     }
 }
 
-impl Running {
-    /// Has the task woken at `deadline` or before.
-    fn poll_until(&mut self, cx: &mut Context<'_>, deadline: Instant, now: Instant) -> Poll<()> {
-        if self.set_for.is_some_and(|time| now < time && time <= deadline) {
-            return Poll::Pending;
-        }
-        self.set_for = Some(deadline);
-        self.sleep.as_mut().reset(deadline);
-        // This is the only poll, so tokio must not put it off to let other tasks run.
-        pin!(unconstrained(self.sleep.as_mut())).poll(cx)
+/// Has the task woken at `deadline` or before.
+fn poll_until(
+    mut sleep: Pin<&mut Sleep>,
+    cx: &mut Context<'_>,
+    deadline: Instant,
+    now: Instant,
+) -> Poll<()> {
+    if now < sleep.deadline() && sleep.deadline() <= deadline {
+        return Poll::Pending;
     }
+    sleep.as_mut().reset(deadline);
+    // This is the only poll, so tokio must not put it off to let other tasks run.
+    pin!(unconstrained(sleep)).poll(cx)
 }
