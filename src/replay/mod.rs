@@ -183,9 +183,17 @@ impl Batch {
 }
 
 /// Appends `numbers` with `gap` between them, and a line end. It is much quicker than `write!`.
-fn write_numbers(text: &mut Vec<u8>, numbers: &[impl itoa::Integer], gap: u8) {
-    for (number, after) in numbers.iter().zip((0..numbers.len()).rev()) {
-        text.extend(itoa::Buffer::new().format(*number).bytes());
-        text.push(if after == 0 { b'\n' } else { gap });
+#[inline]
+fn write_numbers(text: &mut Vec<u8>, numbers: &[impl Copy + Into<u16>], gap: u8) {
+    for (&number, after) in numbers.iter().zip((0..numbers.len()).rev()) {
+        let (number, end) = (number.into(), if after == 0 { b'\n' } else { gap });
+        let digit = |place: u16| b'0' + (number / place % 10) as u8;
+        // Copies of a fixed length need no call.
+        match number {
+            0..10 => text.extend_from_slice(&[digit(1), end]),
+            10..100 => text.extend_from_slice(&[digit(10), digit(1), end]),
+            100..1000 => text.extend_from_slice(&[digit(100), digit(10), digit(1), end]),
+            _ => text.extend(itoa::Buffer::new().format(number).bytes().chain([end])),
+        }
     }
 }

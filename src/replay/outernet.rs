@@ -166,6 +166,7 @@ struct Transcriber<'a> {
 }
 
 impl Transcriber<'_> {
+    #[inline]
     fn under(&mut self, port: Port) -> &mut Vec<u8> {
         let text = &mut *self.text;
         if self.shown.replace(port) != Some(port) {

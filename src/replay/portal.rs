@@ -147,9 +147,33 @@ impl<'a> Numbers<'a> {
         self.0.number(word, wanted)
     }
 
+    /// The quick way for an octet of up to three digits, with one separator on each side.
+    #[inline]
+    fn usual_octet(&mut self) -> Option<u8> {
+        let (Self(reader), digit) = (self, |byte: u8| u16::from(byte - b'0'));
+        let [b' ' | b'\n' | b'.', digits @ ..] = reader.rest else { return None };
+        let (number, length) = match *digits {
+            [a @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => (digit(a), 1),
+            [a @ b'0'..=b'9', b @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => {
+                (10 * digit(a) + digit(b), 2)
+            }
+            [a @ b'0'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => {
+                (100 * digit(a) + 10 * digit(b) + digit(c), 3)
+            }
+            _ => return None,
+        };
+        let octet = number.try_into().ok()?;
+        (reader.mark, reader.rest) = (reader.offset() + 1, &digits[length..]);
+        Some(octet)
+    }
+
     fn address(&mut self, what: &str) -> Result<Ipv4Addr, FileError> {
         let mut octets = [0; 4];
         for octet in &mut octets {
+            if let Some(number) = self.usual_octet() {
+                *octet = number;
+                continue;
+            }
             let number = self.next(format_args!("an octet of {what}"))?;
             let too_large = |_| {
                 self.0.error(format_args!("{number} in {what} is no octet: they run from 0 to 255"))
