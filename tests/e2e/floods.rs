@@ -112,6 +112,14 @@ fn a_hundred_thousand_connections_leave_nothing_behind() {
         }
     };
     nodes.out.wait_for("Try");
+    // The control connections stay, so they belong to the baseline.
+    let links_up = || {
+        lab.get("/metrics")
+            .lines()
+            .filter(|line| line.starts_with("outernet_link_up") && line.ends_with(" 1"))
+            .count()
+    };
+    eventually("both directions are up", || links_up() == 2);
     let (descriptors, tasks) = (nodes.descriptors(), lab.metric("tasks"));
     come_and_go(2000);
     let memory = nodes.memory("RssAnon");
