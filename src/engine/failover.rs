@@ -49,7 +49,7 @@ impl Failover {
             return ControlFlow::Break(answer);
         }
 
-        let first = self.first.get_or_insert_with(|| Box::new((*port, answer, with.down.clone())));
+        self.first.get_or_insert_with(|| Box::new((*port, answer, with.down.clone())));
         learnt.iter().for_each(|(node, port)| with.down.add(node, port));
         // The neighbour has tried all that it can, so its link is of no more use either.
         with.down.add(router.name, *port);
@@ -60,22 +60,17 @@ impl Failover {
             *port = next;
             return ControlFlow::Continue(());
         }
-        let (first_port, failure, _) = &**first;
-        *port = *first_port;
-        ControlFlow::Break(Self::handed_back(failure.clone(), &with.down))
+        ControlFlow::Break(self.give_up())
     }
 
-    /// The answer when there is no time for another try. `None` before the first has failed.
-    pub(crate) fn give_up(&mut self) -> Option<Reply> {
-        let (port, failure, _) = &**self.first.as_ref()?;
+    /// The answer when there is no other port, or no time for it. A try must have failed first.
+    pub(crate) fn give_up(&mut self) -> Reply {
+        let (port, failure, _) = &**self.first.as_ref().expect("`answered` has kept the failure");
         self.route.port = *port;
-        Some(Self::handed_back(failure.clone(), &self.route.with.down))
-    }
-
-    /// A dead end on a detour is no mistake of the sender's, so it is told as an outage.
-    fn handed_back(failure: Reply, down: &DownLinks) -> Reply {
+        // A dead end on a detour is no mistake of the sender's, so it is told as an outage.
+        let failure = failure.clone();
         let mut reply = if failure.code.is_fault() { failure } else { as_unreachable(failure) };
-        reply.down = down.clone();
+        reply.down = self.route.with.down.clone();
         reply
     }
 

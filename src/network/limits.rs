@@ -46,6 +46,10 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
+    /// `link_timeout`, but never less than it takes heartbeats to show that a link is down.
+    pub(crate) fn longest_silence(&self) -> Duration {
+        self.link_timeout.max(Heartbeat::silence(self.heartbeat))
+    }
     /// The longest reply to read from a peer: a path through every hop, and a reason.
     pub(crate) fn reply_line(&self) -> usize {
         let path = self.hops.saturating_mul(Name::LONGEST + 9);

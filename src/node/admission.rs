@@ -63,15 +63,9 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
     spawn_forward(Admitted { node, config, permit, port, from, is_forward: true }, stream, to);
 }
 
-/// Serves a connection that needs no more checks, if there is room for it.
-pub(super) fn admit(
-    node: &Arc<Node>,
-    config: Arc<RuntimeConfig>,
-    port: Port,
-    stream: BufferedStream,
-    from: Option<SocketAddr>,
-) {
-    Caller { node: node.clone(), config, port, from }.admit(stream);
+/// Serves a spare connection that this node has dialled, if there is room for it.
+pub(super) fn admit_spare(node: &Arc<Node>, port: Port, stream: BufferedStream) {
+    Caller { node: node.clone(), config: node.config(), port, from: None }.admit(stream);
 }
 
 impl Caller {
@@ -86,7 +80,8 @@ impl Caller {
     /// Finds out what a connection to a neighbour's port is for. Only a session needs a permit.
     async fn screen(mut self, screening: Screening, mut stream: Stream) {
         let wait = self.config.limits.connect_timeout;
-        if matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_)) {
+        let is_shared = matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_));
+        if is_shared {
             match within(wait, "no PORT line", self.select_link(&mut stream)).await {
                 Ok(port) => self.port = port,
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return,
@@ -109,8 +104,6 @@ impl Caller {
             stream = match within(wait, "no TLS handshake", handshake).await {
                 Ok(stream) => stream,
                 Err(error) => {
-                    let is_shared =
-                        matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_));
                     let link = if is_shared { "the link that it asked for" } else { "this port" };
                     let why = format!("{} ({link} is for {neighbour})", describe_failure(&error));
                     return self.log(Topic::Handshake, &why);

@@ -45,9 +45,14 @@ impl Upstream {
     /// Whether the next body should look for another path, or another connection.
     pub(crate) fn is_stale(&self) -> bool {
         match self.breaks {
-            Some(breaks) => self.state.is_stale() || breaks != self.peer.health.breaks(),
+            Some(_) => self.state.is_stale() || self.is_suspect(),
             None => self.state.failure().is_some(),
         }
+    }
+
+    /// Whether the link has broken since the session was opened.
+    fn is_suspect(&self) -> bool {
+        self.breaks.is_some_and(|breaks| breaks != self.peer.health.breaks())
     }
 
     /// Whether it takes bodies, and the socket has yet to take what it was given.
@@ -147,7 +152,7 @@ impl Upstream {
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
     pub(crate) fn release(mut self) {
         self.quit();
-        let is_suspect = self.breaks.is_some_and(|breaks| breaks != self.peer.health.breaks());
+        let is_suspect = self.is_suspect();
         let Self { state, mut stream, peer, key, client, .. } = self;
         let client = state.has_sent_bodies().then_some(client);
         match state.into_ending() {

@@ -62,10 +62,8 @@ impl Opener {
                 break (answer, outlet);
             }
             spent = start.elapsed();
-            if spent >= time
-                && let Some(answer) = tries.give_up()
-            {
-                break (answer, outlet);
+            if spent >= time {
+                break (tries.give_up(), outlet);
             }
         };
         Offered { route: tries.into_route(), answer, outlet }

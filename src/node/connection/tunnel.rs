@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::driver::Admitted;
 use crate::{
-    engine::{Heartbeat, Route},
+    engine::Route,
     protocol::{Mode, Port},
     telemetry::{ConnectionMetrics, Topic, log_delivery},
     text::describe,
@@ -129,7 +129,7 @@ impl Tunnel {
     fn check_ends(&mut self) -> Result<Duration, String> {
         let (config, now) = (&self.admitted.config, Instant::now());
         let limits = &config.limits;
-        let link_timeout = limits.link_timeout.max(Heartbeat::silence(limits.heartbeat));
+        let link_timeout = limits.longest_silence();
         let mut rest = link_timeout.min(limits.stall_timeout) / 8;
         for End { stream, port, flow, progress, .. } in &mut self.ends {
             stream.check_socket();

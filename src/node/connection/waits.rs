@@ -12,7 +12,7 @@ use super::{
     outlet::Outlet,
 };
 use crate::{
-    engine::{Failure, Heartbeat, Output, ReceiverState, Wait, check_interval, hop_timeout},
+    engine::{Failure, Output, ReceiverState, Wait, check_interval, hop_timeout},
     peer::Peer,
     protocol::{Code, Notice},
     telemetry::Topic,
@@ -146,10 +146,7 @@ impl Connection {
     /// Whether a body is coming from a neighbour that has fallen silent altogether.
     fn sender_is_gone(&self) -> bool {
         let Admitted { config, port, .. } = &self.admitted;
-        let is_silent = |peer: &Arc<Peer>| {
-            peer.health.silence()
-                >= config.limits.link_timeout.max(Heartbeat::silence(config.limits.heartbeat))
-        };
+        let is_silent = |peer: &Arc<Peer>| peer.health.silence() >= config.limits.longest_silence();
         self.state.session().takes_notices()
             && self.progress(Wait::BodyBytes).is_some()
             && config.peer(*port).is_some_and(is_silent)

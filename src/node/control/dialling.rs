@@ -16,7 +16,7 @@ use super::{
 use crate::{
     engine::{Backoff, Failure, Heartbeat, LinkState},
     network::Dials,
-    node::admission::admit,
+    node::admission::admit_spare,
     peer::{MOST_SPARES, lost},
     protocol::{Code, Greeting, Purpose, write_line},
     telemetry::Topic,
@@ -137,7 +137,7 @@ async fn offer_spare(link: Link) {
                     let event = "the peer has refused a spare connection";
                     node.context.log.warn(Topic::Dial, peer.port, event);
                 }
-                Ok(_) => admit(node, node.config(), peer.port, stream, None),
+                Ok(_) => admit_spare(node, peer.port, stream),
                 Err(_closed) => {}
             }
         }
