@@ -7,7 +7,9 @@ use foldhash::HashMap;
 
 use crate::{
     engine::{Decision, Dialect, Ingress, Router, Session},
-    protocol::{Caller, Command, Name, Port, Reply, write_chunk, write_command},
+    protocol::{
+        BODY_END, Caller, Command, DATA_LINE, Name, Port, Reply, write_chunk, write_command,
+    },
     routing::Table,
 };
 
@@ -71,19 +73,29 @@ impl Driver for Offline {
         observer: &mut (impl Observer + Send),
     ) -> io::Result<()> {
         let Self { name, table, sessions, onward } = self;
-        let Request { port: from, command, body, .. } = request;
+        let Request { port: from, command, body, wire } = request;
         let session = sessions.entry(from).or_insert_with(|| {
             Session::new(Ingress { port: from, dialect: Dialect::Plain, caller: Caller::Client })
         });
         let mut send_on = |port: Port, command: Command<&str>| {
-            if !port.is_local() {
-                onward.clear();
-                write_command(command, onward);
-                if command == Command::Data {
-                    write_chunk(body, true, onward);
-                }
-                observer.sent_on(port, onward);
+            if port.is_local() {
+                return;
             }
+            // A command with LF line ends goes on as it stands.
+            let is_unchanged = match command {
+                Command::Data => wire.len() == DATA_LINE.len() + body.len() + BODY_END.len(),
+                Command::To(destination) => wire.len() == "TO:\n".len() + destination.len(),
+                _ => wire == b"QUIT\n",
+            };
+            if is_unchanged {
+                return observer.sent_on(port, wire);
+            }
+            onward.clear();
+            write_command(command, onward);
+            if command == Command::Data {
+                write_chunk(body, true, onward);
+            }
+            observer.sent_on(port, onward);
         };
         let reply =
             match session.command(&Router { name, table, hop_limit: 0, place: None }, command) {
