@@ -12,9 +12,13 @@ const MOST_HELD: usize = 256;
 pub(super) struct ReplyOrder {
     begun: u64,
     answered: u64,
-    /// Each waits until so many bodies are answered.
-    held: VecDeque<(u64, Reply)>,
+    /// `None` while it is empty, as it is on nearly every connection.
+    held: Option<Box<Held>>,
 }
+
+/// Replies, each of which waits until so many bodies are answered.
+#[derive(Debug, Default)]
+struct Held(VecDeque<(u64, Reply)>);
 
 impl ReplyOrder {
     /// Bodies that have gone to an outlet, or are on their way there, and have no answer.
@@ -23,7 +27,7 @@ impl ReplyOrder {
     }
 
     pub(super) fn has_room(&self) -> bool {
-        self.held.len() < MOST_HELD
+        self.held.as_ref().is_none_or(|held| held.0.len() < MOST_HELD)
     }
 
     pub(super) fn begin(&mut self, bodies: u64) {
@@ -40,25 +44,26 @@ impl ReplyOrder {
         if self.owed() == 0 {
             return Some(reply);
         }
-        self.held.push_back((self.begun, reply));
+        self.held.get_or_insert_default().0.push_back((self.begun, reply));
         None
     }
 
     /// How many bodies may be answered before a held reply is due.
     pub(super) fn until_held(&self) -> u64 {
-        self.held.front().map_or(u64::MAX, |(after, _)| after - self.answered)
+        self.held
+            .as_ref()
+            .and_then(|held| held.0.front())
+            .map_or(u64::MAX, |(after, _)| after - self.answered)
     }
 
     /// Counts answers that have been written, and gives `write` the replies that waited for them.
     pub(super) fn answer(&mut self, bodies: u64, mut write: impl FnMut(&Reply)) {
         self.answered += bodies;
         while self.until_held() == 0
-            && let Some((_, reply)) = self.held.pop_front()
+            && let Some((_, reply)) = self.held.as_mut().and_then(|held| held.0.pop_front())
         {
             write(&reply);
-            if self.held.is_empty() {
-                self.held.shrink_to_fit();
-            }
+            self.held.take_if(|held| held.0.is_empty());
         }
     }
 }

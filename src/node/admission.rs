@@ -59,7 +59,7 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
     let Some(permit) = node.registry.claim(caller.config.limits.connections) else {
         return caller.log_full();
     };
-    let Caller { node, config, port, from } = caller;
+    let (Caller { node, config, port, .. }, from) = (caller, Some(from.ip()));
     spawn_forward(Admitted { node, config, permit, port, from, is_forward: true }, stream, to);
 }
 
@@ -74,6 +74,7 @@ impl Caller {
             return self.refuse_as_full(stream);
         };
         let Self { node, config, port, from } = self;
+        let from = from.map(|from| from.ip());
         connection::spawn(Admitted { node, config, permit, port, from, is_forward: false }, stream);
     }
 

@@ -4,7 +4,7 @@ use std::{
     mem,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -51,7 +51,7 @@ pub(crate) struct Health {
     state: Mutex<LinkState>,
     changed: Notify,
     /// Counts the events after which the link's older connections are suspect.
-    breaks: AtomicU64,
+    breaks: AtomicU32,
     /// The neighbour has shown itself, so a dial need not wait for its turn.
     pub(crate) redial: Notify,
     /// Bytes of any session, in either direction.
@@ -65,7 +65,7 @@ impl Health {
         Self {
             state: Mutex::new(LinkState::Unknown),
             changed: Notify::new(),
-            breaks: AtomicU64::new(0),
+            breaks: AtomicU32::new(0),
             redial: Notify::new(),
             data: LastHeard::new(),
             control: LastHeard::new(),
@@ -76,7 +76,7 @@ impl Health {
         self.state.lock().clone()
     }
 
-    pub(super) fn breaks(&self) -> u64 {
+    pub(super) fn breaks(&self) -> u32 {
         self.breaks.load(Relaxed)
     }
 

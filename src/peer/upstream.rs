@@ -22,7 +22,7 @@ pub(crate) struct Upstream {
     key: PoolKey,
     client: u64,
     /// The link's count of breaks when the session was opened, if the peer is a neighbour.
-    breaks: Option<u64>,
+    breaks: Option<u32>,
 }
 
 pub(crate) fn lost(error: io::Error) -> Failure {

@@ -10,7 +10,7 @@ use std::{
     time::Duration,
 };
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -52,8 +52,12 @@ pub(crate) struct BufferedStream {
     meter: Option<Arc<dyn Meter>>,
     unread: Backlog,
     reading: Reading,
-    unsent: Backlog,
-    writing: Writing,
+    /// It frees its memory when it runs empty.
+    unsent: BytesMut,
+    /// The stream itself may hold bytes, as TLS does.
+    needs_flush: bool,
+    /// The next flush reports this.
+    write_error: Option<io::Error>,
     read_size: u32,
     last_read: u32,
     received: u64,
@@ -73,14 +77,6 @@ enum Reading {
     Fragment,
 }
 
-enum Writing {
-    Flushed,
-    /// The stream itself may hold bytes, as TLS does.
-    Unflushed,
-    /// The next flush reports this.
-    Failed(io::Error),
-}
-
 impl BufferedStream {
     pub(crate) fn new(stream: Stream) -> Self {
         Self {
@@ -88,8 +84,9 @@ impl BufferedStream {
             meter: None,
             unread: Backlog::default(),
             reading: Reading::Normal,
-            unsent: Backlog::default(),
-            writing: Writing::Flushed,
+            unsent: BytesMut::new(),
+            needs_flush: false,
+            write_error: None,
             read_size: SMALLEST_READ as u32,
             last_read: 0,
             received: 0,
@@ -192,11 +189,11 @@ impl BufferedStream {
     }
 
     pub(crate) fn unsent(&self) -> usize {
-        self.unsent.bytes().len()
+        self.unsent.len()
     }
 
     pub(crate) fn is_flushed(&self) -> bool {
-        self.unsent() == 0 && matches!(self.writing, Writing::Flushed)
+        self.unsent() == 0 && !self.needs_flush
     }
 
     pub(super) fn note_read(&mut self, length: usize) {
@@ -208,7 +205,7 @@ impl BufferedStream {
 
     pub(super) fn note_written(&mut self, count: usize) {
         self.written += count as u64;
-        self.writing = Writing::Unflushed;
+        self.needs_flush = true;
         self.meter.iter().for_each(|meter| meter.sent(count as u64));
     }
 
@@ -228,7 +225,7 @@ impl BufferedStream {
             if !has_fragment {
                 return Poll::Ready(Ok(Some(input)));
             }
-            self.unread.tail().extend_from_slice(input.bytes());
+            self.unread.extend(input.bytes());
         }
         Poll::Ready(Ok(Some(mem::take(&mut self.unread).into_input())))
     }
@@ -327,7 +324,7 @@ impl BufferedStream {
 
     /// The end of the queue that [`Self::poll_flush`] writes.
     pub(crate) fn queue(&mut self) -> &mut BytesMut {
-        self.unsent.tail()
+        &mut self.unsent
     }
 
     /// Queues `bytes`, but sends what it can of a large run at once.
@@ -338,7 +335,9 @@ impl BufferedStream {
                     self.note_written(count);
                     bytes = &bytes[count..];
                 }
-                Poll::Ready(Err(error)) => self.writing = Writing::Failed(error),
+                Poll::Ready(Err(error)) => {
+                    (self.write_error, self.needs_flush) = (Some(error), true)
+                }
                 Poll::Pending => {}
             }
         }
@@ -346,26 +345,27 @@ impl BufferedStream {
     }
 
     pub(crate) fn discard_unsent(&mut self) {
-        (self.unsent, self.writing) = (Backlog::default(), Writing::Flushed);
+        (self.unsent, self.needs_flush, self.write_error) = (BytesMut::new(), false, None);
     }
 
     pub(crate) fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if let Writing::Failed(_) = self.writing
-            && let Writing::Failed(error) = mem::replace(&mut self.writing, Writing::Unflushed)
-        {
+        if let Some(error) = self.write_error.take() {
             return Poll::Ready(Err(error));
         }
         while self.unsent() > 0 {
-            let count = ready!(Pin::new(&mut self.stream).poll_write(cx, self.unsent.bytes()))?;
+            let count = ready!(Pin::new(&mut self.stream).poll_write(cx, &self.unsent))?;
             if count == 0 {
                 return Poll::Ready(Err(io::ErrorKind::WriteZero.into()));
             }
             self.note_written(count);
             self.unsent.advance(count);
+            if self.unsent.is_empty() {
+                self.unsent = BytesMut::new();
+            }
         }
-        if let Writing::Unflushed = self.writing {
+        if self.needs_flush {
             ready!(Pin::new(&mut self.stream).poll_flush(cx))?;
-            self.writing = Writing::Flushed;
+            self.needs_flush = false;
         }
         Poll::Ready(Ok(()))
     }

@@ -93,7 +93,7 @@ impl Input {
             Bytes::Kept(ref left, size) if left.is_empty() => size,
             _ => buffer.len(),
         };
-        Backlog { buffer, size }
+        Backlog(Some(Box::new(Kept { buffer, size })))
     }
 }
 
@@ -105,9 +105,12 @@ impl Drop for Input {
     }
 }
 
-/// A queue of bytes that frees its memory when it runs empty.
+/// Input that waits to be parsed. Most streams have none, so that costs one word.
 #[derive(Default)]
-pub(super) struct Backlog {
+pub(super) struct Backlog(Option<Box<Kept>>);
+
+#[derive(Default)]
+struct Kept {
     buffer: BytesMut,
     /// The most that `buffer` is known to have held.
     size: usize,
@@ -115,22 +118,16 @@ pub(super) struct Backlog {
 
 impl Backlog {
     pub(super) fn bytes(&self) -> &[u8] {
-        &self.buffer
+        self.0.as_ref().map_or(&[], |kept| &kept.buffer)
     }
 
-    pub(super) fn advance(&mut self, count: usize) {
-        self.buffer.advance(count);
-        if self.buffer.is_empty() {
-            *self = Self::default();
-        }
-    }
-
-    pub(super) fn tail(&mut self) -> &mut BytesMut {
-        &mut self.buffer
+    pub(super) fn extend(&mut self, bytes: &[u8]) {
+        self.0.get_or_insert_default().buffer.extend_from_slice(bytes);
     }
 
     pub(super) fn into_input(self) -> Input {
-        let size = self.size.max(self.buffer.len());
-        Input(Bytes::Kept(self.buffer, size))
+        let Kept { buffer, size } = self.0.map(|kept| *kept).unwrap_or_default();
+        let size = size.max(buffer.len());
+        Input(Bytes::Kept(buffer, size))
     }
 }

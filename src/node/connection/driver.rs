@@ -3,7 +3,7 @@
 use std::{
     future::poll_fn,
     mem,
-    net::SocketAddr,
+    net::IpAddr,
     sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
@@ -42,7 +42,7 @@ pub(in crate::node) struct Admitted {
     pub(in crate::node) config: Arc<RuntimeConfig>,
     pub(in crate::node) permit: ConnectionPermit,
     pub(in crate::node) port: Port,
-    pub(in crate::node) from: Option<SocketAddr>,
+    pub(in crate::node) from: Option<IpAddr>,
     /// It came to a forward's address, and counts as port 0's.
     pub(in crate::node) is_forward: bool,
 }
@@ -219,7 +219,7 @@ impl Connection {
         if !session.route().is_none_or(is_kept) {
             self.state.mark_stale();
         }
-        if !config.keeps_caller(&before, *port, from.map(|from| from.ip())) {
+        if !config.keeps_caller(&before, *port, *from) {
             self.refuse_body(Code::Unreachable, "a reload has closed this port to the sender");
             self.finish();
         }

@@ -118,7 +118,7 @@ impl Tunnel {
             true => self.route.with.mode == Mode::Status || config.application(&self.route).is_ok(),
             false => config.keeps_outlet(&before, self.route.port),
         };
-        let keeps_caller = match from.map(|from| from.ip()) {
+        let keeps_caller = match *from {
             Some(from) if *is_forward => config.spec.allows(from),
             from => config.keeps_caller(&before, *port, from),
         };
