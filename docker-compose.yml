@@ -3,8 +3,6 @@
 
 x-node: &node
   build: .
-  volumes:
-    - ./config:/config:ro
   read_only: true
   # `exec` spools its messages here. The mount takes the mode of the image's folder, not its owner.
   tmpfs: ["/tmp:uid=65532,gid=65532,size=256m"]
@@ -16,6 +14,7 @@ services:
   red:
     <<: *node
     command: up /config/compose.toml --node RED
+    volumes: ["./config:/config:ro", "red:/data"]
     ports:
       - "127.0.0.1:${OUTERNET_PORT:-7104}:7104"
     networks:
@@ -28,24 +27,25 @@ services:
   yellow:
     <<: *node
     command: up /config/compose.toml --node YELLOW
+    volumes: ["./config:/config:ro", "yellow:/data"]
     networks: [red-yellow]
 
   green:
     <<: *node
     command: up /config/compose.toml --node GREEN
+    volumes: ["./config:/config:ro", "green:/data"]
     networks: [red-green]
 
   blue:
     <<: *node
     command: up /config/compose.toml --node BLUE
+    volumes: ["./config:/config:ro", "blue:/data"]
     networks: [red-blue, blue-white]
 
   white:
     <<: *node
     command: up /config/compose.toml --node WHITE
-    volumes:
-      - ./config:/config:ro
-      - data:/data
+    volumes: ["./config:/config:ro", "data:/data"]
     networks: [blue-white]
 
 networks:
@@ -56,5 +56,10 @@ networks:
   red-blue: { internal: true }
   blue-white: { internal: true }
 
+# Each node's store, and in `data` WHITE's inbox too.
 volumes:
+  red: {}
+  yellow: {}
+  green: {}
+  blue: {}
   data: {}

@@ -29,6 +29,7 @@ mod peer;
 mod protocol;
 mod replay;
 mod routing;
+mod store;
 mod telemetry;
 #[cfg(test)]
 mod testing;
@@ -39,7 +40,7 @@ mod view;
 pub use app::{Delivery, Mailbox};
 #[cfg(feature = "cli")]
 pub use cli::run_command_line;
-pub use client::{Client, ClientError};
+pub use client::{Client, ClientError, Message, Receipt, SendOptions};
 pub use network::Network;
 pub use node::{Daemon, DaemonBuilder, StartError};
 pub use protocol::{Code, Hop, Reply};

@@ -9,6 +9,7 @@ mod contenders;
 mod growth;
 mod mesh;
 mod sink;
+mod store;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
 #[path = "../../tests/e2e/support/mod.rs"]
 mod support;
@@ -25,7 +26,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 12] = [
+    let parts: [(&str, fn()); 13] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -35,6 +36,7 @@ fn main() {
         ("tls", work::tls),
         ("tunnel", tunnels::all),
         ("inbox", work::inbox),
+        ("store", store::all),
         ("mesh", mesh::all),
         ("replay", growth::replay),
         ("growth", growth::tenfold),

@@ -6,6 +6,7 @@ use super::{
     exec::Exec,
     inbox::Inbox,
     mailbox::MailboxSender,
+    once::Once,
     print,
     sink::{Outcome, Sink, SinkContext, failed},
     terminal::Terminal,
@@ -20,9 +21,14 @@ use crate::{
 pub(crate) enum App {
     Print,
     Discard,
-    Inbox(Arc<Inbox>),
+    Inbox {
+        inbox: Arc<Inbox>,
+        keeps_names: bool,
+    },
     Exec(Arc<Exec>),
     Mailbox(MailboxSender),
+    /// One session with ids: the store, in front of one of the others or as a queue.
+    Once(Arc<Once>),
     Terminal(Arc<Terminal>),
     /// It takes streams, which the node joins to this address.
     Tcp(Endpoint),
@@ -58,11 +64,12 @@ impl App {
             (AppSpec::Print, _) => Self::Print,
             (AppSpec::Discard, _) => Self::Discard,
             (AppSpec::Tcp(target), _) => Self::Tcp(target.clone()),
-            (AppSpec::Inbox(folder), Some(Self::Inbox(inbox))) if inbox.folder() == folder => {
-                Self::Inbox(inbox.clone())
-            }
-            (AppSpec::Inbox(folder), _) => {
-                Self::Inbox(Inbox::open(folder.clone(), node.clone()).await?)
+            (&AppSpec::Inbox { ref folder, keeps_names }, before) => {
+                let inbox = match before {
+                    Some(Self::Inbox { inbox, .. }) if inbox.folder() == folder => inbox.clone(),
+                    _ => Inbox::open(folder.clone(), node.clone()).await?,
+                };
+                Self::Inbox { inbox, keeps_names }
             }
             (AppSpec::Exec(program), Some(Self::Exec(before))) => {
                 Self::Exec(Arc::new(Exec::new(program.clone(), limits, Some(before))))
@@ -73,12 +80,17 @@ impl App {
         })
     }
 
-    /// Starts a message.
-    pub(super) fn begin(&self, context: &Arc<SinkContext>) -> Result<Box<dyn Sink>, Reply> {
+    /// Starts a message. Only a session with ids has a `label`.
+    pub(super) fn begin(
+        &self,
+        context: &Arc<SinkContext>,
+        label: Option<&[u8]>,
+    ) -> Result<Box<dyn Sink>, Reply> {
         Ok(match self {
             Self::Print => print::begin(context),
             Self::Discard => Box::new(Discard),
-            Self::Inbox(inbox) => inbox.begin(context),
+            Self::Inbox { inbox, .. } => inbox.begin(context),
+            Self::Once(once) => once.begin(context, label.unwrap_or_default())?,
             Self::Exec(exec) => exec.begin(context),
             Self::Mailbox(mailbox) => mailbox.begin(context),
             Self::Terminal(terminal) => terminal.begin(context)?,

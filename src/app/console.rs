@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::sink::{failed, unconfirmed};
+use super::sink::{failed_for_now, unconfirmed};
 use crate::{protocol::Reply, text::describe};
 
 /// Whether both streams lead to one terminal, pipe or file, where each could tear the other.
@@ -57,7 +57,7 @@ pub(super) async fn with_stdout(
     /// last piece ended in mid-line.
     static TURN: Mutex<bool> = Mutex::const_new(false);
     let deadline = Instant::now() + wait;
-    let mut turn = timeout_at(deadline, TURN.lock()).await.map_err(|_| failed(BLOCKED))?;
+    let mut turn = timeout_at(deadline, TURN.lock()).await.map_err(|_| failed_for_now(BLOCKED))?;
     let writing = spawn_blocking(move || {
         let log = ARE_JOINED.then(|| io::stderr().lock());
         // `io::Stdout` would keep what it failed to write, and would hide a closed descriptor.
@@ -69,7 +69,7 @@ pub(super) async fn with_stdout(
     });
     let written = timeout_at(deadline, writing).await.map_err(|_| unconfirmed(BLOCKED))?;
     (written.unwrap_or_else(|error| Err(error.into()))).map_err(|error| {
-        failed(format_args!("cannot write to standard output: {}", describe(&error)))
+        failed_for_now(format_args!("cannot write to standard output: {}", describe(&error)))
     })
 }
 

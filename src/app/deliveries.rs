@@ -3,7 +3,7 @@
 use std::{
     collections::VecDeque,
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::{Context, Poll},
 };
 
 use tokio::sync::mpsc;
@@ -11,18 +11,23 @@ use tokio::sync::mpsc;
 use super::{
     answer::AnswerSender,
     application::App,
+    batch::Whole,
+    budget::Share,
     sink::{Outcome, Sink, SinkContext},
 };
 use crate::{
     engine::Answer,
     network::Limits,
-    protocol::{AnswerFrame, Reply},
+    protocol::{AnswerFrame, Code, Reply},
     telemetry::{Topic, log_delivery},
-    transport::Progress,
+    transport::{BoxFuture, Progress},
 };
 
-/// Outcomes that may wait to be passed back.
+/// Answers that may wait to be passed back.
 const MOST_KNOWN: usize = 1024;
+/// The weight at which a session, or any at the node, reads no more until its batch has started.
+const HEAVIEST_BATCH: u64 = 2 << 20;
+const MOST_BATCHED: u64 = 16 << 20;
 
 /// A session at an application or a terminal.
 pub(crate) struct Deliveries {
@@ -30,11 +35,28 @@ pub(crate) struct Deliveries {
     context: Arc<SinkContext>,
     body: Body,
     /// Oldest first.
-    outcomes: VecDeque<Outcome>,
+    answers: VecDeque<Answer>,
+    /// The messages after those, each with its size. Only the first can be at work.
+    waiting: VecDeque<(Outcome, u64)>,
+    /// Comes between `answers` and `waiting`.
+    batch: Option<Box<Batch>>,
+    /// For the batched messages in `waiting`.
+    share: Share,
+    weight: u64,
+    is_full: bool,
+    /// A message with an id has failed, and none may overtake it.
+    has_failed: bool,
     /// Of the latest body, so far.
     size: u64,
     /// For a sender who has asked for the application's output.
     output: Option<mpsc::Receiver<AnswerFrame>>,
+}
+
+/// Messages that are being delivered together.
+struct Batch {
+    answers: BoxFuture<Vec<Answer>>,
+    sizes: Vec<u64>,
+    _share: Option<Share>,
 }
 
 enum Body {
@@ -49,7 +71,20 @@ impl Deliveries {
     pub(crate) fn new(app: App, context: SinkContext, wants_answers: bool) -> Self {
         let (answer, output) = wants_answers.then(AnswerSender::with_receiver).unzip();
         let context = Arc::new(SinkContext { answer, ..context });
-        Self { app, context, body: Body::None, outcomes: VecDeque::new(), size: 0, output }
+        Self {
+            app,
+            share: Share::new(&context.batched),
+            context,
+            body: Body::None,
+            answers: VecDeque::new(),
+            waiting: VecDeque::new(),
+            batch: None,
+            weight: 0,
+            is_full: false,
+            has_failed: false,
+            size: 0,
+            output,
+        }
     }
 
     /// The next piece of the application's output. All of it comes before the message's answer.
@@ -83,16 +118,18 @@ impl Deliveries {
         }
     }
 
-    /// Whether it can take more input. One message is delivered at a time, which keeps the order.
+    /// Whether it can take more input. One message or batch is delivered at a time, which keeps the
+    /// order.
     pub(crate) fn has_room(&self) -> bool {
         !matches!(self.body, Body::Written(_))
-            && !matches!(self.outcomes.back(), Some(Outcome::Pending(_)))
-            && self.outcomes.len() < MOST_KNOWN
+            && !matches!(self.waiting.back(), Some((Outcome::Pending(_), _)))
+            && !self.is_full
+            && self.answers.len().max(self.waiting.len() / 2) < MOST_KNOWN
     }
 
-    pub(crate) fn begin_body(&mut self) {
+    pub(crate) fn begin_body(&mut self, label: Option<&[u8]>) {
         self.size = 0;
-        match self.app.begin(&self.context) {
+        match self.app.begin(&self.context, label) {
             Ok(sink) => self.body = Body::Ready(sink),
             Err(refusal) => self.refuse(refusal),
         }
@@ -109,9 +146,9 @@ impl Deliveries {
     }
 
     pub(crate) fn abort_body(&mut self) {
-        if self.take_sink().is_none() {
-            // Its refusal was yet to be passed back.
-            self.outcomes.pop_back();
+        // With no sink, its refusal was yet to be passed back.
+        if self.take_sink().is_none() && self.waiting.pop_back().is_none() {
+            self.answers.pop_back();
         }
     }
 
@@ -126,11 +163,36 @@ impl Deliveries {
         self.push(Outcome::Known(Err(refusal)));
     }
 
+    #[inline]
     fn push(&mut self, outcome: Outcome) {
-        if let Outcome::Known(result) = &outcome {
-            log(&self.context, self.size, result);
+        match outcome {
+            Outcome::Known(result) if self.waiting.is_empty() && self.batch.is_none() => {
+                return self.settle(Some(result.into()), self.size);
+            }
+            Outcome::Batched(ref whole) => {
+                self.weight += whole.weight();
+                self.is_full = self.weight >= HEAVIEST_BATCH
+                    || self.waiting.len() + 1 >= whole.longest_batch()
+                    || !self.share.grow_to(self.weight, MOST_BATCHED);
+            }
+            _ => {}
         }
-        self.outcomes.push_back(outcome);
+        self.waiting.push_back((outcome, self.size));
+    }
+
+    /// `None` for a message that was not tried.
+    #[inline]
+    fn settle(&mut self, answer: Option<Answer>, size: u64) {
+        let mut answer = answer.unwrap_or_else(|| Answer::Refused(Code::NoSession.into()));
+        if let Answer::Refused(refusal) = &mut answer {
+            self.has_failed = matches!(self.app, App::Once(_));
+            refusal.kind = refusal.kind.filter(|_| self.has_failed);
+        }
+        log(&self.context, size, &answer);
+        match (self.answers.back_mut(), answer) {
+            (Some(Answer::Confirmed(count)), Answer::Confirmed(more)) => *count += more,
+            (_, answer) => self.answers.push_back(answer),
+        }
     }
 
     /// Drives the sink and the oldest delivery. This goes on while nobody takes the answers.
@@ -145,48 +207,91 @@ impl Deliveries {
             }
             progress = Progress::Made;
         }
-        if let Some(outcome) = self.outcomes.back_mut()
-            && let Outcome::Pending(delivery) = outcome
-            && let Poll::Ready(result) = delivery.as_mut().poll(cx)
-        {
-            log(&self.context, self.size, &result);
-            (*outcome, progress) = (Outcome::Known(result), Progress::Made);
+        while self.poll_oldest(cx) == Progress::Made {
+            progress = Progress::Made;
         }
         progress
     }
 
-    /// The answer to the oldest message, or to at most `most` that were all delivered.
-    pub(crate) fn next_answer(&mut self, most: u64) -> Poll<Answer> {
-        let is_delivered = |outcome: &&Outcome| matches!(outcome, Outcome::Known(Ok(())));
-        let answer = match self.outcomes.iter().take(most as usize).take_while(is_delivered).count()
-        {
-            0 => Answer::Refused(ready!(self.next_refusal())),
-            count => {
-                self.outcomes.drain(..count);
-                Answer::Confirmed(count as u64)
-            }
-        };
-        if self.outcomes.is_empty() {
-            self.outcomes.shrink_to(4);
+    fn poll_oldest(&mut self, cx: &mut Context<'_>) -> Progress {
+        if let Some(batch) = &mut self.batch {
+            let Poll::Ready(answers) = batch.answers.as_mut().poll(cx) else {
+                return Progress::Stalled;
+            };
+            let (mut answers, sizes) = (answers.into_iter(), std::mem::take(&mut batch.sizes));
+            self.batch = None;
+            sizes.into_iter().for_each(|size| self.settle(answers.next(), size));
+            return Progress::Made;
         }
-        Poll::Ready(answer)
+        let Some((outcome, size)) = self.waiting.pop_front() else { return Progress::Stalled };
+        match outcome {
+            _ if self.has_failed => self.settle(None, size),
+            Outcome::Known(result) => self.settle(Some(result.into()), size),
+            Outcome::Pending(mut delivery) => match delivery.as_mut().poll(cx) {
+                Poll::Ready(answer) => self.settle(Some(answer), size),
+                Poll::Pending => {
+                    self.waiting.push_front((Outcome::Pending(delivery), size));
+                    return Progress::Stalled;
+                }
+            },
+            Outcome::Batched(first) => self.start_batch(first, size),
+        }
+        if self.waiting.is_empty() {
+            self.waiting.shrink_to(4);
+            if self.weight > 0 {
+                let share = std::mem::replace(&mut self.share, Share::new(&self.context.batched));
+                if let Some(batch) = &mut self.batch {
+                    batch._share = Some(share);
+                }
+                (self.weight, self.is_full) = (0, false);
+            }
+        }
+        Progress::Made
     }
 
-    fn next_refusal(&mut self) -> Poll<Reply> {
-        let Some(Outcome::Known(Err(refusal))) = self.outcomes.front() else {
-            return Poll::Pending;
-        };
-        let (refusal, SinkContext { log, port, .. }) = (refusal.clone(), &*self.context);
-        self.outcomes.pop_front();
-        let (code, reason) = (refusal.code, refusal.reason().unwrap_or_default());
-        log.warn(Topic::Application, *port, format_args!("answered {code}: {reason}"));
-        Poll::Ready(refusal)
+    fn start_batch(&mut self, first: Whole, size: u64) {
+        let is_batched = |(outcome, _): &&(Outcome, u64)| matches!(outcome, Outcome::Batched(_));
+        let more = self.waiting.iter().take_while(is_batched).count();
+        let sizes =
+            [size].into_iter().chain(self.waiting.range(..more).map(|entry| entry.1)).collect();
+        let rest = self.waiting.drain(..more).filter_map(|(outcome, _)| match outcome {
+            Outcome::Batched(whole) => Some(whole),
+            Outcome::Known(_) | Outcome::Pending(_) => None,
+        });
+        let answers = first.deliver(rest, self.context.clone());
+        self.batch = Some(Box::new(Batch { answers, sizes, _share: None }));
+    }
+
+    /// The answer to the oldest message, or to at most `most` that were all delivered.
+    pub(crate) fn next_answer(&mut self, most: u64) -> Poll<Answer> {
+        if let Some(Answer::Confirmed(count)) = self.answers.front_mut()
+            && *count > most
+        {
+            *count -= most;
+            return Poll::Ready(Answer::Confirmed(most));
+        }
+        let Some(answer) = self.answers.pop_front() else { return Poll::Pending };
+        if self.answers.is_empty() {
+            self.answers.shrink_to(4);
+        }
+        if let Answer::Refused(refusal) = &answer
+            && refusal.code != Code::NoSession
+        {
+            let SinkContext { log, port, .. } = &*self.context;
+            let (code, reason) = (refusal.code, refusal.reason().unwrap_or_default());
+            log.warn(Topic::Application, *port, format_args!("answered {code}: {reason}"));
+        }
+        Poll::Ready(answer)
     }
 }
 
 #[inline]
-fn log(SinkContext { envelope, .. }: &SinkContext, size: u64, result: &Result<(), Reply>) {
-    let outcome: &dyn std::fmt::Display =
-        result.as_ref().err().map_or(&"delivered", |refusal| refusal);
+fn log(SinkContext { envelope, .. }: &SinkContext, size: u64, answer: &Answer) {
+    let outcome: &dyn std::fmt::Display = match answer {
+        Answer::Confirmed(_) => &"delivered",
+        Answer::Stored(reply) if reply.code == Code::Queued => &"queued",
+        Answer::Stored(_) => return,
+        Answer::Refused(refusal) => refusal,
+    };
     log_delivery(&envelope.node, envelope.origin.as_ref(), &envelope.destination, size, outcome);
 }

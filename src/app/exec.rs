@@ -17,15 +17,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     answer::AnswerSender,
-    disk::{Disk, DiskError},
     program::Running,
     program_output::{MOST_LEFT_OPEN, Output, Stream},
-    sink::{Outcome, Sink, SinkContext, failed, unconfirmed},
-    spool::{NOT_ANSWERING, Spool, Spooler, not_stored, spooled},
+    sink::{Outcome, Sink, SinkContext, failed, failed_for_now, unconfirmed},
+    spool::{Spool, Spooler, not_stored, spooled},
 };
 use crate::{
     network::{Limits, Program},
     protocol::{AnswerFrame, Code, Reply},
+    store::{Disk, DiskError, NOT_ANSWERING},
     text::describe,
 };
 
@@ -33,6 +33,9 @@ use crate::{
 const MOST_HELD: usize = 8 * 1024;
 /// How long after `exec_timeout` a program's last words may take to be passed on.
 const LAST_WORDS: Duration = Duration::from_secs(2);
+
+/// `EX_TEMPFAIL`, with which a program asks for the message again later, as it would of a mail server.
+const TRY_AGAIN: i32 = 75;
 
 pub(crate) struct Exec {
     program: Program,
@@ -108,9 +111,11 @@ impl Exec {
         });
         started.await.map_err(|error| match error {
             DiskError::Failed(error) => {
-                failed(format_args!("cannot start {name}: {}", describe(&error)))
+                failed_for_now(format_args!("cannot start {name}: {}", describe(&error)))
             }
-            DiskError::NotStarted => failed(format_args!("cannot start {name}: {NOT_ANSWERING}")),
+            DiskError::NotStarted => {
+                failed_for_now(format_args!("cannot start {name}: {NOT_ANSWERING}"))
+            }
             DiskError::Unfinished => {
                 unconfirmed(format_args!("{name} is still starting: {NOT_ANSWERING}"))
             }
@@ -189,7 +194,12 @@ impl Exec {
             failed(format_args!("cannot wait for {name}: {}", describe(&error)))
         })?;
         if !status.success() {
-            return Err(failed(format_args!("{name} {}", in_words(status))));
+            let why = format!("{name} {}", in_words(status));
+            return Err(if status.code() == Some(TRY_AGAIN) {
+                failed_for_now(why)
+            } else {
+                failed(why)
+            });
         }
         // What a successful program leaves running is its own business.
         running.release();

@@ -8,7 +8,10 @@ use super::{
     budget::Share,
     sink::{Outcome, Sink, SinkContext},
 };
-use crate::protocol::{Code, Reply, unescape};
+use crate::{
+    network::Limits,
+    protocol::{Code, FailureKind, Reply, unescape},
+};
 
 /// The most that a connection may collect without a share of `held_total`.
 const SHORT: u64 = 16 * 1024;
@@ -48,9 +51,7 @@ impl<F: FnOnce(Arc<SinkContext>, HeldBody) -> Outcome + Send> Sink for Held<F> {
     fn write(&mut self, chunk: &[u8], size: u64) -> Result<(), Reply> {
         let (limits, HeldBody { bytes, share }) = (&self.context.limits, &mut self.body);
 
-        if size > limits.held_message {
-            return over("larger than the held_message limit", limits.held_message);
-        }
+        check_held_size(limits, size)?;
 
         match self.form {
             Form::AsSent => bytes.extend_from_slice(chunk),
@@ -71,6 +72,19 @@ impl<F: FnOnce(Arc<SinkContext>, HeldBody) -> Outcome + Send> Sink for Held<F> {
             true => (self.deliver)(self.context, self.body),
             false => Outcome::Known(over("the receiver has yet to take its held_total", limit)),
         }
+    }
+}
+
+pub(super) fn check_held_size(limits: &Limits, size: u64) -> Result<(), Reply> {
+    check_size("larger than the held_message limit", size, limits.held_message)
+}
+
+/// No retry makes a message smaller.
+pub(super) fn check_size(what: &str, size: u64, limit: u64) -> Result<(), Reply> {
+    if size <= limit {
+        Ok(())
+    } else {
+        over(what, limit).map_err(|refusal| refusal.of_kind(FailureKind::Final))
     }
 }
 

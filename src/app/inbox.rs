@@ -11,15 +11,22 @@ use std::{
 use parking_lot::Mutex;
 
 use super::{
-    disk::{Disk, DiskError},
+    batch::Whole,
     sink::{Envelope, Outcome, Sink, SinkContext, unconfirmed},
-    spool::{NOT_ANSWERING, Spool, Spooler, not_stored, spooled},
+    spool::{Spool, Spooler, not_stored, spooled},
     unfinished::{Unfinished, sweep},
 };
-use crate::{protocol::Name, text::describe};
+use crate::{
+    protocol::{Name, Reply},
+    store::{Disk, DiskError, NOT_ANSWERING, make_folder},
+    text::describe,
+};
 
 /// How long a start or a reload waits for the folder.
 const OPENING: Duration = Duration::from_secs(10);
+
+/// So many files are written before the first of them is synced.
+const MOST_OPEN: usize = 64;
 
 pub(crate) struct Inbox {
     folder: PathBuf,
@@ -30,11 +37,14 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
+    pub(crate) fn new(folder: PathBuf, node: Name) -> Self {
+        Self { folder, node, disk: Disk::new(), newest: SystemTime::UNIX_EPOCH.into() }
+    }
+
     /// Makes the folder, removes what this node left half-written in it, and tries writing there.
     /// A disk that is full or slow may recover by itself, so it only gets a warning.
     pub(super) async fn open(folder: PathBuf, node: Name) -> io::Result<Arc<Self>> {
-        let newest = SystemTime::UNIX_EPOCH.into();
-        let inbox = Arc::new(Self { folder, node, disk: Disk::new(), newest });
+        let inbox = Arc::new(Self::new(folder, node));
         let opening = inbox.clone();
         let opened = inbox.disk.run(OPENING, move || {
             opening.tidy()?;
@@ -55,13 +65,7 @@ impl Inbox {
     }
 
     fn make_folder(&self) -> io::Result<()> {
-        let missing = self.folder.ancestors().take_while(|folder| !folder.exists()).count();
-        fs::create_dir_all(&self.folder)?;
-        // A synced file is no use in a folder that a crash can take away.
-        for parent in self.folder.ancestors().skip(1).take(missing) {
-            File::open(parent)?.sync_all()?;
-        }
-        Ok(())
+        make_folder(&self.folder, 0o777)
     }
 
     fn tidy(&self) -> io::Result<()> {
@@ -88,19 +92,65 @@ impl Inbox {
         spooled(self, context)
     }
 
-    fn commit(&self, envelope: &Envelope, spool: Spool<Self>) -> io::Result<()> {
-        let mut file = spool.into_file(self)?;
-        file.sync()?;
-        let folder = File::open(&self.folder)?;
-        let name = loop {
-            let name = file_name(self.next_arrival(), envelope);
+    /// Gives each message's outcome.
+    pub(super) async fn deliver_all(
+        self: Arc<Self>,
+        context: Arc<SinkContext>,
+        spools: Vec<Spool<Self>>,
+    ) -> Vec<Result<(), Reply>> {
+        let (disk, wait, count) = (self.disk.clone(), context.delivery_timeout(), spools.len());
+        match disk.run(wait, move || self.commit(&context.envelope, spools)).await {
+            Ok(stored) => stored
+                .into_iter()
+                .map(|one| one.map_err(|error| not_stored(DiskError::Failed(error))))
+                .collect(),
+            Err(DiskError::Unfinished) => vec![Err(unconfirmed(NOT_ANSWERING)); count],
+            Err(error) => vec![Err(not_stored(error)); count],
+        }
+    }
+
+    /// Each file is synced before it gets its name, and the folder once for them all.
+    fn commit(
+        &self,
+        envelope: &Envelope,
+        spools: Vec<Spool<Self>>,
+    ) -> io::Result<Vec<io::Result<()>>> {
+        let (mut spools, mut names) = (spools.into_iter(), Vec::new());
+        while spools.len() > 0 {
+            let files: Vec<_> =
+                spools.by_ref().take(MOST_OPEN).map(|spool| spool.into_file(self)).collect();
+            if files.len() > 1 {
+                files.iter().flatten().for_each(Unfinished::start_writeback);
+            }
+            // A rename between two syncs would give the second more to write.
+            let synced =
+                files.into_iter().map(|file| file.and_then(|file| file.sync().map(|()| file)));
+            let synced: Vec<_> = synced.collect();
+            names.extend(synced.into_iter().map(|file| self.publish(file?, envelope)));
+        }
+        if names.iter().any(Result::is_ok)
+            && let Err(error) = File::open(&self.folder).and_then(|folder| folder.sync_all())
+        {
+            // The answer will be "not delivered", so the files must not stay.
+            names.iter().flatten().for_each(|name| _ = fs::remove_file(self.folder.join(name)));
+            return Err(error);
+        }
+        Ok(names.into_iter().map(|name| name.map(drop)).collect())
+    }
+
+    fn publish(&self, mut file: Unfinished, envelope: &Envelope) -> io::Result<String> {
+        loop {
+            let name = self.next_name(envelope);
             match file.publish(&self.folder, &name)? {
                 Some(unpublished) => file = unpublished,
-                None => break name,
+                None => return Ok(name),
             }
-        };
-        // The answer will be "not delivered", so the file must not stay.
-        folder.sync_all().inspect_err(|_| _ = fs::remove_file(self.folder.join(name)))
+        }
+    }
+
+    /// This blocks while the folder is being opened.
+    pub(super) fn next_name(&self, envelope: &Envelope) -> String {
+        file_name(self.next_arrival(), envelope)
     }
 
     fn next_arrival(&self) -> SystemTime {
@@ -125,15 +175,8 @@ impl Spooler for Inbox {
         })
     }
 
-    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
-        Outcome::later(async move {
-            let (disk, wait) = (self.disk.clone(), context.delivery_timeout());
-            let stored = disk.run(wait, move || self.commit(&context.envelope, spool)).await;
-            stored.map_err(|error| match error {
-                DiskError::Unfinished => unconfirmed(NOT_ANSWERING),
-                error => not_stored(error),
-            })
-        })
+    fn deliver(self: Arc<Self>, _: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
+        Outcome::Batched(Whole::File(self, spool))
     }
 }
 
@@ -180,6 +223,7 @@ mod tests {
             destination: "/C=../O=a b/".into(),
             path: Via::parse(b"RED BLUE").unwrap(),
             origin: None,
+            label: None,
         };
         let name = file_name(arrival, &envelope);
         assert_eq!(name, "20261225T093001.000250Z-RED-_C=.._O=a_b_");

@@ -10,7 +10,7 @@ use tokio::{
 use super::{
     answer::AnswerSender,
     held::{Form, HeldBody, held},
-    sink::{Envelope, Outcome, Sink, SinkContext, failed, unconfirmed},
+    sink::{Envelope, Outcome, Sink, SinkContext, failed, failed_for_now, unconfirmed},
 };
 use crate::protocol::{AnswerFrame, Origin, Reply};
 
@@ -60,6 +60,17 @@ impl Delivery {
         self.envelope.origin.as_ref().map(Origin::to_string)
     }
 
+    /// The id of a message that came with one. No other message with it is handed over, unless this
+    /// one is rejected.
+    pub fn id(&self) -> Option<&[u8]> {
+        self.envelope.id()
+    }
+
+    /// The name that its sender gave it. It is any text, and no safe path.
+    pub fn name(&self) -> Option<&[u8]> {
+        self.envelope.name()
+    }
+
     /// Whether the sender is waiting for an [`answer`](Self::answer).
     pub fn wants_answer(&self) -> bool {
         self.answer.is_some()
@@ -107,7 +118,7 @@ impl MailboxSender {
     async fn deliver(self, context: Arc<SinkContext>, body: HeldBody) -> Result<(), Reply> {
         let deadline = Instant::now() + context.delivery_timeout();
         let Ok(Ok(slot)) = timeout_at(deadline, self.0.reserve()).await else {
-            return Err(failed("the program is not taking messages"));
+            return Err(failed_for_now("the program is not taking messages"));
         };
         let (verdict, outcome) = oneshot::channel();
         let (envelope, answer) = (context.envelope.clone(), context.answer.clone());

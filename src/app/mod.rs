@@ -5,14 +5,15 @@
 
 mod answer;
 mod application;
+mod batch;
 mod budget;
 mod console;
 mod deliveries;
-mod disk;
 mod exec;
 mod held;
 mod inbox;
 mod mailbox;
+mod once;
 mod print;
 mod program;
 mod program_output;
@@ -25,8 +26,11 @@ pub(crate) use application::{App, Apps};
 pub(crate) use budget::Budget;
 pub(crate) use console::{write_to_stdout, write_whole};
 pub(crate) use deliveries::Deliveries;
+#[cfg(test)]
+pub(crate) use inbox::Inbox;
 pub(crate) use mailbox::MailboxSender;
 pub use mailbox::{Delivery, Mailbox};
+pub(crate) use once::{Once, QueueTarget, Target};
 pub(crate) use program_output::{ErrorLine, format_error_lines};
 pub(crate) use sink::{Envelope, SinkContext};
 pub(crate) use terminal::{Receiver, Terminal};

@@ -1,6 +1,9 @@
 //! The process of one program: how it is started, and how it is ended.
 
-use std::{fs::File, io, path::PathBuf, process::Stdio, time::Duration};
+use std::{
+    ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt, path::PathBuf, process::Stdio,
+    time::Duration,
+};
 
 use rustix::process::{Pid, Resource, Signal, kill_process_group, setrlimit, setsid};
 use tokio::{
@@ -33,6 +36,8 @@ impl Running {
                 "OUTERNET_FROM",
                 envelope.origin.as_ref().map(Origin::to_string).unwrap_or_default(),
             )
+            .env("OUTERNET_ID", OsStr::from_bytes(envelope.id().unwrap_or_default()))
+            .env("OUTERNET_NAME", OsStr::from_bytes(envelope.name().unwrap_or_default()))
             // Only the node speaks to its service manager.
             .env_remove("NOTIFY_SOCKET")
             .stdin(message)

@@ -7,11 +7,11 @@ use std::{
     time::Duration,
 };
 
-use super::{answer::AnswerSender, budget::Budget};
+use super::{answer::AnswerSender, batch::Whole, budget::Budget};
 use crate::{
-    engine::hop_timeout,
+    engine::{Answer, hop_timeout},
     network::Limits,
-    protocol::{Code, Name, Origin, Port, Reply, Via},
+    protocol::{Code, FailureKind, Label, Name, Origin, Port, Reply, Via},
     telemetry::RateLimitedLog,
     transport::BoxFuture,
 };
@@ -34,12 +34,14 @@ pub(super) trait Sink: Send {
 /// What becomes of a message.
 pub(super) enum Outcome {
     Known(Result<(), Reply>),
-    Pending(BoxFuture<Result<(), Reply>>),
+    Pending(BoxFuture<Answer>),
+    /// It is to be delivered with others, which share its syncs.
+    Batched(Whole),
 }
 
 impl Outcome {
     pub(super) fn later(work: impl Future<Output = Result<(), Reply>> + Send + 'static) -> Self {
-        Self::Pending(Box::pin(work))
+        Self::Pending(Box::pin(async { work.await.into() }))
     }
 }
 
@@ -52,9 +54,19 @@ pub(crate) struct Envelope {
     pub(crate) path: Via,
     /// `None` if it is unknown.
     pub(crate) origin: Option<Origin>,
+    /// Of one message in a session with ids.
+    pub(crate) label: Option<Arc<Label>>,
 }
 
 impl Envelope {
+    pub(super) fn id(&self) -> Option<&[u8]> {
+        self.label.as_ref()?.id.as_deref()
+    }
+
+    pub(super) fn name(&self) -> Option<&[u8]> {
+        self.label.as_ref()?.name.as_deref()
+    }
+
     /// The origin's node, or else the first that the path claims.
     pub(super) fn first_node(&self) -> &str {
         let claimed = || self.path.nodes().next().unwrap_or_default();
@@ -72,6 +84,8 @@ pub(crate) struct SinkContext {
     pub(crate) arriving: Arc<Budget>,
     /// The whole ones that wait for this port's receiver.
     pub(crate) waiting: Arc<Budget>,
+    /// The node's whole bodies that wait for a batch.
+    pub(crate) batched: Arc<Budget>,
     pub(crate) log: Arc<RateLimitedLog>,
     /// For a sender who has asked for the application's output.
     pub(crate) answer: Option<AnswerSender>,
@@ -91,6 +105,11 @@ impl SinkContext {
 
 pub(super) fn failed(reason: impl fmt::Display) -> Reply {
     Reply::from(Code::ApplicationFailed).because(reason)
+}
+
+/// For a failure that is not the message's own, so that a later try may succeed.
+pub(super) fn failed_for_now(reason: impl fmt::Display) -> Reply {
+    failed(reason).of_kind(FailureKind::Temporary)
 }
 
 /// For work that was started, cannot be called back, and has not finished in time.

@@ -7,19 +7,15 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use super::{
-    disk::{Disk, DiskError, DropOnDisk},
-    sink::{Outcome, Sink, SinkContext, failed},
-};
+use super::sink::{Outcome, Sink, SinkContext, failed_for_now};
 use crate::{
     protocol::{Reply, unescape},
+    store::{Disk, DiskError, DropOnDisk, NOT_ANSWERING},
     text::describe,
     transport::BoxFuture,
 };
 
 const SPILL_FROM: usize = 16 * 1024;
-
-pub(super) const NOT_ANSWERING: &str = "the disk is not answering";
 
 /// An application that takes its messages as files.
 pub(super) trait Spooler: Sized + Send + Sync + 'static {
@@ -27,6 +23,11 @@ pub(super) trait Spooler: Sized + Send + Sync + 'static {
     type File: Write + Send + 'static;
 
     fn disk(&self) -> &Disk;
+
+    /// May refuse a body that has grown to `size`.
+    fn check_size(&self, _context: &SinkContext, _size: u64) -> Result<(), Reply> {
+        Ok(())
+    }
 
     /// This blocks.
     fn create_file(&self) -> io::Result<Self::File>;
@@ -48,6 +49,15 @@ impl<S: Spooler> Spool<S> {
     /// The bytes that it holds in memory.
     pub(super) fn memory(&self) -> usize {
         self.unwritten.capacity()
+    }
+
+    pub(super) fn has_file(&self) -> bool {
+        self.file.is_some()
+    }
+
+    /// For a spool that has no file.
+    pub(super) fn into_bytes(self) -> Vec<u8> {
+        self.unwritten
     }
 
     /// The file, with all of the body in it. This blocks.
@@ -86,7 +96,8 @@ pub(super) fn spooled<S: Spooler>(owner: &Arc<S>, context: &Arc<SinkContext>) ->
 }
 
 impl<S: Spooler> Sink for SpoolSink<S> {
-    fn write(&mut self, chunk: &[u8], _: u64) -> Result<(), Reply> {
+    fn write(&mut self, chunk: &[u8], size: u64) -> Result<(), Reply> {
+        self.owner.check_size(&self.context, size)?;
         self.spool.unwritten.reserve(chunk.len());
         unescape(chunk, &mut self.spool.unwritten);
         Ok(())
@@ -113,8 +124,8 @@ impl<S: Spooler> Sink for SpoolSink<S> {
 pub(super) fn not_stored(error: DiskError) -> Reply {
     match error {
         DiskError::Failed(error) => {
-            failed(format_args!("cannot store the message: {}", describe(&error)))
+            failed_for_now(format_args!("cannot store the message: {}", describe(&error)))
         }
-        DiskError::NotStarted | DiskError::Unfinished => failed(NOT_ANSWERING),
+        DiskError::NotStarted | DiskError::Unfinished => failed_for_now(NOT_ANSWERING),
     }
 }

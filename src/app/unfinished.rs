@@ -9,7 +9,7 @@ use std::{
 
 use tempfile::{Builder, NamedTempFile, PersistError};
 
-use crate::protocol::Name;
+use crate::{protocol::Name, store::StoreFile};
 
 const SUFFIX: &str = ".part";
 /// Starts the name of a file that reserves a final name. All nodes share it.
@@ -23,6 +23,10 @@ pub(super) struct Unfinished(NamedTempFile);
 impl Unfinished {
     pub(super) fn create(folder: &Path, node: &Name) -> io::Result<Self> {
         Builder::new().prefix(&prefix(node)).suffix(SUFFIX).make_in(folder, create_locked).map(Self)
+    }
+
+    pub(super) fn start_writeback(&self) {
+        self.0.as_file().start_writeback();
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {

@@ -14,6 +14,7 @@ mod manuals;
 mod node_options;
 mod notify;
 mod output;
+mod queue;
 mod replay;
 mod routes;
 mod send;
@@ -52,6 +53,8 @@ enum Command {
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
     Send(send::Send),
+    /// List, retry, drop or save what a node's store holds
+    Queue(queue::Queue),
     /// Send one message to a program, and get its output and exit status back
     Call(call::Call),
     /// Join standard input and output to a `tcp` application, as ssh's ProxyCommand
@@ -93,6 +96,7 @@ pub fn run_command_line() -> ExitCode {
         Command::Up(up) => up.run(),
         Command::Replay(replay) => replay.run(),
         Command::Send(send) => block_on(Builder::new_current_thread(), send.run()),
+        Command::Queue(queue) => queue.run(),
         Command::Call(call) => block_on(Builder::new_current_thread(), call.run()),
         Command::Connect(connect) => connect.run(),
         Command::Trace(trace) => block_on(Builder::new_current_thread(), trace.run()),
@@ -135,7 +139,7 @@ enum Failure {
     Reported,
     Negative(String),
     BadInput(String),
-    /// Of `call` and `connect`, with the error to print if there is one.
+    /// Any status, with the error to print if there is one.
     Status(u8, Option<String>),
 }
 

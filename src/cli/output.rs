@@ -54,6 +54,16 @@ impl Progress {
         }
     }
 
+    pub(super) fn hidden_if(mut self, is_hidden: bool) -> Self {
+        self.show_from.take_if(|_| is_hidden);
+        self
+    }
+
+    /// Takes the bar away while `write` writes its lines.
+    pub(super) fn above(&self, write: impl FnOnce()) {
+        if self.bar.is_hidden() { write() } else { self.bar.suspend(write) }
+    }
+
     pub(super) fn reached(&self, bytes: u64) {
         if self.show_from.is_some_and(|time| Instant::now() >= time) {
             if self.bar.is_hidden() {

@@ -1,9 +1,17 @@
 //! `outernet status`: every node of the network, as one of them finds it.
 
+use std::time::Duration;
+
+use bytesize::ByteSize;
 use serde_json::json;
 
 use super::{Failure, node_options::NodeOptions, output};
-use crate::{Client, client::NodeStatus, protocol::LinkReport, text::counted};
+use crate::{
+    Client,
+    client::NodeStatus,
+    protocol::{LinkReport, QueueSummary},
+    text::counted,
+};
 
 #[derive(clap::Args)]
 #[command(mut_arg("timeout", |arg| arg.help("The longest wait for each node [default: 15s]")))]
@@ -30,8 +38,9 @@ impl Status {
             format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
         } else {
             format!(
-                "{}{}from {}: {nodes_down} of {} down, and {} down\n",
+                "{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
                 table(&nodes, &own.file),
+                nodes.iter().filter_map(queue).collect::<String>(),
                 links_down.concat(),
                 own.name,
                 counted(nodes.len(), "node"),
@@ -52,6 +61,22 @@ fn outages(node: &NodeStatus) -> impl Iterator<Item = String> {
         ))
     };
     node.report().into_iter().flat_map(|report| &report.links).filter_map(line)
+}
+
+/// A line for a node that has a store.
+fn queue(node: &NodeStatus) -> Option<String> {
+    let QueueSummary { waiting, undeliverable, reports, bytes, age } = node.report()?.queue?;
+    let age = humantime::format_duration(Duration::from_secs(age));
+    let oldest = if waiting > 0 { format!(" (the oldest for {age})") } else { String::new() };
+    let held = match bytes {
+        0 => "is empty".into(),
+        _ => format!(
+            "has {waiting} waiting{oldest}, {undeliverable} undeliverable and {}, in {}",
+            counted(reports as usize, "report"),
+            ByteSize(bytes)
+        ),
+    };
+    Some(format!("the queue of {} {held}\n", node.name))
 }
 
 fn table(nodes: &[NodeStatus], file: &str) -> String {

@@ -3,9 +3,10 @@
 use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
 
 use clap::builder::FalseyValueParser;
+use tempfile::TempDir;
 use tokio::{
     runtime::Builder,
-    task::{JoinSet, spawn_blocking},
+    task::{JoinHandle, JoinSet, spawn_blocking},
 };
 use tracing::level_filters::LevelFilter;
 
@@ -48,10 +49,15 @@ pub(super) struct Up {
     /// Log each message and stream that ends here: its origin, destination, size and outcome
     #[arg(long, env = "OUTERNET_LOG_DELIVERIES", value_parser = FalseyValueParser::new())]
     log_deliveries: bool,
+    /// For the demo's stores. Where none can be made, the demo runs without.
+    #[arg(skip)]
+    demo_folder: Option<TempDir>,
 }
 
 impl Up {
-    pub(super) fn run(self) -> Result<(), Failure> {
+    pub(super) fn run(mut self) -> Result<(), Failure> {
+        let temporary = || TempDir::with_prefix("outernet-demo-").ok();
+        self.demo_folder = self.file.is_none().then(temporary).flatten();
         let _log = log::start(self.log_format, LevelFilter::INFO, self.log_deliveries);
         let mut runtime = Builder::new_multi_thread();
         runtime.max_blocking_threads(MOST_BLOCKING_THREADS);
@@ -85,8 +91,7 @@ impl Up {
 
     /// The running nodes, and the admin server's task.
     async fn start(&self) -> Result<(Daemon, Option<JoinSet<()>>), Failure> {
-        let file = self.file.clone();
-        let network = spawn_blocking(|| load(file)).await.map_err(Failure::negative)??;
+        let network = self.load().await.map_err(Failure::negative)??;
         let admin = self.bind_admin().await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
@@ -118,6 +123,12 @@ impl Up {
         }
     }
 
+    fn load(&self) -> JoinHandle<Result<Network, FileError>> {
+        let (file, folder) =
+            (self.file.clone(), self.demo_folder.as_ref().map(|folder| folder.path().to_owned()));
+        spawn_blocking(move || file.map_or_else(|| Network::demo(folder.as_deref()), Network::load))
+    }
+
     async fn bind_admin(&self) -> Result<Option<Admin>, Failure> {
         let for_demo = || DEFAULT_ADMIN.parse().ok().filter(|_| self.file.is_none());
         let Some(address) = self.admin.clone().or_else(for_demo) else { return Ok(None) };
@@ -138,8 +149,7 @@ impl Up {
     }
 
     async fn reload(&self, daemon: &mut Daemon) {
-        let file = self.file.clone();
-        let reloaded = match spawn_blocking(|| load(file)).await {
+        let reloaded = match self.load().await {
             Ok(Ok(network)) => daemon.reload(network).await.map_err(|error| error.to_string()),
             Ok(Err(error)) => Err(error.to_string()),
             Err(error) => Err(error.to_string()),
@@ -152,10 +162,6 @@ impl Up {
             ),
         }
     }
-}
-
-fn load(file: Option<PathBuf>) -> Result<Network, FileError> {
-    file.map_or_else(Network::demo, Network::load)
 }
 
 /// Where each port listens, and something to try.
@@ -175,6 +181,9 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
         }
         for (name, app) in &node.apps {
             text += &format!("{:width$}  {}/{name}: {app}\n", "", node.name);
+        }
+        if let Some(folder) = &node.store {
+            text += &format!("{:width$}  store    {}\n", "", folder.display());
         }
         for forward in &node.forwards {
             let listen = forward.listen.with_addresses(&daemon.bound(&forward.listen));

@@ -30,6 +30,9 @@ pub enum ClientError {
     /// The answer to a call could not be written. The message itself has arrived.
     #[error("cannot write the answer: {}", describe(.0))]
     Output(io::Error),
+    /// Sending was given up at an earlier message, whose receipt says why.
+    #[error("given up after an earlier message")]
+    NotTried,
 }
 
 impl ClientError {
@@ -38,7 +41,7 @@ impl ClientError {
         match self {
             Self::Refused(reply) => reply.code == Code::Unconfirmed,
             Self::NoReply(_) | Self::Output(_) => true,
-            Self::Usage(_) | Self::Connection(_) | Self::Message(_) => false,
+            Self::Usage(_) | Self::Connection(_) | Self::Message(_) | Self::NotTried => false,
         }
     }
 }

@@ -1,6 +1,9 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
 mod error;
+mod message;
+mod pipeline;
+mod send_all;
 mod survey;
 mod two_way;
 
@@ -21,8 +24,18 @@ use tokio::{
 };
 use tokio_util::codec::Encoder;
 
-pub use self::error::ClientError;
-pub(crate) use self::{error::PathTimeout, survey::NodeStatus};
+pub use self::{
+    error::ClientError,
+    message::{Message, Receipt},
+    send_all::SendOptions,
+};
+pub(crate) use self::{
+    error::PathTimeout,
+    message::FileSource,
+    pipeline::{Body, Outgoing, Pipeline, Source, Step, Window},
+    send_all::Event,
+    survey::NodeStatus,
+};
 use crate::{
     network::Endpoint,
     peer::poll_reply,
@@ -101,10 +114,22 @@ impl Client {
         destination: &str,
         message: impl AsyncRead,
     ) -> Result<Reply, ClientError> {
-        let (mut stream, route) = self.open(destination).await?;
-        if !route.code.is_accepted() {
-            return Err(ClientError::Refused(route));
-        }
+        self.send_after(None, destination, message).await
+    }
+
+    /// [`Self::send`], in the session of the call before if that gave `route` and is still open.
+    pub(crate) async fn send_after(
+        &mut self,
+        route: Option<Reply>,
+        destination: &str,
+        message: impl AsyncRead,
+    ) -> Result<Reply, ClientError> {
+        let open =
+            route.and_then(|route| Some((self.stream.take_if(BufferedStream::is_quiet)?, route)));
+        let (mut stream, route) = match open {
+            Some(open) => open,
+            None => self.open_accepted(destination).await?,
+        };
         self.write_body(&mut stream, pin!(message)).await?;
         let answer = self.on_path("gave no confirmation", self.reply(&mut stream)).await;
         match answer.map_err(ClientError::NoReply)? {
@@ -146,6 +171,13 @@ impl Client {
     async fn open(&mut self, destination: &str) -> Result<(BufferedStream, Reply), ClientError> {
         let stream = self.take_stream_for(destination).await?;
         self.offer(stream, destination).await
+    }
+
+    async fn open_accepted(
+        &mut self,
+        destination: &str,
+    ) -> Result<(BufferedStream, Reply), ClientError> {
+        self.open(destination).await.and_then(if_accepted)
     }
 
     /// [`Self::take_stream`], once `destination` is known to fit on a line.
@@ -228,6 +260,12 @@ impl Client {
             }
         }
     }
+}
+
+fn if_accepted(
+    (stream, route): (BufferedStream, Reply),
+) -> Result<(BufferedStream, Reply), ClientError> {
+    if route.code.is_accepted() { Ok((stream, route)) } else { Err(ClientError::Refused(route)) }
 }
 
 fn interrupted(early: io::Result<Reply>) -> ClientError {

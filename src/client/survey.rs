@@ -7,7 +7,7 @@ use tokio::{task::JoinSet, time::Instant};
 use super::{Client, ClientError};
 use crate::{
     engine::Verdict,
-    protocol::{Code, Name, Report},
+    protocol::{Code, Name, QueueSummary, Report},
 };
 
 /// So many nodes are asked at a time.
@@ -113,6 +113,7 @@ impl NodeStatus {
             "version": report.map(|report| &report.version),
             "same_file": report.map(|report| report.file == file),
             "certificate_expires": report.and_then(Report::certificate_expiry),
+            "queue": report.and_then(|report| report.queue).map(QueueSummary::to_json),
             "links": links.collect::<Vec<_>>(),
         })
     }

@@ -4,7 +4,7 @@ use std::{future::poll_fn, io, pin::pin};
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::{Client, ClientError};
+use super::{Client, ClientError, if_accepted};
 use crate::{
     protocol::{AnswerFrame, Code, Command, Mode, Reply, Report, Vocabulary},
     transport::BufferedStream,
@@ -93,13 +93,10 @@ impl Client {
                 "it cannot do `{}`: it is an older node, or this port is plain",
                 mode.word()
             );
-            return Err(ClientError::Connection(io::Error::other(why)));
+            return Err(ClientError::Connection(io::Error::new(io::ErrorKind::Unsupported, why)));
         }
         self.vocabulary = Vocabulary::With;
-        match self.offer(stream, destination).await? {
-            (stream, route) if route.code.is_accepted() => Ok((stream, route)),
-            (_, refusal) => Err(ClientError::Refused(refusal)),
-        }
+        self.offer(stream, destination).await.and_then(if_accepted)
     }
 }
 

@@ -16,7 +16,7 @@ use super::{
     upstream::{Answer, Upstream},
 };
 use crate::protocol::{
-    BODY_END, Code, Codec, Command, DATA_LINE, Frame, Name, Notice, Port, Reply,
+    BODY_END, Code, Codec, Command, DATA_LINE, FailureKind, Frame, Name, Notice, Port, Reply,
 };
 
 /// Takes a connection's replies, in the order in which they must be written.
@@ -48,9 +48,10 @@ pub(crate) enum Action<'a> {
         route: Box<Route>,
         same_outlet: bool,
     },
-    /// Close the outlet, and then do as for `Open`.
-    Reopen(Box<Route>),
-    BeginBody,
+    /// Close the outlet, and then do as for `Open`, for a body with this label.
+    Reopen(Box<Route>, Option<&'a [u8]>),
+    /// With the words of its label, if it has one.
+    BeginBody(Option<&'a [u8]>),
     /// `size` is that of the body so far, unescaped.
     Write {
         chunk: &'a [u8],
@@ -276,7 +277,7 @@ impl Downstream {
         let frame = codec.next(&mut rest);
         let is_barrier = match frame {
             Some(Frame::Command(Command::To(_))) => true,
-            Some(Frame::Command(Command::Data)) => {
+            Some(Frame::Command(Command::Data | Command::Labelled(_))) => {
                 self.session.route().is_some() && !self.outlet_is_ready()
             }
             Some(Frame::Command(command)) => self.session.changes_replies(command),
@@ -289,12 +290,12 @@ impl Downstream {
         frame.map_or(Decoded::NeedsInput, Decoded::Frame)
     }
 
-    pub(crate) fn command(
+    pub(crate) fn command<'a>(
         &mut self,
         router: &Router<'_>,
-        command: Command<&[u8]>,
+        command: Command<&'a [u8]>,
         out: &mut impl Output,
-    ) -> Action<'static> {
+    ) -> Action<'a> {
         let action = match self.session.command(router, command) {
             Decision::Reply(reply) => {
                 if let Command::To(destination) = command {
@@ -304,10 +305,13 @@ impl Downstream {
                 Action::None
             }
             Decision::Open(route) => self.open(router.name, route, out),
-            Decision::Carry(_) => self.begin_body(router, out),
+            Decision::Carry(_) => match command {
+                Command::Labelled(words) => self.begin_body(router, Some(words), out),
+                _ => self.begin_body(router, None, out),
+            },
             Decision::DropBody(reply) => {
                 self.state = State::Dropping(Some(Box::new(reply)));
-                Action::None
+                self.after_failed_body(Action::None)
             }
             Decision::End(_, reply) => {
                 self.mark_stale();
@@ -315,6 +319,9 @@ impl Downstream {
                 Action::Close
             }
         };
+        if self.session.takes_labels() {
+            self.codec.take_labels();
+        }
         if self.session.is_over() { self.finish() } else { action }
     }
 
@@ -330,17 +337,22 @@ impl Downstream {
         }
     }
 
-    fn begin_body(&mut self, router: &Router<'_>, out: &mut impl Output) -> Action<'static> {
+    fn begin_body<'a>(
+        &mut self,
+        router: &Router<'_>,
+        label: Option<&'a [u8]>,
+        out: &mut impl Output,
+    ) -> Action<'a> {
         let refusal = if self.phase != Phase::Serving {
             self.session.carried(router.name, self.outlet_port(), shutting_down())
         } else if self.outlet_is_ready() {
             self.carry();
-            return Action::BeginBody;
+            return Action::BeginBody(label);
         } else {
             match self.session.reroute(router) {
                 Ok(route) => {
                     self.state = State::Opening(OpenCause::Data);
-                    return Action::Reopen(Box::new(route));
+                    return Action::Reopen(Box::new(route), label);
                 }
                 Err(refusal) => refusal,
             }
@@ -364,8 +376,10 @@ impl Downstream {
         let ready = OutletState::Ready(route.port);
         if let State::Opening(OpenCause::Data) = mem::replace(&mut self.state, State::Command) {
             if let Err(refusal) = self.session.reopened(node, route, answer) {
-                _ = self.drop_body_after(refusal, out);
-                return Opened::Refused;
+                return match self.drop_body_after(refusal, out) {
+                    Action::None => Opened::Refused,
+                    _ => Opened::RefusedAndEnded,
+                };
             }
             self.outlet = ready;
             self.carry();
@@ -406,6 +420,7 @@ impl Downstream {
             State::Carrying => {
                 let limit = ByteSize(self.message_limit);
                 let refusal = Reply::from(Code::OverLimit)
+                    .of_kind(FailureKind::Final)
                     .because(format_args!("larger than the message limit of {limit}"));
                 out.event(Event::Oversize(&refusal));
                 self.refuse_body(node, refusal, out)
@@ -428,6 +443,10 @@ impl Downstream {
                 out.confirm(Session::confirmation(port), count);
                 count
             }
+            Answer::Stored(reply) => {
+                out.reply(&self.session.carried(node, port, reply));
+                1
+            }
             Answer::Refused(refusal) => {
                 let reply = self.session.carried(node, port, refusal);
                 let is_early = self.is_carrying() && self.order.owed() == 1;
@@ -439,6 +458,8 @@ impl Downstream {
                         self.state = State::Dropping(None);
                     }
                 }
+                // The outlet may be in mid-body. It is released once it has answered them all.
+                _ = self.after_failed_body(Action::None);
                 1
             }
         };
@@ -467,7 +488,16 @@ impl Downstream {
             _ => Action::None,
         };
         self.reply(reply, out);
-        action
+        self.after_failed_body(action)
+    }
+
+    /// `action`, and the end of the session if it has ids.
+    fn after_failed_body(&mut self, action: Action<'static>) -> Action<'static> {
+        if self.session.on_failed_body().is_none() {
+            return action;
+        }
+        self.mark_stale();
+        if action == Action::AbortBody { Action::AbortAndClose } else { Action::Close }
     }
 
     fn reply(&mut self, reply: Reply, out: &mut impl Output) {

@@ -6,7 +6,9 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use super::{failure::Failure, session::Route, timeouts::hop_timeout};
-use crate::protocol::{Code, Command, Mode, Name, Reply, Via, Vocabulary, With, write_command};
+use crate::protocol::{
+    Code, Command, FailureKind, Mode, Name, Reply, Via, Vocabulary, With, write_command,
+};
 
 /// A session as one node asks the next for it.
 #[derive(Debug)]
@@ -89,7 +91,9 @@ impl<'a> Offer<'a> {
 }
 
 fn via_too_long() -> Reply {
-    Reply::from(Code::OverLimit).because("the VIA line is too long for the next hop")
+    Reply::from(Code::OverLimit)
+        .of_kind(FailureKind::Final)
+        .because("the VIA line is too long for the next hop")
 }
 
 /// The replies to an offer that has been written.

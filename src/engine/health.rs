@@ -41,7 +41,7 @@ impl LinkState {
     }
 }
 
-/// The pauses between the dials of a control connection.
+/// The pauses between tries, which double up to a limit.
 #[derive(Debug)]
 pub(crate) struct Backoff {
     next: Duration,
@@ -54,7 +54,10 @@ impl Backoff {
 
     /// A link that heals is dialled again within two heartbeats.
     pub(crate) fn new(heartbeat: Duration) -> Self {
-        let longest = (2 * heartbeat).min(Self::LONGEST);
+        Self::up_to((2 * heartbeat).min(Self::LONGEST))
+    }
+
+    pub(crate) fn up_to(longest: Duration) -> Self {
         Self { next: Self::FIRST.min(longest), longest }
     }
 

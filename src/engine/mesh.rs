@@ -29,6 +29,7 @@ pub(crate) struct Member<'a> {
     pub(crate) links: &'a [Link],
     /// Whether it carries sessions from one neighbour to another.
     pub(crate) is_transit: bool,
+    pub(crate) has_store: bool,
 }
 
 /// A port that leads to another node of the file.

@@ -4,6 +4,7 @@
 //! take bytes and events, and say what to do. Moving the bytes is left to their drivers: the
 //! daemon, the client, offline replay and the route checker.
 
+mod custody;
 mod downstream;
 mod failover;
 mod failure;
@@ -11,6 +12,7 @@ mod handshake;
 mod health;
 mod heartbeat;
 mod mesh;
+mod once;
 mod receiver;
 mod reply_order;
 mod routing;
@@ -24,6 +26,7 @@ mod verdict;
 mod walk;
 mod walk_round;
 
+pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
 pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
@@ -31,6 +34,7 @@ pub(crate) use handshake::{Handshake, Offer, Step};
 pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
 pub(crate) use mesh::{Link, Member, Mesh, Place};
+pub(crate) use once::{Memory, Usage, after, bad_message, history, queue_full, relative_path};
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};

@@ -8,7 +8,10 @@ use super::{
     timeouts::hop_timeout,
 };
 use crate::{
-    protocol::{Caller, Code, Command, Mode, Name, Port, Reply, Via, With},
+    protocol::{
+        Caller, Code, Command, FailureKind, LABELLED_DATA, Label, Mode, Name, Port, Reply, Via,
+        With,
+    },
     routing::Destination,
 };
 
@@ -42,7 +45,7 @@ impl Route {
     /// session with answers reads its commands.
     pub(crate) fn is_tunnel(&self) -> bool {
         match self.with.mode {
-            Mode::Messages => false,
+            Mode::Messages | Mode::Once | Mode::Hold => false,
             Mode::Answer => !self.port.is_local(),
             Mode::Stream | Mode::Status => true,
         }
@@ -78,6 +81,8 @@ pub(crate) struct Session {
     has_sent_with: bool,
     /// The client is a node that has said how long it waits, so it knows notices too.
     takes_notices: bool,
+    /// The latest session, open or not, has ids. Its failures say their kind.
+    has_ids: bool,
     commands: Commands,
     next: Option<Box<Preamble>>,
     route: Option<Route>,
@@ -115,6 +120,7 @@ impl Session {
             has_sent_via: false,
             has_sent_with: false,
             takes_notices: false,
+            has_ids: false,
             commands: Commands::All,
             next: None,
             route: None,
@@ -127,6 +133,18 @@ impl Session {
 
     pub(crate) fn takes_notices(&self) -> bool {
         self.takes_notices && self.commands == Commands::All
+    }
+
+    /// Whether `DATA` may have words after it.
+    pub(super) fn takes_labels(&self) -> bool {
+        self.has_sent_with
+    }
+
+    /// Ends a session with ids, in which a `DATA` has failed: nothing may overtake that message.
+    /// Gives the session's port.
+    pub(super) fn on_failed_body(&mut self) -> Option<Port> {
+        self.route().filter(|route| route.with.mode.has_ids())?;
+        self.close()
     }
 
     /// Whether the connection is for one session with answers.
@@ -142,6 +160,9 @@ impl Session {
     pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
         let is_full = self.ingress.dialect == Dialect::Full;
         Decision::Reply(match command {
+            Command::TooLong(start) if self.takes_labels() && start.starts_with(LABELLED_DATA) => {
+                return Decision::DropBody(self.as_heard(too_long("DATA"), router.name, None));
+            }
             Command::To(_) | Command::Via(_) | Command::With(_) | Command::TooLong(_)
                 if self.is_call() =>
             {
@@ -158,6 +179,7 @@ impl Session {
                     None => Decision::DropBody(self.no_session(router.name)),
                 };
             }
+            Command::Labelled(words) => return self.labelled(router.name, words),
             Command::Quit => match self.close() {
                 Some(port) => return Decision::End(port, Code::SessionEnded.into()),
                 None => Code::NoSession.into(),
@@ -173,7 +195,7 @@ impl Session {
                 if is_full && start.starts_with(b"VIA:") {
                     self.preamble().via = Err(too_long("VIA"));
                 } else if is_full && start.starts_with(b"WITH:") {
-                    self.preamble().with = Err(too_long("WITH"));
+                    (self.preamble().with, self.has_sent_with) = (Err(too_long("WITH")), true);
                     self.preamble().may_stream = With::mentions_stream(&start["WITH:".len()..]);
                 }
                 Code::OverLimit.into()
@@ -189,8 +211,21 @@ impl Session {
         match command {
             Command::Via(_) => !self.has_sent_via,
             Command::With(_) => !self.has_sent_with,
+            Command::TooLong(start) => start.starts_with(b"WITH:") && !self.has_sent_with,
             _ => false,
         }
+    }
+
+    fn labelled(&self, node: &Name, words: &[u8]) -> Decision {
+        let refusal = match &self.route {
+            None => Code::NoSession.into(),
+            Some(route) if !route.with.mode.has_ids() => Reply::from(Code::Unsupported)
+                .because("DATA has words only in a session with `once` or `hold`"),
+            Some(_) if !Label::is_text(words) => Reply::from(Code::ApplicationFailed)
+                .because("the DATA line holds a control character; percent-encode it"),
+            Some(route) => return Decision::Carry(route.port),
+        };
+        Decision::DropBody(self.as_heard(refusal, node, None))
     }
 
     fn preamble(&mut self) -> &mut Preamble {
@@ -228,7 +263,8 @@ impl Session {
         let (arrived_on, text) =
             (self.ingress.port, str::from_utf8(destination).unwrap_or_default());
         let parsed = self.parse(router, text);
-        if let Some(place) = router.place {
+        self.has_ids = with.mode.has_ids();
+        if let Some(place) = router.place.filter(|_| self.ingress.caller != Caller::Forwarder) {
             with.origin = place.origin(arrived_on, &via, with.origin.take());
             let is_from_released_node =
                 self.ingress.caller == Caller::Neighbour && with.within.is_none();
@@ -249,6 +285,7 @@ impl Session {
             Err(refusal) => refusal.code().into(),
         };
         self.close_if(may_stream);
+        let reply = self.with_kind(reply);
         if with.mode == Mode::Messages { Decision::Reply(reply) } else { self.end_with(reply) }
     }
 
@@ -301,9 +338,13 @@ impl Session {
 
     /// The client's reply to a body that `port` has answered.
     pub(crate) fn carried(&self, node: &Name, port: Port, answer: Reply) -> Reply {
-        match answer.code.is_accepted() {
-            true => Self::confirmation(port).into(),
-            false => self.as_heard(answer, node, Some(port)),
+        match answer.code {
+            code if code.is_accepted() => Self::confirmation(port).into(),
+            code if code.is_from_store() && self.has_ids() => answer.without_path(),
+            code if code.is_from_store() => {
+                self.as_heard(Code::Unconfirmed.into(), node, Some(port))
+            }
+            _ => self.as_heard(answer, node, Some(port)),
         }
     }
 
@@ -318,7 +359,7 @@ impl Session {
     /// sends `WITH`, and a client with neither line may be somebody's own proxy.
     pub(super) fn takes_early(&self, code: Code) -> bool {
         let is_sender = self.has_sent_via && self.route().is_some_and(|to| to.via.hops() == 0);
-        code.may_come_early() || self.has_sent_with || is_sender
+        code.may_come_early() || (code != Code::NoSession && (self.has_sent_with || is_sender))
     }
 
     /// Routes the open session afresh, for a body whose outlet is gone.
@@ -337,8 +378,10 @@ impl Session {
                 let with = With { within: None, ..route.with.clone() };
                 Ok(Route { port, with, ..route.clone() })
             }
-            Err(refusal) if self.has_sent_via => Err(as_unreachable(refusal.reply(router))),
-            Err(_) => Err(Code::Unreachable.into()),
+            Err(refusal) if self.has_sent_via => {
+                Err(self.with_kind(as_unreachable(refusal.reply(router))))
+            }
+            Err(_) => Err(self.with_kind(Code::Unreachable.into())),
         }
     }
 
@@ -362,7 +405,19 @@ impl Session {
 
     /// Ends the session, as `QUIT` does, and gives its port.
     pub(crate) fn close(&mut self) -> Option<Port> {
+        self.has_ids = self.has_ids();
         self.route.take().map(|route| route.port)
+    }
+
+    fn has_ids(&self) -> bool {
+        self.has_ids || self.route().is_some_and(|route| route.with.mode.has_ids())
+    }
+
+    /// `reply` with the kind of its failure in a session with ids, and else without.
+    fn with_kind(&self, mut reply: Reply) -> Reply {
+        let is_failure = reply.code.number() > 300 && reply.code != Code::NoSession;
+        reply.kind = (is_failure && self.has_ids()).then(|| reply.failure_kind());
+        reply
     }
 
     fn no_session(&self, node: &Name) -> Reply {
@@ -370,7 +425,9 @@ impl Session {
     }
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
-    fn as_heard(&self, mut answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+    fn as_heard(&self, answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+        let mut answer = self.with_kind(answer);
+        answer.offset = 0;
         if !self.takes_notices() {
             answer = answer.without_down();
         }
@@ -379,7 +436,7 @@ impl Session {
         }
         if self.has_sent_via {
             answer.after(node, port)
-        } else if answer.code.is_released() {
+        } else if answer.code.is_released() && answer.kind.is_none() {
             answer.code.into()
         } else {
             answer.without_path()
@@ -388,10 +445,13 @@ impl Session {
 }
 
 fn too_long(line: &str) -> Reply {
-    Reply::from(Code::OverLimit).because(format_args!("the {line} line is too long"))
+    Reply::from(Code::OverLimit)
+        .of_kind(FailureKind::Final)
+        .because(format_args!("the {line} line is too long"))
 }
 
 pub(super) fn as_unreachable(mut refusal: Reply) -> Reply {
     let code = mem::replace(&mut refusal.code, Code::Unreachable);
+    refusal.kind = None;
     if refusal.reason().is_some() { refusal } else { refusal.because(code.meaning()) }
 }

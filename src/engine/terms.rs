@@ -46,12 +46,15 @@ impl Terms<'_> {
             _ => {}
         }
         match (with.mode, self.ability) {
-            (Mode::Messages, Ability::Messages | Ability::Answers)
+            (Mode::Messages | Mode::Once | Mode::Hold, Ability::Messages | Ability::Answers)
             | (Mode::Answer, Ability::Answers)
             | (Mode::Stream, Ability::Streams)
             | (Mode::Status, _) => Ok(()),
             (Mode::Messages, Ability::Streams) => {
                 refuse(Code::ApplicationFailed, Self::ONLY_STREAMS)
+            }
+            (Mode::Once | Mode::Hold, Ability::Streams) => {
+                refuse(Code::Unsupported, Self::ONLY_STREAMS)
             }
             (Mode::Answer, _) => {
                 refuse(Code::Unsupported, "only a program with `answer = true` gives an answer")

@@ -8,7 +8,9 @@ use std::collections::VecDeque;
 use bytes::BytesMut;
 
 use super::{failure::Failure, timeouts::Wait};
-use crate::protocol::{Code, Command, Name, Notice, Reply, Vocabulary, write_chunk, write_command};
+use crate::protocol::{
+    Code, Command, Name, Notice, Reply, Vocabulary, write_chunk, write_command, write_data,
+};
 
 /// The state of a session that a next hop has accepted.
 #[derive(Debug)]
@@ -46,7 +48,25 @@ enum State {
 pub(crate) enum Answer {
     /// So many in a row were accepted.
     Confirmed(u64),
+    /// A store's 102 or 103.
+    Stored(Reply),
     Refused(Reply),
+}
+
+impl From<Reply> for Answer {
+    fn from(reply: Reply) -> Self {
+        match reply.code {
+            code if code.is_accepted() => Self::Confirmed(1),
+            code if code.is_from_store() => Self::Stored(reply),
+            _ => Self::Refused(reply),
+        }
+    }
+}
+
+impl From<Result<(), Reply>> for Answer {
+    fn from(outcome: Result<(), Reply>) -> Self {
+        outcome.map_or_else(Self::Refused, |()| Self::Confirmed(1))
+    }
 }
 
 /// What to do with the connection of a session that is over.
@@ -129,9 +149,9 @@ impl Upstream {
         }
     }
 
-    pub(crate) fn begin_body(&mut self, out: &mut BytesMut) {
+    pub(crate) fn begin_body(&mut self, label: Option<&[u8]>, out: &mut BytesMut) {
         self.begun += 1;
-        self.queue(out, |out| write_command(Command::Data, out));
+        self.queue(out, |out| write_data(label, out));
     }
 
     /// After a failure the body goes nowhere, and is answered 400 in its turn.
@@ -268,7 +288,7 @@ impl Upstream {
             // The rest of that body would only be dropped.
             self.leave_open(State::Cutting);
         }
-        Ok(if reply.code.is_accepted() { Answer::Confirmed(1) } else { Answer::Refused(reply) })
+        Ok(reply.into())
     }
 
     /// The answer to the oldest body, once the peer of a failed session has no more to say.

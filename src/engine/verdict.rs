@@ -28,6 +28,7 @@ impl fmt::Display for Verdict<'_> {
             (Code::Forwarded | Code::Delivered, Some(port)) => {
                 write!(f, "handed over by {node} on port {port}")
             }
+            (Code::Queued, _) => write!(f, "queued at {node}"),
             (Code::NoRoute, None) => write!(f, "unable to route at {node}"),
             (Code::Loop, None) => write!(f, "circular routing detected by {node}"),
             (Code::SamePort, Some(port)) => {

@@ -16,6 +16,7 @@ const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM
 pub(super) struct AppFile {
     pub(super) kind: Kind,
     pub(super) answer: bool,
+    pub(super) keep_names: bool,
     pub(super) from: Option<Vec<Spanned<Origin>>>,
 }
 
@@ -51,11 +52,12 @@ impl<'de> Visitor<'de> for Forms {
                 return Err(E::custom(format_args!("{} is no `app`: write {FORMS}", quoted(word))));
             }
         };
-        Ok(AppFile { kind, answer: false, from: None })
+        Ok(AppFile { kind, answer: false, keep_names: false, from: None })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<AppFile, A::Error> {
         let (mut found, mut answer, mut from) = (None::<(Key, Kind)>, false, None);
+        let mut keep_names = false;
         while let Some(key) = table.next_key::<Key>()? {
             let kind = match key {
                 Key::Inbox => Kind::Inbox(table.next_value()?),
@@ -65,6 +67,10 @@ impl<'de> Visitor<'de> for Forms {
                 Key::Discard => table.next_value::<Nothing>().map(|_| Kind::Discard)?,
                 Key::Answer => {
                     answer = table.next_value()?;
+                    continue;
+                }
+                Key::KeepNames => {
+                    keep_names = table.next_value()?;
                     continue;
                 }
                 Key::From => {
@@ -84,13 +90,16 @@ impl<'de> Visitor<'de> for Forms {
             Some((_, kind)) if answer && !matches!(kind, Kind::Exec(_)) => {
                 Err(A::Error::custom("only `exec` has output, so only it takes `answer`"))
             }
-            Some((_, kind)) => Ok(AppFile { kind, answer, from }),
+            Some((_, kind)) if keep_names && !matches!(kind, Kind::Inbox(_)) => {
+                Err(A::Error::custom("only `inbox` makes files, so only it takes `keep_names`"))
+            }
+            Some((_, kind)) => Ok(AppFile { kind, answer, keep_names, from }),
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(field_identifier, rename_all = "lowercase")]
+#[serde(field_identifier, rename_all = "snake_case")]
 enum Key {
     Inbox,
     Exec,
@@ -99,6 +108,7 @@ enum Key {
     Discard,
     Answer,
     From,
+    KeepNames,
 }
 
 /// The `{}` or `[]` of `{ print = {} }`.

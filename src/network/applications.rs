@@ -24,18 +24,19 @@ impl Drafts<'_> {
     ) -> Result<BTreeMap<Name, Application>, Fault> {
         let named = |(name, app): (&Spanned<String>, _)| {
             let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
-            Ok((name, self.application(Some(app), context)?))
+            Ok((name, self.application(node, Some(app), context)?))
         };
         node.file.apps.iter().map(named).collect()
     }
 
     pub(super) fn application(
         &self,
+        node: &Draft<'_>,
         app: Option<&Spanned<AppFile>>,
         context: &mut Context,
     ) -> Result<Application, Fault> {
         let Some(app) = app else { return Ok(AppSpec::Print.into()) };
-        let AppFile { kind, answer, from } = app.get_ref();
+        let AppFile { kind, answer, keep_names, from } = app.get_ref();
         let spec = match kind {
             Kind::Print => AppSpec::Print,
             Kind::Discard => AppSpec::Discard,
@@ -43,7 +44,14 @@ impl Drafts<'_> {
             Kind::Inbox(path) if path.as_os_str().is_empty() => {
                 return Err(fault(at(app), "`inbox` needs a folder"));
             }
-            Kind::Inbox(path) => AppSpec::Inbox(context.locate(path, at(app))),
+            Kind::Inbox(_) if *keep_names && node.file.store.is_none() => {
+                let cause =
+                    format!("`keep_names` needs a store: add store = \"FOLDER\" to {}", node.name);
+                return Err(fault(at(app), cause));
+            }
+            Kind::Inbox(path) => {
+                AppSpec::Inbox { folder: context.locate(path, at(app)), keeps_names: *keep_names }
+            }
             Kind::Exec(words) => match words.split_first() {
                 Some((name, arguments)) if !name.is_empty() => AppSpec::Exec(Program {
                     name: context.expand(Path::new(name), at(app)).to_string_lossy().into(),

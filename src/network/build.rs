@@ -207,10 +207,11 @@ impl<'a> Drafts<'a> {
         Ok(NodeSpec {
             name: draft.name.clone(),
             table: draft.table()?,
-            app: self.application(draft.file.app.as_ref(), context)?,
+            app: self.application(draft, draft.file.app.as_ref(), context)?,
             apps: self.named_applications(draft, context)?,
             forwards: draft.file.forwards.iter().map(forward).collect::<Result<_, _>>()?,
             allow: draft.allow(context),
+            store: draft.store(context)?,
             is_transit: draft.file.transit.unwrap_or(true),
             ports,
         })
@@ -348,6 +349,15 @@ impl Draft<'_> {
             table.push(Pattern::Name(self.name.clone()), Port::LOCAL, RouteSource::OwnName);
         }
         Ok(table)
+    }
+
+    fn store(&self, context: &mut Context) -> Result<Option<PathBuf>, Fault> {
+        match &self.file.store {
+            Some(path) if path.get_ref().as_os_str().is_empty() => {
+                Err(fault(at(path), "`store` needs a folder"))
+            }
+            path => Ok(path.as_ref().map(|path| context.locate(path.get_ref(), at(path)))),
+        }
     }
 
     fn allow(&self, context: &mut Context) -> Option<Vec<IpNet>> {

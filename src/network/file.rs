@@ -27,7 +27,7 @@ pub(super) struct NetworkFile {
     pub(super) failover: Option<bool>,
     #[serde(default)]
     pub(super) nodes: BTreeMap<Spanned<String>, NodeFile>,
-    #[serde(default)]
+    #[serde(default, deserialize_with = "checked")]
     pub(super) limits: Limits,
     pub(super) tls: Option<TlsFile>,
 }
@@ -58,6 +58,7 @@ pub(super) struct NodeFile {
     pub(super) forwards: Vec<ForwardFile>,
     pub(super) outbound: Option<Spanned<Outbound>>,
     pub(super) transit: Option<bool>,
+    pub(super) store: Option<Spanned<PathBuf>>,
     #[serde(default)]
     pub(super) single_port: bool,
 }
@@ -86,6 +87,11 @@ pub(super) struct PortFile {
 pub(super) struct ForwardFile {
     pub(super) listen: Spanned<Endpoint>,
     pub(super) to: Spanned<String>,
+}
+
+fn checked<'de, D: Deserializer<'de>>(value: D) -> Result<Limits, D::Error> {
+    let limits = Limits::deserialize(value)?;
+    limits.check().map(|()| limits).map_err(D::Error::custom)
 }
 
 fn origin(text: &str) -> Result<Origin, String> {

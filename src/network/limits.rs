@@ -10,6 +10,8 @@ use serde::{
 
 use crate::{engine::Heartbeat, protocol::Name};
 
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table of limits")]
 pub(crate) struct Limits {
@@ -43,9 +45,26 @@ pub(crate) struct Limits {
     pub(crate) heartbeat: Duration,
     #[serde(deserialize_with = "duration")]
     pub(crate) link_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) hold: Duration,
+    #[serde(deserialize_with = "duration")]
+    pub(crate) remember: Duration,
+    #[serde(deserialize_with = "size")]
+    pub(crate) queue: u64,
 }
 
 impl Limits {
+    /// Checks the limits against each other.
+    pub(super) fn check(&self) -> Result<(), String> {
+        let [hold, remember] = [self.hold, self.remember].map(humantime::format_duration);
+        match self.remember > self.hold {
+            true => Ok(()),
+            false => Err(format!(
+                "`remember` ({remember}) must be longer than `hold` ({hold}), or a retry could deliver a message twice"
+            )),
+        }
+    }
+
     /// `link_timeout`, but never less than it takes heartbeats to show that a link is down.
     pub(crate) fn longest_silence(&self) -> Duration {
         self.link_timeout.max(Heartbeat::silence(self.heartbeat))
@@ -75,6 +94,9 @@ impl Default for Limits {
             drain_timeout: Duration::from_secs(8),
             heartbeat: Duration::from_secs(1),
             link_timeout: Duration::from_secs(30),
+            hold: 5 * DAY,
+            remember: 14 * DAY,
+            queue: 10 * GIB,
         }
     }
 }

@@ -22,9 +22,11 @@ impl Network {
         build::network(Source::read("network", text.as_bytes(), Self::LARGEST_FILE)?, Path::new(""))
     }
 
-    /// The built-in copy of `config/demo.toml`.
-    pub(crate) fn demo() -> Result<Self, FileError> {
-        let text = include_bytes!("../../config/demo.toml");
-        build::network(Source::new("demo.toml", text.to_vec())?, Path::new(""))
+    /// The built-in copy of `config/demo.toml`, with its stores in `folder`, or else with none.
+    pub(crate) fn demo(folder: Option<&Path>) -> Result<Self, FileError> {
+        let text = include_str!("../../config/demo.toml");
+        let text =
+            if folder.is_some() { text.into() } else { text.replace("\nstore =", "\n# store =") };
+        build::network(Source::new("demo.toml", text.into())?, folder.unwrap_or(Path::new("")))
     }
 }

@@ -100,8 +100,14 @@ impl Mesh for Network {
     }
 
     fn member(&self, node: usize) -> Member<'_> {
-        let NodeSpec { name, table, is_transit, .. } = &*self.nodes[node];
-        Member { name, table, links: &self.links[node], is_transit: *is_transit }
+        let NodeSpec { name, table, is_transit, store, .. } = &*self.nodes[node];
+        Member {
+            name,
+            table,
+            links: &self.links[node],
+            is_transit: *is_transit,
+            has_store: store.is_some(),
+        }
     }
 
     fn has_failover(&self) -> bool {

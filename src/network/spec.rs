@@ -26,6 +26,8 @@ pub(crate) struct NodeSpec {
     pub(crate) allow: Option<Vec<IpNet>>,
     /// Whether it carries sessions from one neighbour to another.
     pub(crate) is_transit: bool,
+    /// The folder of its store.
+    pub(crate) store: Option<PathBuf>,
 }
 
 impl NodeSpec {
@@ -65,6 +67,13 @@ impl NodeSpec {
     pub(crate) fn terms(&self, name: Option<&str>) -> Result<Terms<'_>, Reply> {
         let named = |name| self.apps.get(name).ok_or_else(|| Terms::missing(name));
         name.map_or(Ok(&self.app), named).map(Application::terms)
+    }
+
+    pub(crate) fn inboxes(&self) -> impl Iterator<Item = &PathBuf> {
+        self.apps.values().chain([&self.app]).filter_map(|app| match &app.spec {
+            AppSpec::Inbox { folder, .. } => Some(folder),
+            _ => None,
+        })
     }
 
     pub(crate) fn peer(&self, port: Port) -> Option<&PeerSpec> {
@@ -212,7 +221,12 @@ impl fmt::Display for Application {
         match &self.spec {
             AppSpec::Print => f.write_str("print"),
             AppSpec::Discard => f.write_str("discard"),
-            AppSpec::Inbox(folder) => write!(f, "inbox {}", folder.display()),
+            AppSpec::Inbox { folder, keeps_names } => write!(
+                f,
+                "inbox {}{}",
+                folder.display(),
+                if *keeps_names { ", keeps names" } else { "" }
+            ),
             AppSpec::Exec(Program { name, answers: true, .. }) => write!(f, "exec {name}, answers"),
             AppSpec::Exec(Program { name, .. }) => write!(f, "exec {name}"),
             AppSpec::Tcp(target) => write!(f, "tcp {target}"),
@@ -269,7 +283,10 @@ impl fmt::Display for Entrance {
 pub(crate) enum AppSpec {
     Print,
     Discard,
-    Inbox(PathBuf),
+    Inbox {
+        folder: PathBuf,
+        keeps_names: bool,
+    },
     Exec(Program),
     /// Joins each stream to a new connection to this address.
     Tcp(Endpoint),

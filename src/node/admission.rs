@@ -2,11 +2,14 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{io::AsyncReadExt, time::timeout};
+use tokio::{
+    io::{AsyncReadExt, duplex},
+    time::timeout,
+};
 
 use super::{
     config::RuntimeConfig,
-    connection::{self, Admitted, QUIET, spawn_forward},
+    connection::{self, Admitted, QUIET, Source, spawn_forward},
     control::{Link, serve_greeting},
     registry::Screening,
     state::Node,
@@ -60,12 +63,26 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
         return caller.log_full();
     };
     let (Caller { node, config, port, .. }, from) = (caller, Some(from.ip()));
-    spawn_forward(Admitted { node, config, permit, port, from, is_forward: true }, stream, to);
+    spawn_forward(
+        Admitted { node, config, permit, port, from, source: Source::Forward },
+        stream,
+        to,
+    );
 }
 
 /// Serves a spare connection that this node has dialled, if there is room for it.
 pub(super) fn admit_spare(node: &Arc<Node>, port: Port, stream: BufferedStream) {
     Caller { node: node.clone(), config: node.config(), port, from: None }.admit(stream);
+}
+
+/// A connection to the node from its own forwarder, whose number the queues bound.
+pub(super) fn connect_forwarder(node: &Arc<Node>) -> Option<BufferedStream> {
+    const BUFFER: usize = 256 * 1024;
+    let ((near, far), permit) = (duplex(BUFFER), node.registry.claim(usize::MAX)?);
+    let (node, config, source) = (node.clone(), node.config(), Source::Forwarder);
+    let admitted = Admitted { node, config, permit, port: Port::LOCAL, from: None, source };
+    connection::spawn(admitted, BufferedStream::new(Box::new(far)));
+    Some(BufferedStream::new(Box::new(near)))
 }
 
 impl Caller {
@@ -75,7 +92,10 @@ impl Caller {
         };
         let Self { node, config, port, from } = self;
         let from = from.map(|from| from.ip());
-        connection::spawn(Admitted { node, config, permit, port, from, is_forward: false }, stream);
+        connection::spawn(
+            Admitted { node, config, permit, port, from, source: Source::Port },
+            stream,
+        );
     }
 
     /// Finds out what a connection to a neighbour's port is for. Only a session needs a permit.

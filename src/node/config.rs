@@ -6,11 +6,12 @@ use foldhash::HashMap;
 
 use crate::{
     app::{App, Apps, Budget, Terminal},
-    engine::{Ability, Dialect, Ingress, Place, Route, Router, Terms},
+    engine::{Ability, Custodian, Dialect, Ingress, Place, Route, Router, Terms},
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
     protocol::{Caller, Code, Name, Port, Reply},
     routing::split_application,
+    store::Store,
     transport::{Credentials, ReadBudget},
 };
 
@@ -23,6 +24,7 @@ pub(crate) struct Setup {
     pub(crate) apps: Apps,
     /// With these, every link to another node of the file is TLS.
     pub(crate) credentials: Option<Arc<Credentials>>,
+    pub(crate) store: Option<Arc<Store>>,
 }
 
 /// Routes, ports, limits, application and certificates, as one value that a reload swaps.
@@ -34,6 +36,7 @@ pub(super) struct RuntimeConfig {
     pub(super) limits: Arc<Limits>,
     pub(super) apps: Apps,
     pub(super) credentials: Option<Arc<Credentials>>,
+    pub(super) store: Option<Arc<Store>>,
     ports: HashMap<Port, PortTarget>,
     budgets: HashMap<Port, PortBudgets>,
 }
@@ -54,12 +57,13 @@ pub(super) enum PortTarget {
 impl RuntimeConfig {
     /// A port that keeps its kind from `before` keeps its peer, or its receivers.
     pub(super) fn new(setup: Setup, node: &Arc<NodeContext>, before: Option<&Self>) -> Self {
-        let Setup { spec, network, limits, apps, credentials } = setup;
+        let Setup { spec, network, limits, apps, credentials, store } = setup;
         let position =
             network.as_ref().and_then(|network| network.position(spec.name.as_str()).ok());
         let network = network.zip(position);
         let allow_changed = before.is_some_and(|before| before.spec.allow != spec.allow);
         let limits = Arc::new(limits);
+        store.iter().for_each(|store| store.set_limits(limits.clone()));
         let port = |(&port, PortSpec { listen, role }): (&Port, &PortSpec)| {
             let before = before.and_then(|before| before.behind(port));
             let behind = match (role, before) {
@@ -90,7 +94,7 @@ impl RuntimeConfig {
         let budgets = |&port| (port, before.map(|before| before.budgets(port)).unwrap_or_default());
         let budgets = spec.ports.keys().map(budgets).collect();
         let version = before.map_or(0, |before| before.version + 1);
-        Self { version, spec, network, limits, apps, credentials, ports, budgets }
+        Self { version, spec, network, limits, apps, credentials, store, ports, budgets }
     }
 
     pub(super) fn budgets(&self, port: Port) -> PortBudgets {
@@ -104,6 +108,10 @@ impl RuntimeConfig {
     pub(super) fn router(&self) -> Router<'_> {
         let place = self.network.as_ref().map(|(mesh, node)| Place { mesh: &**mesh, node: *node });
         Router { place, ..self.spec.router(&self.limits) }
+    }
+
+    pub(super) fn custodian(&self) -> Option<Custodian<'_, Network>> {
+        self.network.as_ref().map(|(network, node)| Custodian { network: &**network, node: *node })
     }
 
     /// The application at port 0 that takes `route`, or else the refusal.

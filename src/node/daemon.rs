@@ -20,6 +20,7 @@ use crate::{
     app::{App, Apps, Mailbox, MailboxSender},
     network::{Application, Endpoint, Limits, Network, NodeSpec},
     protocol::Name,
+    store::{Os, Store},
     telemetry::Telemetry,
     text::{FileError, describe},
     transport::{Credentials, Folder, Listener, TcpDialler, listen},
@@ -45,7 +46,7 @@ pub enum StartError {
         /// What the system said.
         cause: io::Error,
     },
-    /// A node's application cannot be made ready.
+    /// A node's application or store cannot be made ready.
     #[error("{node}: {cause}")]
     #[non_exhaustive]
     Application {
@@ -114,6 +115,20 @@ type Sockets = HashMap<Endpoint, Vec<Arc<Listener>>>;
 
 fn bound(sockets: &Sockets, listen: &Endpoint) -> Vec<SocketAddr> {
     sockets.get(listen).into_iter().flatten().filter_map(|socket| socket.address()).collect()
+}
+
+/// The store that `spec` names. One that was open `before` a reload stays so.
+async fn open_store(
+    spec: &NodeSpec,
+    limits: &Limits,
+    before: Option<&Arc<Store>>,
+) -> io::Result<Option<Arc<Store>>> {
+    let Some(folder) = &spec.store else { return Ok(None) };
+    if let Some(store) = before.filter(|store| store.folder() == folder) {
+        return Ok(Some(store.clone()));
+    }
+    let (limits, inboxes) = (Arc::new(limits.clone()), spec.inboxes().cloned().collect());
+    Store::open(Arc::new(Os), folder.clone(), spec.name.clone(), limits, inboxes).await.map(Some)
 }
 
 /// Running nodes. Dropping it stops them at once; [`shutdown`](Self::shutdown) is the gentle way.
@@ -266,8 +281,19 @@ impl Daemon {
             let apps = self.prepare_apps(&spec, &network.limits, before).await;
             let apps =
                 apps.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
+            let before = configs.get(name).and_then(|config| config.store.as_ref());
+            let store = open_store(&spec, &network.limits, before).await;
+            let store =
+                store.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
             let limits = network.limits.clone();
-            setups.push(Setup { spec, network: Some(network.clone()), limits, apps, credentials });
+            setups.push(Setup {
+                spec,
+                network: Some(network.clone()),
+                limits,
+                apps,
+                credentials,
+                store,
+            });
         }
         Ok(setups)
     }

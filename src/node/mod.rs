@@ -8,6 +8,7 @@ mod config;
 mod connection;
 mod control;
 mod daemon;
+mod forwarder;
 mod listen;
 mod registry;
 mod renewal;

@@ -14,6 +14,7 @@ use tokio::time::timeout;
 use super::{
     config::{RuntimeConfig, Setup},
     control,
+    forwarder::Forwarder,
     registry::ConnectionRegistry,
 };
 use crate::{app::Budget, peer::NodeContext, telemetry::Telemetry, transport::Dialler};
@@ -23,6 +24,11 @@ pub(crate) struct Node {
     pub(super) registry: Arc<ConnectionRegistry>,
     /// Held bodies that are not yet whole.
     pub(super) arriving: Arc<Budget>,
+    /// Whole ones that wait for a batch.
+    pub(super) batched: Arc<Budget>,
+    /// Large ones on their way into the queue.
+    pub(super) queueing: Arc<Budget>,
+    pub(super) forwarder: Forwarder,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
     version: AtomicU64,
@@ -40,9 +46,13 @@ impl Node {
             context,
             registry: Arc::default(),
             arriving: Arc::default(),
+            batched: Arc::default(),
+            queueing: Arc::default(),
+            forwarder: Forwarder::default(),
             version: AtomicU64::new(0),
         });
         control::start(&node);
+        Forwarder::follow_config(&node);
         node
     }
 
@@ -67,6 +77,7 @@ impl Node {
         self.version.store(config.version, Ordering::Release);
         drop(config);
         control::start(self);
+        Forwarder::follow_config(self);
         self.registry.wake_all();
     }
 
@@ -76,6 +87,7 @@ impl Node {
         const ABORT_TIME: Duration = Duration::from_millis(50);
         let NodeContext { name, shutdown, .. } = &*self.context;
         shutdown.drain();
+        self.context.retry.notify_waiters();
         self.config().peers().for_each(|peer| peer.control_token().cancel());
         self.registry.wake_all();
         let wait = self.config().limits.drain_timeout.saturating_sub(ABORT_TIME);

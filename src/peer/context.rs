@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::Instant,
+};
 
 use super::pool::Pool;
 use crate::{
@@ -22,6 +25,8 @@ pub(crate) struct NodeContext {
     pub(crate) shutdown: Shutdown,
     pub(crate) pool: Pool,
     pub(crate) started: Instant,
+    /// Ends the forwarder's pauses: a link has come up, or the node has changed.
+    pub(crate) retry: Notify,
     pub(crate) dialler: Box<dyn Dialler>,
     pub(super) lingering: Arc<Semaphore>,
 }
@@ -39,6 +44,7 @@ impl NodeContext {
             shutdown: Shutdown::new(),
             pool: Pool::default(),
             started: Instant::now(),
+            retry: Notify::new(),
             dialler: Box::new(dialler),
             lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
         }

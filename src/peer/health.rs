@@ -151,6 +151,9 @@ impl Peer {
             }
             _ => {}
         }
+        if new == LinkState::Up {
+            self.node.retry.notify_waiters();
+        }
         self.health.changed.notify_waiters();
         old
     }

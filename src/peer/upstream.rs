@@ -68,8 +68,8 @@ impl Upstream {
         self.state.progress(wait, (!self.stream.is_flushed()).then(|| self.stream.taken()))
     }
 
-    pub(crate) fn begin_body(&mut self) {
-        self.state.begin_body(self.stream.queue());
+    pub(crate) fn begin_body(&mut self, label: Option<&[u8]>) {
+        self.state.begin_body(label, self.stream.queue());
     }
 
     pub(crate) fn write_body(&mut self, chunk: &[u8], last: bool) {

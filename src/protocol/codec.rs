@@ -13,9 +13,10 @@ use super::{
 };
 
 pub(crate) const DATA_LINE: &[u8] = b"DATA\n";
+pub(crate) const LABELLED_DATA: &[u8] = b"DATA ";
 pub(crate) const BODY_END: &[u8] = b".\n";
 
-/// How much longer than the line limit a neighbour's `WITH` may be, since nodes add words to it.
+/// How much longer than the line limit a node's `WITH` or `DATA` may be, since nodes add words.
 const ROOM_FOR_NODE_WORDS: usize = 16 * 1024;
 
 /// One line from a client. Nonsense is an item like any other, because it too gets a reply.
@@ -26,6 +27,8 @@ pub(crate) enum Command<B> {
     With(B),
     /// Followed by [`Frame::Body`] until one is `last`.
     Data,
+    /// `Data` with these words after it.
+    Labelled(B),
     Quit,
     /// Three digits: perhaps a receiver's answer to something written to it.
     Digits,
@@ -70,7 +73,7 @@ pub(crate) enum Frame<B> {
 #[derive(Clone, Copy, Debug)]
 enum State {
     Line { after_full_stop: bool },
-    SkippingLine,
+    SkippingLine { then_body: bool },
     Body { crlf: bool, mid_line: bool },
 }
 
@@ -79,6 +82,7 @@ enum State {
 pub(crate) struct Codec {
     state: State,
     caller: Caller,
+    takes_labels: bool,
     line_limit: usize,
     body_size: u64,
 }
@@ -91,11 +95,16 @@ impl Codec {
     }
 
     pub(crate) fn for_caller(line_limit: usize, caller: Caller) -> Self {
-        Self { state: Self::AT_LINE, caller, line_limit, body_size: 0 }
+        Self { state: Self::AT_LINE, caller, takes_labels: false, line_limit, body_size: 0 }
     }
 
     pub(crate) fn set_line_limit(&mut self, line_limit: usize) {
         self.line_limit = line_limit;
+    }
+
+    /// From here on, `DATA` and words is a command with a body.
+    pub(crate) fn take_labels(&mut self) {
+        self.takes_labels = true;
     }
 
     /// The unescaped size of the latest body, as far as it has been yielded.
@@ -123,10 +132,15 @@ impl Codec {
             State::Line { after_full_stop } => {
                 self.next_line(input, after_full_stop).map(Frame::Command)
             }
-            State::SkippingLine => {
+            State::SkippingLine { then_body } => {
                 let lf = memchr(b'\n', input);
                 *input = &input[lf.map_or(input.len(), |lf| lf + 1)..];
                 lf?;
+                if then_body {
+                    // The line's own end was not kept, so the body may end either way.
+                    self.begin_body(true);
+                    return self.next_chunk(input, true, false);
+                }
                 self.state = Self::AT_LINE;
                 self.next_line(input, false).map(Frame::Command)
             }
@@ -158,18 +172,16 @@ impl Codec {
         input: &mut &'a [u8],
         after_full_stop: bool,
     ) -> Option<Command<&'a [u8]>> {
-        let limit = match self.caller {
-            Caller::Neighbour if input.starts_with(b"WITH:") => {
-                self.line_limit + ROOM_FOR_NODE_WORDS
-            }
-            _ => self.line_limit,
-        };
+        let is_labelled = self.takes_labels && input.starts_with(LABELLED_DATA);
+        let has_node_words =
+            self.caller != Caller::Client && (is_labelled || input.starts_with(b"WITH:"));
+        let limit = self.line_limit + if has_node_words { ROOM_FOR_NODE_WORDS } else { 0 };
         let window = &input[..input.len().min(limit.saturating_add(2))];
         let lf = memchr(b'\n', window);
         let with_cr = &window[..lf.unwrap_or(window.len())];
         let line = with_cr.strip_suffix(b"\r").unwrap_or(with_cr);
         if line.len() > limit {
-            self.state = State::SkippingLine;
+            self.state = State::SkippingLine { then_body: is_labelled };
             *input = &input[limit..];
             return Some(Command::TooLong(&line[..limit]));
         }
@@ -183,6 +195,10 @@ impl Codec {
             b"DATA" => {
                 self.begin_body(with_cr.len() > line.len());
                 Command::Data
+            }
+            _ if is_labelled => {
+                self.begin_body(with_cr.len() > line.len());
+                Command::Labelled(&line[LABELLED_DATA.len()..])
             }
             [b'0'..=b'9', b'0'..=b'9', b'0'..=b'9'] => Command::Digits,
             _ => Command::Unknown(Mistake::behind(line, after_full_stop)),
@@ -220,6 +236,7 @@ impl<B> Frame<B> {
             Self::Command(Command::Via(bytes)) => Command::Via(convert(bytes)),
             Self::Command(Command::With(bytes)) => Command::With(convert(bytes)),
             Self::Command(Command::TooLong(bytes)) => Command::TooLong(convert(bytes)),
+            Self::Command(Command::Labelled(bytes)) => Command::Labelled(convert(bytes)),
             Self::Command(Command::Data) => Command::Data,
             Self::Command(Command::Quit) => Command::Quit,
             Self::Command(Command::Digits) => Command::Digits,

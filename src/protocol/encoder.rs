@@ -8,7 +8,7 @@ use std::{
 use bytes::BytesMut;
 use tokio_util::codec::Encoder;
 
-use super::codec::{BODY_END, Command, Frame};
+use super::codec::{BODY_END, Command, Frame, LABELLED_DATA};
 
 /// Writes frames in the one form that nodes send on, with LF line ends.
 pub(crate) struct FrameEncoder;
@@ -30,6 +30,7 @@ impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
             Frame::Command(Command::Via(nodes)) => (b"VIA:", nodes.as_ref()),
             Frame::Command(Command::With(words)) => (b"WITH:", words.as_ref()),
             Frame::Command(Command::Data) => (b"DATA", b""),
+            Frame::Command(Command::Labelled(words)) => (LABELLED_DATA, words.as_ref()),
             Frame::Command(Command::Quit) => (b"QUIT", b""),
             Frame::Command(_) => return refuse("is no command"),
         };
@@ -45,6 +46,14 @@ impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
 /// Appends a command whose argument was validated, and so holds no line end.
 #[inline(always)]
 pub(crate) fn write_command(command: Command<&str>, out: &mut BytesMut) {
+    let written = FrameEncoder.encode(Frame::Command(command), out);
+    debug_assert!(written.is_ok(), "{command:?}");
+}
+
+/// Appends a `DATA` line, with the words of its `label` if it has one.
+#[inline]
+pub(crate) fn write_data(label: Option<&[u8]>, out: &mut BytesMut) {
+    let command = label.map_or(Command::Data, Command::Labelled);
     let written = FrameEncoder.encode(Frame::Command(command), out);
     debug_assert!(written.is_ok(), "{command:?}");
 }

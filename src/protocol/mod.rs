@@ -4,10 +4,12 @@
 
 mod answer;
 mod body;
+mod bounce;
 mod codec;
 mod control;
 mod down;
 mod encoder;
+mod label;
 mod name;
 mod notice;
 mod origin;
@@ -20,14 +22,16 @@ mod with;
 
 pub(crate) use answer::AnswerFrame;
 pub(crate) use body::{escape, unescape};
-pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, Mistake};
+pub(crate) use bounce::Bounce;
+pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, LABELLED_DATA, Mistake};
 pub(crate) use control::{ControlLine, Greeting, Purpose, Selector};
 pub(crate) use down::DownLinks;
-pub(crate) use encoder::{FrameEncoder, write_chunk, write_command, write_line};
+pub(crate) use encoder::{FrameEncoder, write_chunk, write_command, write_data, write_line};
+pub(crate) use label::{History, Label, Timestamp, Verb};
 pub(crate) use name::{Name, Port, Via};
 pub(crate) use notice::Notice;
 pub(crate) use origin::Origin;
 pub use reply::{Code, Hop, Reply};
-pub(crate) use reply::{MalformedReply, Vocabulary};
-pub(crate) use report::{LinkReport, Report};
-pub(crate) use with::{Caller, Mode, With};
+pub(crate) use reply::{FailureKind, MalformedReply, Vocabulary};
+pub(crate) use report::{LinkReport, QueueSummary, Report};
+pub(crate) use with::{Caller, Custody, Mode, With};

@@ -22,6 +22,10 @@ pub enum Code {
     Forwarded = 100,
     /// 101: accepted by this node's own application.
     Delivered = 101,
+    /// 102: queued on a node's disk, and not yet delivered.
+    Queued = 102,
+    /// 103: the answer to a `DATA` line that brought no message, such as a question before resuming.
+    Noted = 103,
     /// 200: the session has ended.
     SessionEnded = 200,
     /// 300: the line is no command.
@@ -49,9 +53,11 @@ pub enum Code {
 }
 
 impl Code {
-    pub(crate) const ALL: [Self; 14] = [
+    pub(crate) const ALL: [Self; 16] = [
         Self::Forwarded,
         Self::Delivered,
+        Self::Queued,
+        Self::Noted,
         Self::SessionEnded,
         Self::UnknownCommand,
         Self::NoRoute,
@@ -76,6 +82,11 @@ impl Code {
         matches!(self, Self::Forwarded | Self::Delivered)
     }
 
+    /// Whether this is 102 or 103, which only a store says.
+    pub(crate) fn is_from_store(self) -> bool {
+        matches!(self, Self::Queued | Self::Noted)
+    }
+
     /// Whether this is a 4xx: the request was sound, and something else went wrong.
     pub(crate) fn is_fault(self) -> bool {
         self.number() >= 400
@@ -89,6 +100,7 @@ impl Code {
     /// The nearest code that a client which has not sent `WITH` can read.
     pub(crate) fn as_released(self) -> Self {
         match self {
+            Self::Queued | Self::Noted => Self::Unconfirmed,
             Self::Unsupported => Self::Unreachable,
             Self::Forbidden => Self::ApplicationFailed,
             code => code,
@@ -109,6 +121,8 @@ impl Code {
         match self {
             Self::Forwarded => "sent on",
             Self::Delivered => "delivered here",
+            Self::Queued => "queued",
+            Self::Noted => "noted",
             Self::SessionEnded => "session ended",
             Self::UnknownCommand => "unknown command",
             Self::NoRoute => "no route",
@@ -128,6 +142,27 @@ impl Code {
 impl fmt::Display for Code {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.number().fmt(f)
+    }
+}
+
+/// What a failure means for a retry. It is said only in a session with ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FailureKind {
+    Temporary,
+    Final,
+    /// A program was started and never seen to end, so nothing may run again.
+    Unknown,
+}
+
+impl FailureKind {
+    const ALL: [Self; 3] = [Self::Temporary, Self::Final, Self::Unknown];
+
+    fn word(self) -> &'static str {
+        match self {
+            Self::Temporary => "failure=temporary",
+            Self::Final => "failure=final",
+            Self::Unknown => "failure=unknown",
+        }
     }
 }
 
@@ -174,6 +209,10 @@ pub struct Reply {
     pub(crate) path: Vec<Hop>,
     /// Only between neighbours: what a refused `TO` has learnt.
     pub(crate) down: DownLinks,
+    /// `None` where the code says enough.
+    pub(crate) kind: Option<FailureKind>,
+    /// With 103: how many bytes of the message the receiver has.
+    pub(crate) offset: u64,
     reason: Option<Box<str>>,
 }
 
@@ -206,6 +245,20 @@ impl Reply {
         Self { reason: Some(reason.into()), ..self }
     }
 
+    pub(crate) fn of_kind(self, kind: FailureKind) -> Self {
+        Self { kind: Some(kind), ..self }
+    }
+
+    /// For a reply that is a failure.
+    pub(crate) fn failure_kind(&self) -> FailureKind {
+        self.kind.unwrap_or(match self.code {
+            Code::NoSession | Code::Unreachable | Code::Unconfirmed | Code::OverLimit => {
+                FailureKind::Temporary
+            }
+            _ => FailureKind::Final,
+        })
+    }
+
     /// Puts `node` in front of the path.
     pub(crate) fn after(mut self, node: &Name, port: Option<Port>) -> Self {
         self.path.insert(0, Hop { node: node.clone(), port });
@@ -221,7 +274,8 @@ impl Reply {
     }
 
     pub(crate) fn encode(&self, wire: &mut BytesMut) {
-        if self.path.is_empty() && self.reason.is_none() {
+        if self.path.is_empty() && self.reason.is_none() && self.kind.is_none() && self.offset == 0
+        {
             wire.extend_from_slice(&self.code.line());
         } else {
             write_line(self, wire);
@@ -237,9 +291,15 @@ impl Reply {
             }
             let space = memchr(b' ', rest);
             let word = &rest[..space.unwrap_or(rest.len())];
-            match word.strip_prefix(b"down=") {
-                Some(list) => reply.down = DownLinks::parse(list)?,
-                None => reply.path.push(Hop::parse(word)?),
+            if let Some(hop) = Hop::parse(word) {
+                reply.path.push(hop);
+            } else if let Some(list) = word.strip_prefix(b"down=") {
+                reply.down = DownLinks::parse(list)?;
+            } else if let Some(offset) = word.strip_prefix(b"offset=") {
+                reply.offset = str::from_utf8(offset).ok()?.parse().ok()?;
+            } else {
+                let mut kinds = FailureKind::ALL.into_iter();
+                reply.kind = Some(kinds.find(|kind| kind.word().as_bytes() == word)?);
             }
             match space {
                 Some(space) => rest = &rest[space + 1..],
@@ -301,7 +361,14 @@ impl Vocabulary {
 
 impl From<Code> for Reply {
     fn from(code: Code) -> Self {
-        Self { code, path: Vec::new(), down: DownLinks::default(), reason: None }
+        Self {
+            code,
+            path: Vec::new(),
+            down: DownLinks::default(),
+            kind: None,
+            offset: 0,
+            reason: None,
+        }
     }
 }
 
@@ -311,6 +378,10 @@ impl fmt::Display for Reply {
         self.path.iter().try_for_each(|hop| write!(f, " {hop}"))?;
         if !self.down.is_empty() {
             write!(f, " {}", self.down)?;
+        }
+        self.kind.iter().try_for_each(|kind| write!(f, " {}", kind.word()))?;
+        if self.offset > 0 {
+            write!(f, " offset={}", self.offset)?;
         }
         self.reason.iter().try_for_each(|reason| write!(f, " -- {reason}"))
     }

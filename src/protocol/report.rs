@@ -17,9 +17,49 @@ pub(crate) struct Report {
     pub(crate) file: String,
     /// When its certificate expires, in seconds since 1970.
     pub(crate) certificate: Option<u64>,
+    /// `None` for a node with no store.
+    pub(crate) queue: Option<QueueSummary>,
     pub(crate) links: Vec<LinkReport>,
     /// Every node of its file. Only the node that the client is connected to lists them.
     pub(crate) members: Vec<Name>,
+}
+
+/// What a store holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct QueueSummary {
+    pub(crate) waiting: u64,
+    pub(crate) undeliverable: u64,
+    pub(crate) reports: u64,
+    /// All that counts against the `queue` limit.
+    pub(crate) bytes: u64,
+    /// How long the oldest waiting message has been queued, in seconds.
+    pub(crate) age: u64,
+}
+
+impl QueueSummary {
+    #[cfg(feature = "cli")]
+    pub(crate) fn to_json(self) -> serde_json::Value {
+        let Self { waiting, undeliverable, reports, bytes, age } = self;
+        serde_json::json!({
+            "waiting": waiting,
+            "undeliverable": undeliverable,
+            "reports": reports,
+            "bytes": bytes,
+            "age_seconds": age,
+        })
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split(' ').map(|number| number.parse().ok());
+        let mut next = || numbers.next().flatten();
+        Some(Self {
+            waiting: next()?,
+            undeliverable: next()?,
+            reports: next()?,
+            bytes: next()?,
+            age: next()?,
+        })
+    }
 }
 
 /// One of a node's links to another node of the file.
@@ -51,6 +91,7 @@ impl Report {
                 "version" => report.version = safe(value),
                 "file" => report.file = safe(value),
                 "certificate" => report.certificate = Some(value.parse().ok()?),
+                "queue" => report.queue = Some(QueueSummary::parse(value)?),
                 "link" => report.links.push(LinkReport::parse(value)?),
                 "member" => report.members.push(Name::parse(value.as_bytes())?),
                 _ => {}
@@ -86,6 +127,9 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "name {}\nversion {}\nfile {}", self.name, self.version, self.file)?;
         self.certificate.iter().try_for_each(|expiry| writeln!(f, "certificate {expiry}"))?;
+        if let Some(QueueSummary { waiting, undeliverable, reports, bytes, age }) = self.queue {
+            writeln!(f, "queue {waiting} {undeliverable} {reports} {bytes} {age}")?;
+        }
         for LinkReport { port, neighbour, state } in &self.links {
             match state {
                 Some(Ok(())) => writeln!(f, "link {port} {neighbour} up"),

@@ -2,7 +2,7 @@
 
 use std::{fmt, mem, time::Duration};
 
-use super::{down::DownLinks, origin::Origin};
+use super::{down::DownLinks, name::Name, origin::Origin};
 use crate::text::quoted;
 
 /// Who is at the other end of a connection, which decides whose words are believed.
@@ -11,6 +11,8 @@ pub(crate) enum Caller {
     Client,
     /// Another node of the network file.
     Neighbour,
+    /// This node itself, offering what its store holds.
+    Forwarder,
 }
 
 /// What a session carries.
@@ -24,6 +26,10 @@ pub(crate) enum Mode {
     Stream,
     /// The node's report on itself.
     Status,
+    /// Messages with ids, each delivered at most once.
+    Once,
+    /// The same, and a store may queue them.
+    Hold,
 }
 
 impl Mode {
@@ -34,7 +40,13 @@ impl Mode {
             Self::Answer => "answer",
             Self::Stream => "stream",
             Self::Status => "status",
+            Self::Once => "once",
+            Self::Hold => "hold",
         }
+    }
+
+    pub(crate) fn has_ids(self) -> bool {
+        matches!(self, Self::Once | Self::Hold)
     }
 }
 
@@ -46,6 +58,21 @@ pub(crate) struct With {
     pub(crate) within: Option<Duration>,
     pub(crate) origin: Option<Origin>,
     pub(crate) down: DownLinks,
+    /// Boxed, since only a session with ids has any.
+    pub(crate) custody: Option<Box<Custody>>,
+}
+
+/// The words that only a session with ids has.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Custody {
+    /// The time in a queue that the sender has asked for.
+    pub(crate) hold: Option<Duration>,
+    /// The one node where the session may end.
+    pub(crate) end: Option<Name>,
+    /// The node whose store is offering the messages.
+    pub(crate) holder: Option<Name>,
+    /// The messages are reports, for the store at the end.
+    pub(crate) is_report: bool,
 }
 
 /// Why a `WITH` line cannot be followed. It reads on from a node's name.
@@ -53,6 +80,8 @@ pub(crate) struct With {
 pub(crate) enum BadWord {
     #[error("does not know the word {0}")]
     Unknown(String),
+    #[error("needs a time such as 3d in {0}")]
+    NoTime(String),
     #[error("cannot do both `{}` and `{}`", .0.word(), .1.word())]
     TwoModes(Mode, Mode),
 }
@@ -63,17 +92,38 @@ impl With {
     pub(crate) fn parse(line: &[u8], caller: Caller) -> Result<Self, BadWord> {
         let mut with = Self::default();
         for word in line.split(|&byte| byte == b' ').filter(|_| !line.is_empty()) {
-            let modes = [Mode::Answer, Mode::Stream, Mode::Status];
-            match modes.into_iter().find(|mode| mode.word().as_bytes() == word) {
-                Some(mode) if [Mode::Messages, mode].contains(&with.mode) => with.mode = mode,
-                Some(mode) => return Err(BadWord::TwoModes(with.mode, mode)),
-                None => {
-                    let known = str::from_utf8(word).ok().and_then(|word| with.add(word, caller));
-                    known.ok_or_else(|| BadWord::Unknown(quoted(word)))?;
-                }
+            let unknown = || BadWord::Unknown(quoted(word));
+            let text = str::from_utf8(word).map_err(|_| unknown())?;
+            let modes = [Mode::Answer, Mode::Stream, Mode::Status, Mode::Once, Mode::Hold];
+            if let Some(mode) = modes.into_iter().find(|mode| mode.word() == text) {
+                with.set_mode(mode)?;
+            } else if let Some(time) = text.strip_prefix("hold=") {
+                let time = humantime::parse_duration(time).ok().filter(|time| !time.is_zero());
+                with.custody_mut().hold = Some(time.ok_or_else(|| BadWord::NoTime(quoted(word)))?);
+                with.set_mode(Mode::Hold)?;
+            } else {
+                with.add(text, caller).ok_or_else(unknown)?;
             }
         }
         Ok(with)
+    }
+
+    fn set_mode(&mut self, mode: Mode) -> Result<(), BadWord> {
+        self.mode = match (self.mode, mode) {
+            (Mode::Once, Mode::Hold) | (Mode::Hold, Mode::Once) => Mode::Hold,
+            (before, _) if [Mode::Messages, mode].contains(&before) => mode,
+            (before, _) => return Err(BadWord::TwoModes(before, mode)),
+        };
+        Ok(())
+    }
+
+    pub(crate) fn custody(&self) -> &Custody {
+        static NONE: Custody = Custody { hold: None, end: None, holder: None, is_report: false };
+        self.custody.as_deref().unwrap_or(&NONE)
+    }
+
+    pub(crate) fn custody_mut(&mut self) -> &mut Custody {
+        self.custody.get_or_insert_default()
     }
 
     /// Whether raw bytes may follow the next `TO`, even if the rest of `line` cannot be read.
@@ -82,15 +132,17 @@ impl With {
     }
 
     fn add(&mut self, word: &str, caller: Caller) -> Option<()> {
+        let name = |name: &str| Name::parse(name.as_bytes());
         match (word.split_once('=')?, caller) {
-            (("within" | "from" | "down", _), Caller::Client) => {}
-            (("within", ms), Caller::Neighbour) => {
-                self.within = Some(Duration::from_millis(ms.parse().ok()?));
-            }
-            (("from", origin), Caller::Neighbour) => self.origin = Some(Origin::parse(origin)?),
-            (("down", list), Caller::Neighbour) => self.down = DownLinks::parse(list.as_bytes())?,
-            (_, Caller::Neighbour) => {}
+            (("within" | "from" | "down" | "end" | "holder" | "for", _), Caller::Client) => {}
             (_, Caller::Client) => return None,
+            (("within", ms), _) => self.within = Some(Duration::from_millis(ms.parse().ok()?)),
+            (("from", origin), _) => self.origin = Some(Origin::parse(origin)?),
+            (("down", list), _) => self.down = DownLinks::parse(list.as_bytes())?,
+            (("end", node), _) => self.custody_mut().end = Some(name(node)?),
+            (("holder", node), _) => self.custody_mut().holder = Some(name(node)?),
+            (("for", "store"), _) => self.custody_mut().is_report = true,
+            _ => {}
         }
         Some(())
     }
@@ -101,8 +153,18 @@ impl fmt::Display for With {
         let mut gap = "";
         let mut word =
             |word: fmt::Arguments<'_>| write!(f, "{}{word}", mem::replace(&mut gap, " "));
-        if self.mode != Mode::Messages {
-            word(format_args!("{}", self.mode.word()))?;
+        let Custody { hold, end, holder, is_report } = self.custody();
+        match (self.mode, hold) {
+            (Mode::Messages, _) => {}
+            (Mode::Hold, Some(time)) => {
+                word(format_args!("hold={}ms", time.as_millis().clamp(1, u64::MAX.into())))?;
+            }
+            (mode, _) => word(format_args!("{}", mode.word()))?,
+        }
+        end.iter().try_for_each(|end| word(format_args!("end={end}")))?;
+        holder.iter().try_for_each(|holder| word(format_args!("holder={holder}")))?;
+        if *is_report {
+            word(format_args!("for=store"))?;
         }
         self.within
             .iter()

@@ -106,6 +106,7 @@ impl Loopback {
             ..Limits::default()
         };
         let spec = Arc::new(NodeSpec {
+            store: None,
             name,
             ports,
             table,
@@ -116,7 +117,14 @@ impl Loopback {
             is_transit: true,
         });
         Node::new(
-            Setup { spec, network: None, limits, apps: App::Discard.into(), credentials: None },
+            Setup {
+                spec,
+                network: None,
+                limits,
+                apps: App::Discard.into(),
+                credentials: None,
+                store: None,
+            },
             dialler,
             None,
         )

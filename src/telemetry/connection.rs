@@ -48,7 +48,9 @@ impl ConnectionMetrics {
 
     pub(crate) fn commands(&mut self, command: Command<&[u8]>, count: u64) {
         self.metrics.commands(command).inc_by(count);
-        if self.timed.is_none() && matches!(command, Command::To(_) | Command::Data) {
+        if self.timed.is_none()
+            && matches!(command, Command::To(_) | Command::Data | Command::Labelled(_))
+        {
             self.timed = Some((self.asked, Instant::now()));
         }
         self.asked += count;

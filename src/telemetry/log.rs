@@ -32,8 +32,10 @@ pub(crate) enum Topic {
     Oversize,
     Stall,
     NotAllowed,
+    Store,
     Stream,
     Terminal,
+    Undeliverable,
 }
 
 /// The target of [`log_delivery`]'s lines, which are off unless it is turned on.

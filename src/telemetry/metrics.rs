@@ -1,5 +1,7 @@
 //! The metrics. Their labels come from the network file and from fixed lists, never from the wire.
 
+use std::collections::HashMap;
+
 use parking_lot::Mutex;
 use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
@@ -8,7 +10,7 @@ use prometheus::{
 use tokio::runtime::Handle;
 
 use crate::{
-    protocol::{Code, Command, Name, Port},
+    protocol::{Code, Command, Name, Port, QueueSummary},
     transport::{Expiry, Meter, unix_now},
 };
 
@@ -27,6 +29,9 @@ pub(super) struct Families {
     latency: HistogramVec,
     streams: IntGaugeVec,
     link_up: IntGaugeVec,
+    queue_messages: IntGaugeVec,
+    queue_bytes: IntGaugeVec,
+    queue_age: IntGaugeVec,
     tasks: IntGauge,
     pub(super) reload_failures: IntCounter,
     expiry: IntGaugeVec,
@@ -54,6 +59,9 @@ impl Families {
         };
         let of_certificate = |name: &str, help: &str| {
             add(&registry, IntGaugeVec::new(Opts::new(name, help), &["node", "certificate"]))
+        };
+        let of_queue = |name: &str, help: &str, labels: &[&str]| {
+            add(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
         };
         let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
         let streams = Opts::new("outernet_open_streams", "Those open sessions that are streams.");
@@ -100,6 +108,21 @@ impl Families {
             ),
             streams: add(&registry, IntGaugeVec::new(streams, &["node", "port"])),
             link_up: add(&registry, IntGaugeVec::new(link_up, &["node", "port"])),
+            queue_messages: of_queue(
+                "outernet_queue_messages",
+                "The messages and reports in a node's store.",
+                &["node", "state"],
+            ),
+            queue_bytes: of_queue(
+                "outernet_queue_bytes",
+                "What a node's store holds, of its queue limit.",
+                &["node"],
+            ),
+            queue_age: of_queue(
+                "outernet_queue_age_seconds",
+                "How long the oldest waiting message of a node has been queued.",
+                &["node"],
+            ),
             tasks: add(
                 &registry,
                 IntGauge::new("outernet_tasks", "Asynchronous tasks alive in the process."),
@@ -174,6 +197,22 @@ impl Families {
         }
     }
 
+    /// Replaces the nodes that have a queue.
+    pub(super) fn set_queues(&self, queues: &HashMap<Name, QueueSummary>) {
+        [&self.queue_messages, &self.queue_bytes, &self.queue_age]
+            .into_iter()
+            .for_each(IntGaugeVec::reset);
+        for (node, &QueueSummary { waiting, undeliverable, reports, bytes, age }) in queues {
+            for (state, count) in
+                [("waiting", waiting), ("undeliverable", undeliverable), ("report", reports)]
+            {
+                self.queue_messages.with_label_values(&[node.as_str(), state]).set(count as i64);
+            }
+            self.queue_bytes.with_label_values(&[node.as_str()]).set(bytes as i64);
+            self.queue_age.with_label_values(&[node.as_str()]).set(age as i64);
+        }
+    }
+
     pub(super) fn set_certificates(&self, certificates: Vec<(Name, &'static str, Expiry)>) {
         *self.certificates.lock() = certificates;
     }
@@ -218,7 +257,7 @@ pub(crate) struct PortMetrics {
 impl PortMetrics {
     pub(super) fn commands(&self, command: Command<&[u8]>) -> &IntCounter {
         &self.commands[match command {
-            Command::Data => 0,
+            Command::Data | Command::Labelled(_) => 0,
             Command::To(_) => 1,
             Command::Quit => 2,
             Command::Via(_) => 3,

@@ -22,7 +22,7 @@ use slab::Slab;
 use self::metrics::Families;
 use crate::{
     network::{Network, NodeSpec, PeerSpec},
-    protocol::{Mode, Name, Origin, Port},
+    protocol::{Mode, Name, Origin, Port, QueueSummary},
     text::printable,
     transport::Credentials,
 };
@@ -37,6 +37,7 @@ pub(crate) struct Telemetry {
     families: Families,
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     sessions: Mutex<Slab<OpenSession>>,
+    queues: Mutex<HashMap<Name, QueueSummary>>,
     events: Mutex<VecDeque<Event>>,
     /// When the current second began, and the routine events in it.
     sampled: Mutex<(Instant, u32)>,
@@ -78,6 +79,7 @@ impl Telemetry {
             families: Families::new(),
             snapshot: Mutex::default(),
             sessions: Mutex::default(),
+            queues: Mutex::default(),
             events: Mutex::default(),
             sampled: Mutex::new((Instant::now(), 0)),
             encoding: Mutex::default(),
@@ -118,6 +120,22 @@ impl Telemetry {
         self.families.set_certificates(expiries.collect());
     }
 
+    pub(crate) fn set_queue(&self, node: &Name, summary: QueueSummary) {
+        self.queues.lock().insert(node.clone(), summary);
+    }
+
+    /// Of the nodes with a store that this process runs.
+    pub(crate) fn queues(&self) -> HashMap<Name, QueueSummary> {
+        let (snapshot, mut queues) = (self.snapshot(), self.queues.lock());
+        let has_store = |node: &Name| {
+            let Snapshot { network, metrics, .. } = snapshot.as_deref()?;
+            metrics.get(&(node.clone(), Port::LOCAL))?;
+            network.node(node.as_str()).ok()?.store.as_ref()
+        };
+        queues.retain(|node, _| has_store(node).is_some());
+        queues.clone()
+    }
+
     pub(crate) fn count_failed_reload(&self) {
         self.families.reload_failures.inc();
     }
@@ -141,6 +159,7 @@ impl Telemetry {
             let links = metrics.iter().filter(|(key, _)| has_heartbeat(key));
             self.families.set_links(links.map(|(key, metrics)| (key, &**metrics)));
         }
+        self.families.set_queues(&self.queues());
         self.families.encode()
     }
 

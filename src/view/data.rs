@@ -19,6 +19,7 @@ const MOST_ROUTES: usize = 2000;
 
 /// Every node with its ports and counters, open sessions, and recent events.
 pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
+    let queues = telemetry.queues();
     let node = |node: &NodeSpec| {
         let metrics = |port| snapshot.metrics.get(&(node.name.clone(), port));
         let ports: Vec<_> = node
@@ -33,6 +34,7 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
         json!({
             "name": node.name.as_str(),
             "here": metrics(Port::LOCAL).is_some(),
+            "queue": queues.get(&node.name).map(|queue| queue.to_json()),
             "ports": ports,
             "apps": apps.collect::<Vec<_>>(),
         })

@@ -254,7 +254,7 @@ mod tests {
                 Some((admin.ok()?, free))
             })
             .unwrap();
-        admin.telemetry.show(Network::demo().unwrap().into(), [].into_iter());
+        admin.telemetry.show(Network::demo(None).unwrap().into(), [].into_iter());
         let _runtime = runtime.enter();
         let _serving = admin.serve();
         for path in ["/healthz", "/metrics", "/api/state", DRAWING] {

@@ -69,6 +69,9 @@ fn follow(page: &str) -> (usize, String) {
                     {
                         eventually("the device has dialled", || Some(run().out) == output);
                     }
+                    if command == "cat inbox/*" {
+                        eventually("the queue has delivered", || Some(run().out) == output);
+                    }
                     let ran = run();
                     match output {
                         Some(output) => {

@@ -53,7 +53,7 @@ impl Rig {
                 Frame::Body { chunk, last } => self.state.chunk(router.name, chunk, last, out),
             };
             match action {
-                Action::Open { route, .. } | Action::Reopen(route) => {
+                Action::Open { route, .. } | Action::Reopen(route, _) => {
                     assert!(self.unanswered.is_empty(), "an outlet changed with bodies in flight");
                     let opened = self.state.opened(router.name, *route, reply("100"), out);
                     assert!(matches!(opened, Opened::Adopt | Opened::AdoptAndBegin));
@@ -63,7 +63,7 @@ impl Rig {
                     self.unanswered.extend(last.then(|| std::mem::take(&mut self.body)));
                 }
                 Action::AbortBody | Action::AbortAndClose => self.body.clear(),
-                Action::None | Action::BeginBody | Action::Close => {}
+                Action::None | Action::BeginBody(_) | Action::Close => {}
             }
         }
         self.input = rest.into();

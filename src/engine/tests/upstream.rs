@@ -12,7 +12,7 @@ use crate::{
 fn in_second_body(vocabulary: Vocabulary) -> Upstream {
     let (mut upstream, mut out) = (Upstream::new(Some(vocabulary), 0), BytesMut::new());
     for last in [true, false] {
-        upstream.begin_body(&mut out);
+        upstream.begin_body(None, &mut out);
         upstream.write_body(b"x", last, &mut out);
     }
     upstream.on_written(out.len() as u64);
@@ -87,7 +87,7 @@ proptest! {
         let mut queued = Upstream::new(Some(Vocabulary::Via), 7);
         let mut ends = Vec::new();
         for &size in &sizes {
-            queued.begin_body(&mut out);
+            queued.begin_body(None, &mut out);
             queued.write_body(&vec![b'x'; size], true, &mut out);
             ends.push(out.len());
         }

@@ -18,14 +18,14 @@ use super::{
 };
 use crate::{
     app::Receiver,
-    engine::{Action, Decoded, Downstream, Failure, Opened, Phase, Route, Session},
+    engine::{Action, Decoded, Downstream, Failure, Ingress, Opened, Phase, Route, Session},
     node::{
         config::{PortTarget, RuntimeConfig},
         registry::ConnectionPermit,
         state::Node,
     },
     peer::Upstream,
-    protocol::{Code, Command, Frame, Mode, Port, Reply},
+    protocol::{Caller, Code, Command, Frame, Mode, Port, Reply},
     telemetry::ConnectionMetrics,
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
@@ -43,8 +43,17 @@ pub(in crate::node) struct Admitted {
     pub(in crate::node) permit: ConnectionPermit,
     pub(in crate::node) port: Port,
     pub(in crate::node) from: Option<IpAddr>,
-    /// It came to a forward's address, and counts as port 0's.
-    pub(in crate::node) is_forward: bool,
+    pub(in crate::node) source: Source,
+}
+
+/// How a connection has come to the node. The last two count as port 0's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::node) enum Source {
+    Port,
+    /// At a forward's address.
+    Forward,
+    /// From the node's own store.
+    Forwarder,
 }
 
 /// Serves `stream` on a task of its own.
@@ -87,7 +96,7 @@ enum Ending {
 
 impl Connection {
     fn new(admitted: Admitted, stream: BufferedStream) -> Self {
-        let Admitted { node, config, permit, port, .. } = &admitted;
+        let Admitted { node, config, permit, port, source, .. } = &admitted;
         let (context, limits) = (&node.context, &config.limits);
         let receiver = match config.behind(*port) {
             Some(PortTarget::Terminal(terminal)) => {
@@ -97,8 +106,12 @@ impl Connection {
         };
         let telemetry = context.telemetry.as_ref();
         let metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, *port));
+        let ingress = match source {
+            Source::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
+            Source::Port | Source::Forward => config.ingress(*port),
+        };
         Self {
-            state: Downstream::new(config.ingress(*port), limits.line, limits.message),
+            state: Downstream::new(ingress, limits.line, limits.message),
             client: Client {
                 stream: match config.peer(*port) {
                     Some(peer) => peer.metered(stream),
@@ -215,6 +228,7 @@ impl Connection {
         let is_kept = |route: &Route| {
             session.reroute(&config.router()).is_ok_and(|new| new.port == route.port)
                 && config.keeps_outlet(&before, route.port)
+                && !route.with.mode.has_ids()
         };
         if !session.route().is_none_or(is_kept) {
             self.state.mark_stale();
@@ -336,13 +350,13 @@ impl Connection {
             Action::None => {}
             Action::Open { route, same_outlet } => {
                 let last = if same_outlet { self.outlet.take_shared() } else { Outlet::None };
-                self.open(route, last);
+                self.open(route, last, None);
             }
-            Action::Reopen(route) => {
+            Action::Reopen(route, label) => {
                 self.outlet.release();
-                self.open(route, Outlet::None);
+                self.open(route, Outlet::None, label.map(Box::from));
             }
-            Action::BeginBody => self.outlet.begin_body(),
+            Action::BeginBody(label) => self.outlet.begin_body(label),
             Action::Write { chunk, last, size } => self.outlet.write_body(chunk, last, size),
             Action::AbortBody => self.outlet.abort_body(),
             Action::Close => self.close_session(),
@@ -353,13 +367,13 @@ impl Connection {
         }
     }
 
-    fn open(&mut self, route: Box<Route>, last: Outlet) {
-        self.opening = Some(Box::pin(Opener::new(&self.admitted).open(route, last)));
+    fn open(&mut self, route: Box<Route>, last: Outlet, label: Option<Box<[u8]>>) {
+        self.opening = Some(Box::pin(Opener::new(&self.admitted).open(route, last, label)));
     }
 
     fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
         let offered = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
-        let Some(Poll::Ready(Offered { route, answer, outlet })) = offered else {
+        let Some(Poll::Ready(Offered { route, answer, outlet, label })) = offered else {
             return Progress::Stalled;
         };
         self.opening = None;
@@ -384,7 +398,7 @@ impl Connection {
                 (self.outlet, self.hops) = (outlet, hops);
                 self.read_budget = Some(self.admitted.config.budgets(port).reads);
                 if opened == Opened::AdoptAndBegin {
-                    self.outlet.begin_body();
+                    self.outlet.begin_body(label.as_deref());
                 }
             }
         }
@@ -411,6 +425,7 @@ impl Connection {
                 Poll::Pending => break,
             }
             if state.is_settled() && state.session().route().is_none() {
+                client.measure(ConnectionMetrics::session_closed);
                 outlet.release();
             }
             progress = Progress::Made;

@@ -52,7 +52,7 @@ async fn open(admitted: &Admitted, to: &str) -> Result<(Route, BufferedStream), 
             Decision::Carry(_) => unreachable!("only DATA carries a body"),
         }
     };
-    match Opener::new(admitted).open(Box::new(route), Outlet::None).await {
+    match Opener::new(admitted).open(Box::new(route), Outlet::None, None).await {
         Offered { route, outlet: Outlet::Tunnel(far), .. } => Ok((route, *far)),
         Offered { route, answer, .. } => Err(session.opened(name, route, answer).1),
     }

@@ -5,6 +5,7 @@
 //! while it waits to write.
 
 mod client;
+mod custody;
 mod driver;
 mod forward;
 mod opener;
@@ -13,5 +14,5 @@ mod timer;
 mod tunnel;
 mod waits;
 
-pub(super) use driver::{Admitted, QUIET, spawn};
+pub(super) use driver::{Admitted, QUIET, Source, spawn};
 pub(super) use forward::spawn_forward;

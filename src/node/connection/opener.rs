@@ -25,11 +25,11 @@ use crate::{
 
 /// Opens an outlet for one connection.
 pub(super) struct Opener {
-    node: Arc<Node>,
-    config: Arc<RuntimeConfig>,
+    pub(super) node: Arc<Node>,
+    pub(super) config: Arc<RuntimeConfig>,
     /// The connection's serial number.
     client: u64,
-    arrived_on: Port,
+    pub(super) arrived_on: Port,
 }
 
 /// The answer to a `TO`, and the route that gave it.
@@ -38,6 +38,8 @@ pub(super) struct Offered {
     pub(super) answer: Reply,
     /// `None` unless the answer accepts.
     pub(super) outlet: Outlet,
+    /// Of the body that waits for the outlet.
+    pub(super) label: Option<Box<[u8]>>,
 }
 
 impl Opener {
@@ -49,8 +51,22 @@ impl Opener {
             arrived_on: *port,
         }
     }
+
     /// `last` is what [`Outlet::take_shared`] gave.
-    pub(super) async fn open(self, route: Box<Route>, mut last: Outlet) -> Offered {
+    pub(super) async fn open(
+        self,
+        route: Box<Route>,
+        last: Outlet,
+        label: Option<Box<[u8]>>,
+    ) -> Offered {
+        let offered = match route.with.mode.has_ids() {
+            true => Box::pin(self.open_with_ids(route, last)).await,
+            false => self.try_ports(route, last).await,
+        };
+        Offered { label, ..offered }
+    }
+
+    pub(super) async fn try_ports(&self, route: Box<Route>, mut last: Outlet) -> Offered {
         let (start, time) =
             (Instant::now(), route.time_to_answer(self.config.limits.answer_timeout));
         let (mut tries, mut spent) = (Failover::new(*route), Duration::ZERO);
@@ -66,7 +82,7 @@ impl Opener {
                 break (tries.give_up(), outlet);
             }
         };
-        Offered { route: tries.into_route(), answer, outlet }
+        Offered { route: tries.into_route(), answer, outlet, label: None }
     }
 
     async fn offer(&self, route: &Route, last: Outlet, spent: Duration) -> (Reply, Outlet) {
@@ -90,7 +106,11 @@ impl Opener {
                 }
                 None => self.deliver_to(App::Terminal(terminal.clone()), route, last).await,
             },
-            None if mode == Mode::Status => Ok(self.report(route)),
+            None if mode == Mode::Status => Ok(Box::pin(self.report(route)).await),
+            None if mode.has_ids() => match self.end_with_ids(route) {
+                Ok(app) => self.deliver_to(app, route, last).await,
+                Err(refusal) => Err(self.log_refusal(route, refusal)),
+            },
             None => match config.application(route) {
                 Ok(App::Tcp(target)) => Box::pin(self.dial_target(target, route)).await,
                 Ok(app) => self.deliver_to(app.clone(), route, last).await,
@@ -111,8 +131,8 @@ impl Opener {
         refusal
     }
 
-    fn report(&self, route: &Route) -> (Reply, Outlet) {
-        let report = self.config.report(route.destination.is_empty()).to_string();
+    async fn report(&self, route: &Route) -> (Reply, Outlet) {
+        let report = self.config.report(route.destination.is_empty()).await.to_string();
         let stream = BufferedStream::new(Box::new(join(Cursor::new(report), sink())));
         (Code::Delivered.into(), Outlet::Tunnel(Box::new(stream)))
     }
@@ -138,7 +158,7 @@ impl Opener {
         Ok((Code::Delivered.into(), Outlet::Tunnel(Box::new(stream))))
     }
 
-    async fn deliver_to(
+    pub(super) async fn deliver_to(
         &self,
         app: App,
         route: &Route,
@@ -152,11 +172,13 @@ impl Opener {
                 destination: route.destination.clone(),
                 path: route.via.through(name),
                 origin: route.with.origin.clone(),
+                label: None,
             },
             port: route.port,
             limits: config.limits.clone(),
             arriving: node.arriving.clone(),
             waiting: config.budgets(route.port).held,
+            batched: node.batched.clone(),
             log: node.context.log.clone(),
             answer: None,
         };

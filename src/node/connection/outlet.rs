@@ -61,11 +61,11 @@ impl Outlet {
         }
     }
 
-    pub(super) fn begin_body(&mut self) {
+    pub(super) fn begin_body(&mut self, label: Option<&[u8]>) {
         match self {
             Self::None | Self::Tunnel(_) => {}
-            Self::Local(deliveries) => deliveries.begin_body(),
-            Self::Upstream(upstream) => upstream.begin_body(),
+            Self::Local(deliveries) => deliveries.begin_body(label),
+            Self::Upstream(upstream) => upstream.begin_body(label),
         }
     }
 

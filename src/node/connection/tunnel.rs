@@ -11,7 +11,7 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::driver::Admitted;
+use super::driver::{Admitted, Source};
 use crate::{
     engine::Route,
     protocol::{Mode, Port},
@@ -108,7 +108,7 @@ impl Tunnel {
 
     /// Notices a stop, or a reload that would not have let this stream begin.
     fn follow_node(&mut self) -> Result<(), &'static str> {
-        let Admitted { node, config, port, from, is_forward, .. } = &mut self.admitted;
+        let Admitted { node, config, port, from, source, .. } = &mut self.admitted;
         if node.context.shutdown.is_stopped() {
             return Err("shutting down");
         }
@@ -119,7 +119,7 @@ impl Tunnel {
             false => config.keeps_outlet(&before, self.route.port),
         };
         let keeps_caller = match *from {
-            Some(from) if *is_forward => config.spec.allows(from),
+            Some(from) if *source == Source::Forward => config.spec.allows(from),
             from => config.keeps_caller(&before, *port, from),
         };
         if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }

@@ -2,10 +2,12 @@
 //!
 //! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
 //! byte, and `sender` drives them. `reach` checks routing round failures on larger networks.
-//! One seed fixes a whole run.
+//! `queues` gives nodes stores, on a `disk` that loses what was not synced. One seed fixes a whole run.
 
+mod disk;
 mod edges;
 mod plan;
+mod queues;
 mod reach;
 mod released_node;
 mod sender;
@@ -21,6 +23,7 @@ use tokio::{
 };
 
 use self::{
+    disk::SyncOf,
     sender::Conversation,
     world::{NODES, World},
 };
@@ -56,8 +59,39 @@ fn a_session_is_accepted_exactly_when_a_path_is_up() {
 }
 
 #[test]
+fn a_queued_message_is_delivered_once_or_has_a_true_verdict() {
+    let tally = run_seeds(|random| queues::simulate(random, None));
+    for outcome in [
+        "answered Some(Forwarded), arrived: true",
+        "answered Some(Queued), arrived: true",
+        "undeliverable, expired, may have arrived: false",
+        "undeliverable, expired, may have arrived: true",
+        "undeliverable, refused, may have arrived: false",
+        "undeliverable, unknown, may have arrived: true",
+        "reports",
+        "resumed",
+    ] {
+        assert!(seeds().count() < 100 || tally.contains_key(outcome), "{outcome}");
+    }
+}
+
+#[test]
+fn leaving_out_any_one_sync_breaks_that_promise() {
+    use SyncOf::*;
+    for omitted in [StagedFile, StagedName, FinalName, LargeBody, BodyName] {
+        let fails = |seed, omitted| {
+            panic::catch_unwind(|| run(seed, |random| queues::simulate(random, omitted))).is_err()
+        };
+        let seed = (0..2000).find(|&seed| fails(seed, Some(omitted)));
+        assert!(seed.is_some_and(|seed| !fails(seed, None)), "{omitted:?}, {seed:?}");
+    }
+}
+
+#[test]
 fn a_seed_repeats_its_run() {
     assert_eq!(run(7, simulate), run(7, simulate));
+    let with_stores = |random| queues::simulate(random, None);
+    assert_eq!(run(7, with_stores), run(7, with_stores));
 }
 
 #[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
@@ -79,7 +113,7 @@ fn seeds() -> Range<u64> {
     first.parse().unwrap()..end.parse().unwrap()
 }
 
-fn run<F: Future<Output = Tally>>(seed: u64, simulate: fn(Rng) -> F) -> Tally {
+fn run<F: Future<Output = Tally>>(seed: u64, simulate: impl FnOnce(Rng) -> F) -> Tally {
     // The nodes' own jitter.
     fastrand::seed(seed);
     let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
@@ -89,7 +123,7 @@ fn run<F: Future<Output = Tally>>(seed: u64, simulate: fn(Rng) -> F) -> Tally {
 }
 
 async fn simulate(mut random: Rng) -> Tally {
-    let world = World::new(random.fork());
+    let world = World::without_stores(random.fork()).await;
     let mut senders = JoinSet::new();
     for sender in 0..6 {
         let (world, mut random) = (world.clone(), random.fork());
@@ -108,7 +142,8 @@ async fn simulate(mut random: Rng) -> Tally {
     faults.abort();
 
     // Whatever was held back may still arrive, and must then break no promise.
-    world.heal().await;
+    world.heal();
+    sleep(Duration::from_secs(90)).await;
     let afterwards = Conversation::to_every_node().hold(&world, 0).await;
     assert!(afterwards.is_all_confirmed(), "the network did not recover: {afterwards}");
     world.expect_idle().await;

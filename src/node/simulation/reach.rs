@@ -100,6 +100,7 @@ impl World {
                 limits: self.network.limits.clone(),
                 apps: App::Discard.into(),
                 credentials: None,
+                store: None,
             };
             (node, Running(Node::new(setup, PlanDialler(Arc::downgrade(self), node), None)))
         };

@@ -17,19 +17,24 @@ use tokio::{
         join, split,
     },
     sync::Notify,
-    time::sleep,
+    time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Tally, edges::read_bodies};
+use super::{
+    Tally,
+    disk::{INBOX, MemoryDisk, STORE, SyncOf},
+    edges::read_bodies,
+};
 use crate::{
     Hop, Mailbox, Network,
-    app::{App, MailboxSender},
+    app::{App, Apps, Inbox, MailboxSender},
     engine::walk,
     network::{Dials, Limits},
     node::{Node, Setup, attach},
-    protocol::Port,
+    protocol::{Name, Port},
     routing::Destination,
+    store::{Entry, Operator, Store},
     transport::{BoxFuture, Dialler, Duplex, Stream},
 };
 
@@ -80,6 +85,8 @@ pub(super) type Arrival = (End, Vec<u8>);
 
 pub(super) struct World {
     network: Arc<Network>,
+    /// Of the nodes that have a store.
+    disks: [Option<Arc<MemoryDisk>>; NODES],
     /// Whether bytes from one node to another are held back.
     held: Mutex<[[bool; NODES]; NODES]>,
     /// A `watch` would wake its waiters in an order that no seed fixes.
@@ -107,9 +114,36 @@ struct Life {
 }
 
 impl World {
+    pub(super) async fn without_stores(random: Rng) -> Arc<Self> {
+        let world = Self::new(random, Default::default(), "").await;
+        for node in 0..NODES {
+            tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().receive(node)));
+        }
+        world
+    }
+
+    /// Some nodes have a store, and an inbox `files` that a consumer empties.
+    pub(super) async fn with_stores(mut random: Rng, omitted: Option<SyncOf>) -> Arc<Self> {
+        let (epoch, one_in) = (Instant::now(), random.u8(2..6));
+        let disks = array::from_fn(|node| {
+            (node == 2 || random.u8(..one_in) > 0)
+                .then(|| MemoryDisk::new(random.fork(), epoch, omitted))
+        });
+        let [hold, queue] = [["8s", "20s", "1h"], ["60KiB", "1MiB", "1GiB"]]
+            .map(|values| random.choice(values).unwrap());
+        let world =
+            Self::new(random, disks, &format!(", hold = '{hold}', queue = '{queue}'")).await;
+        tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().consume()));
+        world
+    }
+
     /// A tree with more links, some of them `outbound`.
     /// `LOOP` goes back and forth between the first two nodes.
-    pub(super) fn new(mut random: Rng) -> Arc<Self> {
+    async fn new(
+        mut random: Rng,
+        disks: [Option<Arc<MemoryDisk>>; NODES],
+        limits: &str,
+    ) -> Arc<Self> {
         let mut pairs: Vec<_> =
             (1..NODES).map(|far| (random.usize(far.saturating_sub(2)..far), far)).collect();
         pairs.extend([(0, 3), (1, 4), (0, 4)].into_iter().filter(|_| random.u8(..3) > 0));
@@ -129,15 +163,19 @@ impl World {
                 "[nodes.N{node}]\naddress = 'n{node}:1'\nterminals = [{TERMINAL}]\noutbound = {:?}\n\
                  ports.{PLAIN_LINK} = {{ peer = 'p:1', plain = true }}\n\
                  routes = [{{ to = 'T{node}', port = {TERMINAL} }}, \
-                 {{ to = 'P{node}', port = {PLAIN_LINK} }}, {}]\n",
+                 {{ to = 'P{node}', port = {PLAIN_LINK} }}, {}]\n{}",
                 outbound[node],
-                more.unwrap_or(&"")
+                more.unwrap_or(&""),
+                disks[node]
+                    .as_ref()
+                    .map(|_| format!("store = '{STORE}'\napps.files.inbox = '{INBOX}'\n"))
+                    .unwrap_or_default()
             )
         };
         let file = format!(
             "links = [{links}]\n\
              limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s', \
-             link_timeout = '6s' }}\n{}",
+             link_timeout = '6s'{limits} }}\n{}",
             (0..NODES).map(node).collect::<String>()
         );
         let state = State {
@@ -149,14 +187,14 @@ impl World {
         };
         let world = Arc::new(Self {
             network: Network::parse(&file).unwrap().into(),
+            disks,
             held: Mutex::default(),
             released: Notify::new(),
             state: state.into(),
             over: CancellationToken::new(),
         });
         for node in 0..NODES {
-            world.start(node);
-            tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().receive(node)));
+            world.start(node).await;
         }
         world
     }
@@ -169,7 +207,21 @@ impl World {
         self.state.lock().lives[node].clone()
     }
 
-    fn count(&self, what: &str) {
+    pub(super) fn has_store(&self, node: usize) -> bool {
+        self.disks[node].is_some()
+    }
+
+    fn has_stores(&self) -> bool {
+        self.disks.iter().any(Option::is_some)
+    }
+
+    pub(super) fn count_if(&self, what: &str, has_happened: bool) {
+        if has_happened {
+            self.count(what);
+        }
+    }
+
+    pub(super) fn count(&self, what: &str) {
         *self.state.lock().tally.entry(what.into()).or_default() += 1;
     }
 
@@ -182,28 +234,53 @@ impl World {
     }
 
     /// Nodes differ in their limits, so that a body can be refused at any hop.
-    fn setup(self: &Arc<Self>, node: usize) -> Setup {
+    fn setup(self: &Arc<Self>, node: usize, store: Option<Arc<Store>>) -> Setup {
         let (sender, mailbox) = MailboxSender::with_mailbox();
         tokio::spawn(self.clone().take_messages(node, mailbox));
-        let limits =
-            Limits { message: self.random().u64(300..3000), ..self.network.limits.clone() };
+        let message = if self.has_stores() { u64::MAX } else { self.random().u64(300..3000) };
+        let limits = Limits { message, ..self.network.limits.clone() };
+        let inbox = Arc::new(Inbox::new(INBOX.into(), self.network.nodes[node].name.clone()));
+        let named =
+            [(Name::parse(b"files").unwrap(), App::Inbox { inbox, keeps_names: true })].into();
         Setup {
             spec: self.network.nodes[node].clone(),
             network: Some(self.network.clone()),
             limits,
-            apps: App::Mailbox(sender).into(),
+            apps: Apps { unnamed: App::Mailbox(sender), named },
             credentials: None,
+            store,
         }
     }
 
-    fn start(self: &Arc<Self>, node: usize) {
-        if self.life(node).is_none() {
-            let crashed = CancellationToken::new();
-            let dialler =
-                FaultyDialler { world: Arc::downgrade(self), from: node, crashed: crashed.clone() };
-            let running = Node::new(self.setup(node), dialler, None);
-            self.state.lock().lives[node] =
-                Some(Life { node: running, ended: crashed.child_token(), crashed });
+    async fn start(self: &Arc<Self>, node: usize) {
+        let (store, crashed) = (self.open_store(node).await, CancellationToken::new());
+        let dialler =
+            FaultyDialler { world: Arc::downgrade(self), from: node, crashed: crashed.clone() };
+        let running = Node::new(self.setup(node, store), dialler, None);
+        self.state.lock().lives[node] =
+            Some(Life { node: running, ended: crashed.child_token(), crashed });
+    }
+
+    /// The disk can fail, or crash the node, in the middle of this too.
+    async fn open_store(self: &Arc<Self>, node: usize) -> Option<Arc<Store>> {
+        let disk = self.disks[node].as_ref()?;
+        loop {
+            let world = Arc::downgrade(self);
+            let files = disk.mount(move || match world.upgrade() {
+                Some(world) if world.life(node).is_some() => world.end(node, true),
+                world => {
+                    world.iter().flat_map(|world| &world.disks[node]).for_each(|disk| disk.crash())
+                }
+            });
+            let (name, limits) =
+                (self.network.nodes[node].name.clone(), Arc::new(self.network.limits.clone()));
+            let opened =
+                Store::open(files.clone(), STORE.into(), name, limits, vec![INBOX.into()]).await;
+            match opened {
+                Ok(store) if files.size(STORE.as_ref()).is_ok() => return Some(store),
+                Err(error) => assert!(!error.to_string().contains("damaged"), "{error}"),
+                Ok(_has_crashed) => {}
+            }
         }
     }
 
@@ -251,6 +328,7 @@ impl World {
         self.count(if crash { "crashes" } else { "drains" });
         life.ended.cancel();
         if crash {
+            self.disks[node].iter().for_each(|disk| disk.crash());
             life.crashed.cancel();
             life.node.stop();
         }
@@ -258,7 +336,7 @@ impl World {
         tokio::spawn(async move {
             life.node.drain().await;
             sleep(Duration::from_millis(world.random().u64(..1500))).await;
-            world.start(node);
+            world.start(node).await;
         });
     }
 
@@ -287,7 +365,7 @@ impl World {
     fn reload(self: &Arc<Self>, node: usize) {
         let Some(life) = self.life(node) else { return };
         self.count("reloads");
-        life.node.reconfigure(self.setup(node));
+        life.node.reconfigure(self.setup(node, life.node.config().store.clone()));
     }
 
     async fn hold(self: Arc<Self>, (from, to): (usize, usize), length: Duration) {
@@ -303,9 +381,64 @@ impl World {
         }
     }
 
-    pub(super) async fn heal(&self) {
+    pub(super) fn heal(&self) {
         self.state.lock().healed = true;
-        sleep(Duration::from_secs(90)).await;
+        self.disks.iter().flatten().for_each(|disk| disk.heal());
+    }
+
+    /// Stops every node, and gives what their stores hold.
+    pub(super) async fn stop_stores(&self) -> Vec<(usize, Entry)> {
+        // Time enough for a message and its report to sit out the longest pause at each store.
+        let (deadline, mut quiet_rounds) = (Instant::now() + Duration::from_secs(300), 0);
+        while quiet_rounds < 4 && Instant::now() < deadline {
+            sleep(Duration::from_secs(5)).await;
+            quiet_rounds = if self.is_quiet().await { quiet_rounds + 1 } else { 0 };
+        }
+        self.over.cancel();
+        let lives = std::mem::take(&mut self.state.lock().lives);
+        for life in lives {
+            life.expect("every node is back").node.drain().await;
+        }
+        self.empty_inboxes();
+        let mut held = Vec::new();
+        for (node, disk) in self.disks.iter().enumerate() {
+            let Some(disk) = disk else { continue };
+            let store =
+                Operator::open(disk.mount(|| {}), STORE.into(), &self.network.nodes[node].name)
+                    .unwrap();
+            let add = |page: &[Entry]| {
+                io::Result::Ok(held.extend(page.iter().map(|entry| (node, entry.clone()))))
+            };
+            store.visit(None, add).unwrap();
+        }
+        held
+    }
+
+    /// Whether every node runs, and has nothing waiting.
+    async fn is_quiet(&self) -> bool {
+        for node in 0..NODES {
+            let Some(life) = self.life(node) else { return false };
+            if let Some(store) = life.node.config().store.clone()
+                && store.summary().await.unwrap().waiting > 0
+            {
+                return false;
+            }
+        }
+        true
+    }
+
+    async fn consume(self: Arc<Self>) {
+        loop {
+            sleep(Duration::from_millis(self.random().u64(..10_000))).await;
+            self.empty_inboxes();
+        }
+    }
+
+    fn empty_inboxes(&self) {
+        for (node, disk) in self.disks.iter().enumerate() {
+            let messages = disk.iter().flat_map(|disk| disk.empty_inbox());
+            self.state.lock().arrivals.extend(messages.map(|body| (End::Application(node), body)));
+        }
     }
 
     pub(super) async fn expect_idle(&self) {
@@ -373,7 +506,7 @@ impl World {
         mut sink: WriteHalf<DuplexStream>,
     ) -> io::Result<()> {
         let (mut random, mut buffer) = (self.random(), [0; 1024]);
-        let reach = 1 << random.u32(3..12);
+        let reach = 1 << random.u32(3..if self.has_stores() { 17 } else { 12 });
         let mut fuse = if random.u8(..14) == 0 { random.usize(1..reach) } else { usize::MAX };
         loop {
             let most = fuse.min(1 << random.u32(..11));

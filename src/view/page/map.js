@@ -7,7 +7,8 @@ import { Drawing } from "./drawing.js";
  * @typedef {{messages_in: number, messages_out: number, refusals: number,
  *   bytes_in: number, bytes_out: number, sessions: number}} Counters
  * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, counters: ?Counters}} Port
- * @typedef {{name: string, here: boolean, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
+ * @typedef {{waiting: number, undeliverable: number, reports: number, bytes: number, age_seconds: number}} Queue
+ * @typedef {{name: string, here: boolean, queue: ?Queue, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
  * @typedef {{node: string, in: number, out: number, destination: string, since: string,
  *   mode: string, origin: ?string}} Session
  * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
@@ -18,7 +19,7 @@ import { Drawing } from "./drawing.js";
  * @typedef {{hops: {node: string, route: ?Route}[], arrives: boolean, verdict: string,
  *   unseen?: string[]}} Path
  * @typedef {{name: string, up: ?boolean, reason: ?string, seconds: ?number, version: ?string, same_file: ?boolean,
- *   certificate_expires: ?string, links: {port: number, up: ?boolean, reason: ?string}[]}} Status
+ *   certificate_expires: ?string, queue: ?Queue, links: {port: number, up: ?boolean, reason: ?string}[]}} Status
  * @typedef {{cells: (string | number)[], bad?: boolean}} Row
  */
 
@@ -34,6 +35,14 @@ const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id))
 const input = (id) => /** @type {HTMLInputElement} */ (element(id));
 /** @type {(time: string) => string} */
 const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
+
+/** @param {number} seconds */
+function duration(seconds) {
+  /** @type {[number, string][]} */
+  const units = [[86400, "d"], [3600, "h"], [60, "min"]];
+  const [length, unit] = units.find(([length]) => seconds >= 2 * length) ?? [1, "s"];
+  return `${Math.floor(seconds / length)}\u00a0${unit}`;
+}
 
 /** @type {State | undefined} */
 let state;
@@ -166,8 +175,18 @@ function showActivity(now, before) {
   write(element("status"), `Nodes in this process: ${here} of ${now.nodes.length}. Failing ports: ${failing.length}.`, failing.length > 0);
 }
 
+/** @param {State} now */
+function showQueues(now) {
+  const rows = now.nodes.flatMap(({ name, queue: q }) => q ? [{
+    cells: [name, q.waiting, q.waiting ? duration(q.age_seconds) : "", q.undeliverable, q.reports, q.bytes],
+    bad: q.undeliverable + q.reports > 0,
+  }] : []);
+  element("stores").hidden = rows.length === 0;
+  fill("queues", rows);
+}
+
 /**
- * Fills the table of the other processes' nodes, and marks their ports that are down in `now`.
+ * Fills the table of the other processes' nodes, and puts their queues and failing ports into `now`.
  * @param {State} now
  */
 async function showOthers(now) {
@@ -176,7 +195,9 @@ async function showOthers(now) {
   /** @type {{nodes: Status[]}} */
   const { nodes } = await (await get("api/status")).json();
   const ports = portsOf(now);
-  for (const { name, links } of nodes) {
+  const byName = new Map(now.nodes.map((node) => [node.name, node]));
+  for (const { name, links, queue } of nodes) {
+    Object.assign(byName.get(name) ?? {}, { queue });
     for (const { port, reason } of links) Object.assign(ports.get(`${name}:${port}`) ?? {}, { failure: reason });
   }
   fill("others", nodes.map(({ name, up, reason, seconds, version, same_file, certificate_expires, links }) => ({
@@ -205,6 +226,7 @@ async function refresh() {
   const isNew = now.version !== state?.version;
   if (isNew) await showNetwork(now);
   await showOthers(now);
+  showQueues(now);
   showActivity(now, state ?? now);
   state = now;
   if (isNew) return showPicked();

@@ -196,6 +196,30 @@ impl Lab {
         peer
     }
 
+    /// A connection in a session to `destination` with these `WITH` words.
+    #[track_caller]
+    pub(crate) fn session_with(&self, offset: u16, words: &str, destination: &str) -> Peer {
+        let mut peer = self.connect(offset);
+        peer.ask(format!("VIA:\nWITH:{words}\nTO:{destination}\n"), &["100", "100", "10*"]);
+        peer
+    }
+
+    /// The JSON object on each line of `script`'s output, which ends with `status`.
+    #[track_caller]
+    pub(crate) fn json_lines(&self, script: &str, status: i32) -> Vec<serde_json::Value> {
+        self.run(script)
+            .exits(status)
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
+    }
+
+    /// What the store of `node` holds.
+    #[track_caller]
+    pub(crate) fn queue(&self, node: &str) -> Vec<serde_json::Value> {
+        self.json_lines(&format!("outernet queue net.toml {node} --json"), 0)
+    }
+
     /// A connection that has become a terminal's receiver, by a first line that is not `VIA`.
     pub(crate) fn receiver(&self, offset: u16) -> Peer {
         let mut peer = self.connect(offset);

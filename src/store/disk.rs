@@ -1,6 +1,11 @@
-//! One application's blocking file work, bounded so that a hung disk holds up nobody else.
+//! The blocking file work of one application or store, bounded so that a hung disk holds up nobody else.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::{
     runtime::Handle,
@@ -12,12 +17,14 @@ use tokio::{
 /// Enough for a journalling file system to sync many senders' files in one commit.
 const MOST_THREADS: usize = 32;
 
-/// An application's share of the blocking pool.
+pub(crate) const NOT_ANSWERING: &str = "the disk is not answering";
+
+/// A share of the blocking pool. With none, work runs where it is asked for.
 #[derive(Clone)]
-pub(super) struct Disk(Arc<Semaphore>);
+pub(crate) struct Disk(Option<Arc<Semaphore>>);
 
 #[derive(Debug)]
-pub(super) enum DiskError {
+pub(crate) enum DiskError {
     Failed(io::Error),
     /// No thread came free in time, so the work never runs.
     NotStarted,
@@ -25,19 +32,37 @@ pub(super) enum DiskError {
     Unfinished,
 }
 
+impl From<DiskError> for io::Error {
+    fn from(error: DiskError) -> Self {
+        match error {
+            DiskError::Failed(error) => error,
+            DiskError::NotStarted | DiskError::Unfinished => {
+                Self::new(io::ErrorKind::TimedOut, NOT_ANSWERING)
+            }
+        }
+    }
+}
+
 impl Disk {
-    pub(super) fn new() -> Self {
-        Self(Arc::new(Semaphore::new(MOST_THREADS)))
+    pub(crate) fn new() -> Self {
+        Self(Some(Arc::new(Semaphore::new(MOST_THREADS))))
+    }
+
+    /// For files in memory, where threads would only make a simulation unrepeatable.
+    #[cfg(test)]
+    pub(crate) fn inline() -> Self {
+        Self(None)
     }
 
     /// Runs `work` off the runtime's threads. Its permit is held until it really ends.
-    pub(super) async fn run<T: Send + 'static>(
+    pub(crate) async fn run<T: Send + 'static>(
         &self,
         wait: Duration,
         work: impl FnOnce() -> io::Result<T> + Send + 'static,
     ) -> Result<T, DiskError> {
+        let Some(threads) = &self.0 else { return work().map_err(DiskError::Failed) };
         let deadline = Instant::now() + wait;
-        let Ok(Ok(permit)) = timeout_at(deadline, self.0.clone().acquire_owned()).await else {
+        let Ok(Ok(permit)) = timeout_at(deadline, threads.clone().acquire_owned()).await else {
             return Err(DiskError::NotStarted);
         };
         let done = timeout_at(deadline, spawn_blocking(move || (work(), permit).0)).await;
@@ -45,29 +70,49 @@ impl Disk {
         done.unwrap_or_else(|panic| Err(panic.into())).map_err(DiskError::Failed)
     }
 
-    pub(super) fn guard<T: Send + 'static>(&self, value: T) -> DropOnDisk<T> {
+    pub(crate) fn guard<T: Send + 'static>(&self, value: T) -> DropOnDisk<T> {
         DropOnDisk { value: Some(value), disk: self.clone() }
     }
 }
 
+const TAKEN: &str = "only `into_inner` and drop take the value";
+
 /// A value whose drop may block, as closing or removing a file does. It is dropped as disk work.
-pub(super) struct DropOnDisk<T: Send + 'static> {
+pub(crate) struct DropOnDisk<T: Send + 'static> {
     value: Option<T>,
     disk: Disk,
 }
 
 impl<T: Send + 'static> DropOnDisk<T> {
     /// For use inside [`Disk::run`].
-    pub(super) fn into_inner(mut self) -> T {
-        self.value.take().expect("only this and drop take the value")
+    pub(crate) fn into_inner(mut self) -> T {
+        self.value.take().expect(TAKEN)
+    }
+}
+
+impl<T: Send + 'static> Deref for DropOnDisk<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.value.as_ref().expect(TAKEN)
+    }
+}
+
+impl<T: Send + 'static> DerefMut for DropOnDisk<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        self.value.as_mut().expect(TAKEN)
     }
 }
 
 impl<T: Send + 'static> Drop for DropOnDisk<T> {
     fn drop(&mut self) {
-        let (Some(value), Ok(runtime)) = (self.value.take(), Handle::try_current()) else { return };
+        let (Some(value), Some(threads), Ok(runtime)) =
+            (self.value.take(), &self.disk.0, Handle::try_current())
+        else {
+            return;
+        };
         // These cannot pile up: files are made through the same queue, which is fair.
-        let permit = self.disk.0.clone().acquire_owned();
+        let permit = threads.clone().acquire_owned();
         runtime.spawn(async move {
             let permit = permit.await;
             spawn_blocking(move || drop((value, permit)));

@@ -1,0 +1,452 @@
+//! A session with ids, where it ends or is queued. Each body is whole and hashed before anything
+//! else happens to it.
+
+use std::{future::poll_fn, io, path::PathBuf, sync::Arc, time::Duration};
+
+use bytes::BytesMut;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use super::{
+    application::App,
+    batch::Whole,
+    budget::{Budget, Share},
+    held::{check_held_size, check_size},
+    inbox::Inbox,
+    sink::{Outcome, Sink, SinkContext, failed_for_now},
+    spool::{Spool, Spooler, not_stored, spooled},
+};
+use crate::{
+    engine::{Answer, bad_message, history, queue_full, relative_path},
+    protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Verb, Via, escape},
+    store::{
+        Content, Digest, Disk, DiskError, DropOnDisk, Key, NewFile, NewMessage, Part, QueueKey,
+        Store, new_id,
+    },
+    telemetry::Topic,
+    text::quoted,
+};
+
+/// What the messages of one session with ids share.
+pub(crate) struct Once {
+    pub(crate) store: Arc<Store>,
+    pub(crate) origin: Origin,
+    pub(crate) target: Target,
+    /// With `hold`, a message that has no id gets one.
+    pub(crate) makes_ids: bool,
+}
+
+pub(crate) enum Target {
+    App(App),
+    Queue(QueueTarget),
+    /// The store itself, for what later stores report.
+    Reports,
+}
+
+pub(crate) struct QueueTarget {
+    pub(crate) key: QueueKey,
+    pub(crate) via: Via,
+    /// As the sender has asked.
+    pub(crate) hold: Option<Duration>,
+    /// Stands for this session, if it is another store's.
+    pub(crate) handover: Option<i64>,
+    /// The node's large bodies that are on their way into the queue.
+    pub(crate) arriving: Arc<Budget>,
+}
+
+/// One message of such a session.
+pub(super) struct Incoming {
+    pub(super) once: Arc<Once>,
+    /// It has an id.
+    label: Arc<Label>,
+    key: Key,
+    /// The sender knows the id, and so could resume.
+    is_resumable: bool,
+    share: Mutex<Option<Share>>,
+}
+
+/// A message whose body is whole.
+struct Arrived {
+    label: Arc<Label>,
+    key: Key,
+    content: Content,
+    digest: Digest,
+}
+
+impl Once {
+    pub(super) fn begin(
+        self: &Arc<Self>,
+        context: &Arc<SinkContext>,
+        words: &[u8],
+    ) -> Result<Box<dyn Sink>, Reply> {
+        let mut label = Label::parse(words).map_err(bad_message)?;
+        let is_resumable = label.id.is_some();
+        if label.verb == Verb::Dropped {
+            return Ok(Box::new(NoMessage(Outcome::Pending(Box::pin(
+                self.clone().end_handover(),
+            )))));
+        }
+        if !is_resumable && !self.makes_ids {
+            return Err(bad_message("with `once`, a message needs an id: write DATA id=ID"));
+        }
+        if let (Target::App(App::Inbox { keeps_names: true, .. }), Some(name)) =
+            (&self.target, &label.name)
+        {
+            relative_path(name)?;
+        }
+        let id = label.id.get_or_insert_with(|| new_id().into());
+        let key = Key::new(&self.origin, &context.envelope.destination, id);
+        let message = Arc::new(Incoming {
+            once: self.clone(),
+            label: label.into(),
+            key,
+            is_resumable,
+            share: None.into(),
+        });
+        Ok(match message.label.verb {
+            Verb::Ask => {
+                Box::new(NoMessage(Outcome::Pending(Box::pin(message.ask(context.clone())))))
+            }
+            _ => spooled(&message, context),
+        })
+    }
+
+    async fn end_handover(self: Arc<Self>) -> Answer {
+        if let Target::Queue(QueueTarget { handover: Some(handover), .. }) = self.target
+            && let Err(error) = self.store.end_handover(handover).await
+        {
+            return Answer::Refused(error.refusal());
+        }
+        Answer::Stored(Code::Noted.into())
+    }
+
+    /// Gives the messages up to the first that cannot be had, and that one's refusal.
+    async fn collect(
+        &self,
+        context: &SinkContext,
+        batch: Vec<(Arc<Incoming>, Spool<Incoming>)>,
+    ) -> Result<(DropOnDisk<Vec<Arrived>>, Option<Reply>), Reply> {
+        let disk = self.store.disk.clone();
+        let collected = self.store.disk.run(context.limits.stall_timeout, move || {
+            let mut arrived = Vec::with_capacity(batch.len());
+            let whole = batch.into_iter().try_for_each(|(message, spool)| {
+                message.collect(spool).map(|message| arrived.push(message))
+            });
+            Ok((disk.guard(arrived), whole.err()))
+        });
+        collected.await.map_err(not_stored)
+    }
+
+    /// For the queue, an inbox or `discard`. The messages after the last answer were not tried.
+    pub(super) async fn deliver_all(
+        self: Arc<Self>,
+        context: Arc<SinkContext>,
+        batch: Vec<(Arc<Incoming>, Spool<Incoming>)>,
+    ) -> Vec<Answer> {
+        let (arrived, refusal) = match self.collect(&context, batch).await {
+            Ok((arrived, refusal)) => (arrived.into_inner(), refusal),
+            Err(refusal) => (Vec::new(), Some(refusal)),
+        };
+        let outcomes = match &self.target {
+            _ if arrived.is_empty() => Vec::new(),
+            Target::Queue(queue) => self.enqueue(&context, queue, arrived).await,
+            Target::App(App::Inbox { inbox, keeps_names }) => {
+                self.file(context, inbox.clone(), *keeps_names, arrived).await
+            }
+            Target::App(_) | Target::Reports => {
+                let mut arrived = self.store.disk.guard(arrived);
+                arrived.iter_mut().for_each(|message| message.content.discard());
+                self.store
+                    .note_delivered(
+                        arrived.iter().map(|message| (message.key, message.digest.hash)).collect(),
+                    )
+                    .await
+            }
+        };
+        let refusal = refusal.filter(|_| outcomes.iter().all(Result::is_ok));
+        let answer = |outcome| match (outcome, &self.target) {
+            (Ok(()), Target::Queue(_)) => Answer::Stored(Code::Queued.into()),
+            (outcome, _) => outcome.into(),
+        };
+        outcomes.into_iter().chain(refusal.map(Err)).map(answer).collect()
+    }
+
+    async fn enqueue(
+        &self,
+        context: &SinkContext,
+        queue: &QueueTarget,
+        arrived: Vec<Arrived>,
+    ) -> Vec<Result<(), Reply>> {
+        let (now, longest) = (self.store.now(), context.limits.hold);
+        let message = |Arrived { label, content, digest, .. }| {
+            let Label { id, name, is_repeat, history: holders, .. } = Arc::unwrap_or_clone(label);
+            let holders = holders.filter(|_| queue.handover.is_some());
+            let history = history(
+                &context.envelope.node,
+                now,
+                [queue.hold.unwrap_or(longest), longest],
+                holders,
+            );
+            NewMessage {
+                id: id.unwrap_or_default(),
+                name,
+                history,
+                is_repeat,
+                digest,
+                body: content,
+            }
+        };
+        let messages = arrived.into_iter().map(message).collect();
+        self.store.enqueue(queue.key.clone(), queue.via.clone(), queue.handover, messages).await
+    }
+
+    async fn file(
+        &self,
+        context: Arc<SinkContext>,
+        inbox: Arc<Inbox>,
+        keeps_names: bool,
+        arrived: Vec<Arrived>,
+    ) -> Vec<Result<(), Reply>> {
+        let origin = PathBuf::from(self.origin.to_string());
+        let file = |Arrived { label, key, content, digest }| {
+            let name = label
+                .name
+                .as_deref()
+                .filter(|_| keeps_names)
+                .and_then(|name| relative_path(name).ok());
+            NewFile { key, hash: digest.hash, content, name: name.map(|name| origin.join(name)) }
+        };
+        let (folder, files) = (inbox.folder().into(), arrived.into_iter().map(file).collect());
+        self.store.deliver_files(folder, files, move || inbox.next_name(&context.envelope)).await
+    }
+
+    /// For the other targets.
+    async fn deliver_one(
+        &self,
+        context: Arc<SinkContext>,
+        message: (Arc<Incoming>, Spool<Incoming>),
+    ) -> Result<(), Reply> {
+        let (mut arrived, refusal) = self.collect(&context, vec![message]).await?;
+        let Some(Arrived { label, key, content, digest }) = arrived.pop() else {
+            return refusal.map_or(Ok(()), Err);
+        };
+        let mut content = self.store.disk.guard(content);
+        let Target::App(app) = &self.target else {
+            content.discard();
+            let bounce =
+                if let Content::Bytes(body) = &*content { Bounce::parse(body) } else { None };
+            let bounce = bounce.ok_or_else(|| bad_message("this is no report"))?;
+            let event = format!(
+                "the message {} for {} is undeliverable: {}",
+                quoted(&bounce.id),
+                quoted(&bounce.destination),
+                bounce.verdict
+            );
+            self.store.take_report(key, digest, bounce).await?;
+            context.log.warn(Topic::Undeliverable, context.port, event);
+            return Ok(());
+        };
+
+        let mut context = context;
+        Arc::make_mut(&mut context).envelope.label = Some(label);
+        let (sink, mut content) = self.fill(app, &context, content).await?;
+        let outcome = self.run_once(&context, key, digest, sink).await;
+        if outcome
+            .as_ref()
+            .err()
+            .is_none_or(|refusal| refusal.failure_kind() != FailureKind::Temporary)
+        {
+            content.discard();
+        }
+        outcome
+    }
+
+    /// A sink of `app` that has all of the body, and has yet to deliver it.
+    async fn fill(
+        &self,
+        app: &App,
+        context: &Arc<SinkContext>,
+        mut content: DropOnDisk<Content>,
+    ) -> Result<(Box<dyn Sink>, DropOnDisk<Content>), Reply> {
+        let (mut sink, mut size, mut chunk) = (app.begin(context, None)?, 0, BytesMut::new());
+        loop {
+            let reading = self
+                .store
+                .disk
+                .run(context.limits.stall_timeout, move || Ok((content.piece(size)?, content)));
+            let piece;
+            (piece, content) = reading.await.map_err(not_stored)?;
+            if piece.is_empty() {
+                return Ok((sink, content));
+            }
+            size += piece.len() as u64;
+            chunk.clear();
+            escape(&piece, &mut chunk);
+            sink.write(&chunk, size)?;
+            poll_fn(|cx| sink.poll_ready(cx)).await?;
+        }
+    }
+
+    /// An outcome that is never noted leaves the id as started, and then nothing runs again.
+    async fn run_once(
+        &self,
+        context: &SinkContext,
+        key: Key,
+        digest: Digest,
+        sink: Box<dyn Sink>,
+    ) -> Result<(), Reply> {
+        let _claim = self.store.claim(vec![key]).await?;
+        let memory = self.store.note_start(key, digest.hash).await;
+        if let Some(outcome) = memory.map_err(|error| error.refusal())?.outcome() {
+            return outcome;
+        }
+        let outcome = match sink.finish() {
+            Outcome::Known(outcome) => outcome,
+            Outcome::Pending(delivery) => match delivery.await {
+                Answer::Refused(refusal) => Err(refusal),
+                Answer::Confirmed(_) | Answer::Stored(_) => Ok(()),
+            },
+            Outcome::Batched(_) => unreachable!("an inbox takes messages with ids in batches"),
+        };
+        match outcome {
+            Err(refusal) if refusal.code == Code::Unconfirmed => {
+                Err(refusal.of_kind(FailureKind::Unknown))
+            }
+            outcome => {
+                if let Err(error) = self.store.note_outcome(key, outcome.is_ok()).await {
+                    let event = format!("cannot note what became of a message: {error}");
+                    context.log.warn(Topic::Store, context.port, event);
+                }
+                outcome
+            }
+        }
+    }
+}
+
+impl Incoming {
+    pub(super) fn is_for_inbox(&self) -> bool {
+        matches!(self.once.target, Target::App(App::Inbox { .. }))
+    }
+
+    /// This blocks.
+    fn collect(&self, spool: Spool<Self>) -> Result<Arrived, Reply> {
+        let Label { offset, hash, .. } = *self.label;
+        let is_small =
+            offset == 0 && !spool.has_file() && spool.memory() <= Content::LARGEST_IN_MEMORY;
+        let (mut content, digest) = if is_small {
+            let bytes = spool.into_bytes();
+            let digest = Digest::of(&bytes);
+            (Content::Bytes(bytes), digest)
+        } else {
+            spool
+                .into_file(self)
+                .and_then(Part::finish)
+                .map_err(|error| not_stored(DiskError::Failed(error)))?
+        };
+        if hash.is_some_and(|hash| hash != digest.hash) {
+            content.discard();
+            return Err(match offset {
+                0 => bad_message("the body does not match its hash"),
+                _ => failed_for_now(
+                    "the part that was kept is of other content, so the message must start again",
+                ),
+            });
+        }
+        Ok(Arrived { label: self.label.clone(), key: self.key, content, digest })
+    }
+
+    /// Answers as for the message itself if its id is known, and else with the size of its part.
+    async fn ask(self: Arc<Self>, context: Arc<SinkContext>) -> Answer {
+        let asking = async {
+            self.wait_for_writer(&context).await?;
+            if let (Target::App(_), Some(hash)) = (&self.once.target, self.label.hash)
+                && let Some(outcome) = self.once.store.recall(self.key, hash).await?.outcome()
+            {
+                return outcome.map(|()| Answer::Confirmed(1));
+            }
+            let (parts, key) = (self.once.store.parts.clone(), self.key);
+            let mut noted = Reply::from(Code::Noted);
+            let length =
+                self.disk().run(context.limits.stall_timeout, move || Ok(parts.length(key)));
+            noted.offset = length.await.map_err(not_stored)?;
+            Ok(Answer::Stored(noted))
+        };
+        asking.await.unwrap_or_else(Answer::Refused)
+    }
+
+    /// Another copy that is still coming in may finish. One that stands still has lost its link.
+    async fn wait_for_writer(&self, context: &SinkContext) -> Result<(), Reply> {
+        const STANDSTILL: Duration = Duration::from_secs(1);
+        let (start, mut last) = (Instant::now(), (None, Instant::now()));
+        while last.1.elapsed() < STANDSTILL && start.elapsed() < context.delivery_timeout() / 2 {
+            let (parts, key) = (self.once.store.parts.clone(), self.key);
+            let progress =
+                self.disk().run(context.limits.stall_timeout, move || Ok(parts.progress(key)));
+            match progress.await.map_err(not_stored)? {
+                None => break,
+                size if size != last.0 => last = (size, Instant::now()),
+                _ => {}
+            }
+            sleep(STANDSTILL / 50).await;
+        }
+        Ok(())
+    }
+}
+
+impl Spooler for Incoming {
+    type File = Part;
+
+    fn disk(&self) -> &Disk {
+        &self.once.store.disk
+    }
+
+    fn check_size(&self, SinkContext { limits, .. }: &SinkContext, size: u64) -> Result<(), Reply> {
+        let size = size.saturating_add(self.label.offset);
+        check_size("larger than the message limit", size, limits.message)?;
+        match &self.once.target {
+            Target::App(App::Print | App::Mailbox(_)) | Target::Reports => {
+                check_held_size(limits, size)
+            }
+            Target::Queue(queue) if size > Content::LARGEST_IN_MEMORY as u64 => {
+                let mut share = self.share.lock();
+                let share = share.get_or_insert_with(|| Share::new(&queue.arriving));
+                share
+                    .grow_to(size, self.once.store.parts.room())
+                    .then_some(())
+                    .ok_or_else(|| queue_full(limits.queue))
+            }
+            Target::App(_) | Target::Queue(_) => Ok(()),
+        }
+    }
+
+    fn create_file(&self) -> io::Result<Part> {
+        match self.label.offset {
+            0 => self.once.store.parts.create(self.is_resumable.then_some(self.key)),
+            offset => self.once.store.parts.resume(self.key, offset),
+        }
+    }
+
+    fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
+        match self.once.target {
+            Target::Queue(_) | Target::App(App::Inbox { .. } | App::Discard) => {
+                Outcome::Batched(Whole::WithId(self, spool))
+            }
+            Target::App(_) | Target::Reports => Outcome::later(async move {
+                self.once.clone().deliver_one(context, (self, spool)).await
+            }),
+        }
+    }
+}
+
+/// The sink for a `DATA` line that brings no message.
+struct NoMessage(Outcome);
+
+impl Sink for NoMessage {
+    fn write(&mut self, _: &[u8], size: u64) -> Result<(), Reply> {
+        if size == 0 { Ok(()) } else { Err(bad_message("`ask` and `dropped` take an empty body")) }
+    }
+
+    fn finish(self: Box<Self>) -> Outcome {
+        self.0
+    }
+}

@@ -1,0 +1,229 @@
+//! `outernet queue`: what a node's store holds, and the operator's say in it.
+
+use std::{
+    ffi::OsString,
+    io::{self, Read},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use bytesize::ByteSize;
+use serde_json::json;
+
+use super::{Failure, output};
+use crate::{
+    Network,
+    engine::after,
+    network::Limits,
+    protocol::Timestamp,
+    store::{Entry, FileSystem, Operator, Os, Selection, State},
+    text::{counted, describe, printable, quoted},
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("action").args(["json", "retry", "drop", "save"]))]
+pub(super) struct Queue {
+    /// The network file
+    #[arg(value_name = "FILE")]
+    file: PathBuf,
+    /// A node with a store on this machine, running or not
+    #[arg(value_name = "NODE")]
+    node: String,
+    /// Print one JSON object for each message and report
+    #[arg(long)]
+    json: bool,
+    /// Try the message with this id again, or `all`
+    #[arg(long, value_name = "ID")]
+    retry: Option<OsString>,
+    /// Remove the message or report with this id, or `all`, the waiting ones too
+    #[arg(long, value_name = "ID")]
+    drop: Option<OsString>,
+    /// Write the message with this id to standard output
+    #[arg(long, value_name = "ID")]
+    save: Option<OsString>,
+    /// Retry even what the destination may have had and forgotten
+    #[arg(long, requires = "retry", conflicts_with_all = ["json", "drop", "save"])]
+    force: bool,
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Negative(describe(&error))
+    }
+}
+
+impl Queue {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let network = Network::load(&self.file)?;
+        let spec = network.node(&self.node)?;
+        let no_store = || {
+            Failure::BadInput(format!("{} has no `store` in {}", spec.name, network.source.name()))
+        };
+        let folder = spec.store.clone().ok_or_else(no_store)?;
+        let store = Operator::open(Arc::new(Os), folder, &spec.name);
+        let store = store.map_err(|error| Failure::BadInput(error.to_string()))?;
+        match (&self.retry, &self.drop, &self.save) {
+            (Some(id), ..) => self.retry(&store, select(id), &network.limits),
+            (_, Some(id), _) => self.remove(&store, select(id)),
+            (.., Some(id)) => self.save(&store, id.as_bytes()),
+            _ => self.list(&store),
+        }
+    }
+
+    fn list(&self, store: &Operator) -> Result<(), Failure> {
+        let (mut counts, now) = ([0; 3], Os.now());
+        store.visit(None, |page| {
+            page.iter().for_each(|entry| counts[entry.state as usize] += 1);
+            let line = |entry| if self.json { to_json(entry) } else { in_words(entry, now) };
+            output::result(page.iter().map(line).collect::<String>())
+        })?;
+        let [waiting, undeliverable, reports] = counts;
+        match self.json {
+            true => Ok(()),
+            false => output::result(format!(
+                "{}: {waiting} waiting, {undeliverable} undeliverable, {}\n",
+                self.node,
+                counted(reports, "report")
+            )),
+        }
+    }
+
+    fn retry(
+        &self,
+        store: &Operator,
+        selection: Selection<'_>,
+        limits: &Limits,
+    ) -> Result<(), Failure> {
+        let (now, mut retried, mut risky, mut reports) = (Os.now(), 0, 0, 0);
+        store.visit(selection, |page| {
+            let mut moved = Vec::new();
+            for entry in page {
+                let safe_until =
+                    entry.safe_until(limits).filter(|_| !self.force).unwrap_or(Timestamp::MAX);
+                match entry.state {
+                    State::Report => reports += 1,
+                    State::Undeliverable if safe_until <= now => risky += 1,
+                    State::Undeliverable => {
+                        moved.push((entry, after(now, limits.hold).min(safe_until)))
+                    }
+                    State::Waiting => retried += 1,
+                }
+            }
+            retried += moved.len();
+            store.retry(&moved).map_err(Failure::from)
+        })?;
+        match (selection, retried + risky) {
+            (Some(id), 0) if reports > 0 => Err(Failure::Negative(format!(
+                "{} is only a report here; retry it at the node that its verdict names",
+                quoted(id)
+            ))),
+            (Some(id), 0) => Err(self.not_found(id)),
+            _ => output::result(format!("{} will be tried again\n", counted(retried, "message"))),
+        }?;
+        match risky {
+            0 => Ok(()),
+            _ => Err(Failure::Negative(format!(
+                "left {} that may have arrived longer ago than `remember`, and so could be delivered twice; add --force to retry anyway",
+                counted(risky, "message")
+            ))),
+        }
+    }
+
+    fn remove(&self, store: &Operator, selection: Selection<'_>) -> Result<(), Failure> {
+        let mut count = 0;
+        store.visit(selection, |page| {
+            count += page.len();
+            store.remove(page)
+        })?;
+        match (selection, count) {
+            (Some(id), 0) => Err(self.not_found(id)),
+            _ => output::result(format!("dropped {count}\n")),
+        }
+    }
+
+    fn save(&self, store: &Operator, id: &[u8]) -> Result<(), Failure> {
+        let mut found: Option<Entry> = None;
+        store.visit(Some(id), |page| {
+            let mut messages = page.iter().filter(|entry| entry.state != State::Report);
+            match messages
+                .all(|entry| found.get_or_insert_with(|| entry.clone()).hash == entry.hash)
+            {
+                true => Ok(()),
+                false => Err(Failure::Negative(format!(
+                    "several different messages have the id {}",
+                    quoted(id)
+                ))),
+            }
+        })?;
+        let mut body = store.body(&found.ok_or_else(|| self.not_found(id))?)?;
+        let mut piece = vec![0; 256 * 1024];
+        while let length @ 1.. = body.read(&mut piece)? {
+            output::result(&piece[..length])?;
+        }
+        Ok(())
+    }
+
+    fn not_found(&self, id: &[u8]) -> Failure {
+        Failure::Negative(format!("{} holds no message with the id {}", self.node, quoted(id)))
+    }
+}
+
+fn select(id: &OsString) -> Selection<'_> {
+    Some(id.as_bytes()).filter(|id| id != b"all")
+}
+
+fn word(state: State) -> &'static str {
+    match state {
+        State::Waiting => "waiting",
+        State::Undeliverable => "undeliverable",
+        State::Report => "report",
+    }
+}
+
+fn in_words(entry: &Entry, now: Timestamp) -> String {
+    let Entry { state, key, id, name, size, since, verdict, may_have_arrived, .. } = entry;
+    let age = humantime::format_duration(Duration::from_secs(
+        (now.saturating_sub(*since) / 1000).max(0) as u64,
+    ));
+    let size =
+        if *state == State::Report { String::new() } else { format!("{} ", ByteSize(*size)) };
+    let name =
+        name.as_ref().map(|name| format!(", named {}", printable(name, 4096))).unwrap_or_default();
+    let (id, to) = (printable(id, 4096), printable(key.destination.as_bytes(), 400));
+    let mut line = format!(
+        "{:13}  {id}  {size}from {} to {to}{name}, queued {age} ago\n",
+        word(*state),
+        key.origin
+    );
+    let verdict = verdict.as_ref().map(|verdict| printable(verdict.as_bytes(), 600));
+    line += &match (state, verdict, may_have_arrived) {
+        (_, None, _) => return line,
+        (State::Waiting, Some(why), _) => format!("{:15}last try: {why}\n", ""),
+        (_, Some(why), true) => format!("{:15}{why}; it may have arrived\n", ""),
+        (_, Some(why), false) => format!("{:15}{why}; it has not arrived\n", ""),
+    };
+    line
+}
+
+fn to_json(entry: &Entry) -> String {
+    // RFC 3339 ends with the year 9999.
+    let time = |time: Timestamp| {
+        let since_1970 = Duration::from_millis(time.clamp(0, 253_402_300_799_000) as u64);
+        humantime::format_rfc3339_seconds(UNIX_EPOCH + since_1970).to_string()
+    };
+    let object = json!({
+        "id": String::from_utf8_lossy(&entry.id),
+        "state": word(entry.state),
+        "name": entry.name.as_deref().map(String::from_utf8_lossy),
+        "origin": entry.key.origin.to_string(),
+        "destination": entry.key.destination,
+        "size": (entry.state != State::Report).then_some(entry.size),
+        "queued": time(entry.since),
+        "expires": (entry.state == State::Waiting).then(|| time(entry.expires)),
+        "verdict": entry.verdict,
+        "may_have_arrived": entry.may_have_arrived,
+    });
+    format!("{object}\n")
+}

@@ -1,0 +1,232 @@
+//! The files, folders and lines that `send` reads.
+
+use std::{
+    fs::File,
+    io::{self, BufRead, BufReader, Read},
+    ops::ControlFlow,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+    pin::Pin,
+};
+
+use bytesize::ByteSize;
+use tokio::io::AsyncRead;
+use walkdir::WalkDir;
+
+use crate::{
+    Message,
+    cli::{Failure, output},
+    client::{FileSource, Source},
+    text::{describe, printable},
+};
+
+const LONGEST_LINE: ByteSize = ByteSize::mib(16);
+
+/// One message, as the user knows it.
+#[derive(Default)]
+pub(super) struct Item {
+    pub(super) shown: String,
+    pub(super) name: Option<Vec<u8>>,
+    pub(super) size: u64,
+    /// The bytes of the messages before it.
+    pub(super) start: u64,
+}
+
+impl Item {
+    pub(super) fn of_path(path: &Path) -> Self {
+        let name = path.file_name().filter(|_| !is_stdin(path)).map(|name| name.as_bytes().into());
+        Self { shown: shown(path), name, ..Self::default() }
+    }
+}
+
+/// Takes a message with what tells it from the others: its name, or else its number.
+pub(super) type Take<'a> = &'a mut dyn FnMut(Item, Vec<u8>, Message) -> ControlFlow<()>;
+
+/// The number and, if all are known, the size of the messages. A mistyped name is found here,
+/// before anything is sent.
+pub(super) fn measure(
+    paths: &[PathBuf],
+    is_recursive: bool,
+) -> Result<(usize, Option<u64>), Failure> {
+    let (mut count, mut total) = (0, Some(0));
+    let mut add =
+        |size: Option<u64>| (count, total) = (count + 1, total.zip(size).map(|(a, b)| a + b));
+    for path in paths {
+        if is_recursive && !is_stdin(path) && path.is_dir() {
+            for entry in walk(path) {
+                let entry = entry.map_err(Failure::BadInput)?;
+                if entry.file_type().is_file() {
+                    add(Some(entry.metadata().map_or(0, |details| details.len())));
+                } else {
+                    output::note(format_args!(
+                        "{}: left out, since it is no regular file",
+                        shown(entry.path())
+                    ));
+                }
+            }
+        } else {
+            add(size_of(path)?);
+        }
+    }
+    Ok((count, total))
+}
+
+/// All but the folders under `folder`, by name. It follows no link inside.
+fn walk(folder: &Path) -> impl Iterator<Item = Result<walkdir::DirEntry, String>> {
+    let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
+    let entries = entries.map(move |entry| {
+        entry.map_err(|error| {
+            let path = error.path().unwrap_or(folder).to_owned();
+            unreadable(&path, &error.into_io_error().unwrap_or(io::ErrorKind::Other.into()))
+        })
+    });
+    entries.filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file_type().is_dir()))
+}
+
+/// Gives `take` a message for each file. This blocks.
+pub(super) fn read_files(
+    paths: &[PathBuf],
+    is_recursive: bool,
+    take: Take<'_>,
+) -> Result<(), String> {
+    let mut number = 0;
+    let mut take_file = |path: &Path, name: Option<Vec<u8>>| {
+        let (message, size) = read_file(path).map_err(|error| unreadable(path, &error))?;
+        number += 1;
+        let key = name.clone().unwrap_or_else(|| number.to_string().into());
+        let message = name.iter().fold(message, |message, name| message.with_name(&name[..]));
+        Ok::<_, String>(take(Item { name, size, ..Item::of_path(path) }, key, message).is_break())
+    };
+    for path in paths {
+        if !is_recursive || is_stdin(path) || !path.is_dir() {
+            if take_file(path, Item::of_path(path).name)? {
+                return Ok(());
+            }
+            continue;
+        }
+        // `.` has a name too.
+        let own = path
+            .file_name()
+            .map(PathBuf::from)
+            .or_else(|| Some(path.canonicalize().ok()?.file_name()?.into()));
+        let own = own.unwrap_or_default();
+        for entry in walk(path) {
+            let entry = entry?;
+            let name = own.join(entry.path().strip_prefix(path).unwrap_or(entry.path()));
+            if entry.file_type().is_file()
+                && take_file(entry.path(), Some(name.as_os_str().as_bytes().into()))?
+            {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A pipe goes to a spool on disk, so that it can be sent again.
+fn read_file(path: &Path) -> io::Result<(Message, u64)> {
+    let details = (!is_stdin(path)).then(|| path.metadata());
+    if details
+        .as_ref()
+        .is_none_or(|details| details.as_ref().is_ok_and(|details| !details.is_file()))
+    {
+        let (mut input, mut start) = (open_blocking(path)?, Vec::new());
+        let size = input.by_ref().take(Message::SMALL + 1).read_to_end(&mut start)? as u64;
+        if size <= Message::SMALL {
+            return Ok((Message::new(start), size));
+        }
+        let no_spool =
+            |error| io::Error::other(format!("no spool in $TMPDIR: {}", describe(&error)));
+        let mut spool = tempfile::tempfile().map_err(no_spool)?;
+        let size = io::copy(&mut start.chain(input), &mut spool)?;
+        return Ok((Message::of_file(FileSource::Spool(spool), Some(size)), size));
+    }
+    let (source, size) = (
+        FileSource::Path(path.into()),
+        details.and_then(Result::ok).map_or(0, |details| details.len()),
+    );
+    let mut bytes = Vec::with_capacity(size.min(Message::SMALL) as usize + 1);
+    let read = (size <= Message::SMALL)
+        .then(|| source.read_from(0)?.take(Message::SMALL + 1).read_to_end(&mut bytes));
+    Ok(match read {
+        Some(Ok(size)) if size as u64 <= Message::SMALL => (Message::new(bytes), size as u64),
+        // One that cannot be read fails in its turn, and the others still go.
+        _ => (Message::of_file(source, Some(size)), size),
+    })
+}
+
+/// Gives `take` a message for each line, as it comes. This blocks.
+pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String> {
+    let mut number = 0u64;
+    for path in paths {
+        let mut input =
+            BufReader::new(open_blocking(path).map_err(|error| unreadable(path, &error))?);
+        for own_number in 1u64.. {
+            let mut line = Vec::new();
+            let read = input.by_ref().take(LONGEST_LINE.0 + 2).read_until(b'\n', &mut line);
+            if read.map_err(|error| unreadable(path, &error))? == 0 {
+                break;
+            }
+            if line.pop_if(|last| *last == b'\n').is_some() {
+                line.pop_if(|last| *last == b'\r');
+            }
+            let (shown, size) = (format!("{}, line {own_number}", shown(path)), line.len() as u64);
+            if size > LONGEST_LINE.0 {
+                return Err(format!("{shown}: is over the limit of {LONGEST_LINE} for a line"));
+            }
+            number += 1;
+            if take(
+                Item { shown, size, ..Item::default() },
+                number.to_string().into(),
+                Message::new(line),
+            )
+            .is_break()
+            {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+fn open_blocking(path: &Path) -> io::Result<Box<dyn Read>> {
+    Ok(if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+}
+
+pub(in crate::cli) async fn open_message(path: &Path) -> Result<Pin<Box<dyn AsyncRead>>, String> {
+    Ok(match is_stdin(path) {
+        true => Box::pin(tokio::io::stdin()),
+        false => {
+            Box::pin(tokio::fs::File::open(path).await.map_err(|error| unreadable(path, &error))?)
+        }
+    })
+}
+
+pub(super) fn is_stdin(path: &Path) -> bool {
+    path == Path::new("-")
+}
+
+fn shown(path: &Path) -> String {
+    if is_stdin(path) {
+        "standard input".into()
+    } else {
+        printable(path.as_os_str().as_bytes(), 4096)
+    }
+}
+
+/// `None` for a pipe.
+pub(super) fn size_of(path: &Path) -> Result<Option<u64>, Failure> {
+    match (!is_stdin(path)).then(|| path.metadata()) {
+        None => Ok(None),
+        Some(Err(error)) => Err(Failure::BadInput(unreadable(path, &error))),
+        Some(Ok(details)) if details.is_dir() => Err(Failure::BadInput(format!(
+            "{} is a folder; add -r, or pipe `tar c` of it into this command",
+            shown(path)
+        ))),
+        Some(Ok(details)) => Ok(details.is_file().then_some(details.len())),
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> String {
+    format!("{}: cannot be read: {}", shown(path), describe(error))
+}

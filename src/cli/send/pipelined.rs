@@ -1,0 +1,161 @@
+//! `send` with ids, names and many messages in flight.
+
+use std::{
+    io::{self, IsTerminal},
+    ops::ControlFlow,
+    os::unix::ffi::OsStrExt,
+    time::Duration,
+};
+
+use tokio::{
+    sync::mpsc,
+    task::{JoinHandle, spawn_blocking},
+};
+
+use super::{
+    Send,
+    input::{Item, is_stdin, measure, read_files, read_lines},
+    report::{Reporter, status},
+};
+use crate::{
+    ClientError, Message, Receipt, SendOptions,
+    cli::{
+        Failure,
+        output::{self, Progress},
+    },
+    client::{Event, Outgoing},
+    protocol::Label,
+    text::counted,
+};
+
+/// The messages so far.
+#[derive(Default)]
+struct Tally {
+    sent: usize,
+    failed: usize,
+    in_doubt: usize,
+    status: u8,
+    output: Option<Failure>,
+}
+
+impl Send {
+    pub(super) async fn pipelined(self) -> Result<(), Failure> {
+        let key =
+            Label { id: self.id.as_ref().map(|key| key.as_bytes().into()), ..Label::default() };
+        key.check().map_err(|why| Failure::BadInput(format!("--id: {why}")))?;
+        let (count, size) = measure(&self.files, self.recursive)?;
+        let is_typed = self.files.iter().any(|path| is_stdin(path)) && io::stdin().is_terminal();
+        if is_typed {
+            output::note(if self.lines {
+                "Type a message on each line, and end with Ctrl-D."
+            } else {
+                "Type the message, and end it with Ctrl-D."
+            });
+        }
+        let options = SendOptions {
+            queue: self.queue,
+            retry: self.retry.map_or(Duration::ZERO, Into::into),
+            may_drop_ids: !self.queue && self.id.is_none(),
+        };
+        let (mut input, reading) = self.start_reading(key.id);
+        let progress = Progress::new(size).hidden_if(is_typed || self.lines);
+        let mut tally = Tally::default();
+        self.node.client().send_from(&self.destination, &mut input, options, |event| match event {
+            Event::Sent(item, bytes) => progress.reached(item.start + bytes),
+            Event::Done(item, receipt) => progress.above(|| self.count(&item, &receipt, &mut tally)),
+            Event::Retrying(error) => progress.above(|| {
+                output::note(format_args!("{}; trying again", self.node.explain(error)));
+            }),
+            Event::WithoutIds(error) => progress.above(|| {
+                output::note(format_args!(
+                    "warning: {}\nSending one message at a time, without ids or names, and retrying only what is safe.",
+                    self.node.explain(error)
+                ));
+            }),
+        })
+        .await;
+        drop(progress);
+
+        // A pipe may never end, so only files are reported as not tried.
+        while self.json
+            && size.is_some()
+            && let Some(message) = input.recv().await
+        {
+            let (item, receipt) = message.into_receipt(Err(ClientError::NotTried));
+            self.count(&item, &receipt, &mut tally);
+        }
+        let is_read = input.is_closed() && input.is_empty();
+        if is_read && let Ok(Err(unreadable)) = reading.await {
+            tally.note(unreadable, 2);
+        }
+        tally.finish(if self.lines { None } else { Some(count) })
+    }
+
+    fn start_reading(
+        &self,
+        key: Option<Vec<u8>>,
+    ) -> (mpsc::Receiver<Outgoing<Item>>, JoinHandle<Result<(), String>>) {
+        let (paths, is_recursive, by_lines) = (self.files.clone(), self.recursive, self.lines);
+        let is_one = !by_lines && matches!(&paths[..], [path] if is_stdin(path) || !path.is_dir());
+        let ((feed, input), mut start) = (mpsc::channel(64), 0);
+        let mut take = move |item: Item, own_key: Vec<u8>, message: Message| {
+            let message = match &key {
+                Some(key) if is_one => message.with_id(&key[..]),
+                Some(key) => message.with_id([key, &b"/"[..], &own_key].concat()),
+                None => message,
+            };
+            let item = Item { start, ..item };
+            start += item.size;
+            feed.blocking_send(message.into_outgoing(item))
+                .map_or(ControlFlow::Break(()), ControlFlow::Continue)
+        };
+        let read = move || {
+            if by_lines {
+                read_lines(&paths, &mut take)
+            } else {
+                read_files(&paths, is_recursive, &mut take)
+            }
+        };
+        (input, spawn_blocking(read))
+    }
+
+    fn count(&self, item: &Item, receipt: &Receipt, tally: &mut Tally) {
+        let reporter = Reporter(self);
+        if let Err(failure) = reporter.print(item, receipt) {
+            tally.output.get_or_insert(failure);
+        }
+        tally.in_doubt += usize::from(receipt.may_have_arrived());
+        match receipt.outcome() {
+            Ok(_) => tally.sent += 1,
+            Err(ClientError::NotTried) => tally.failed += 1,
+            Err(error) => {
+                tally.failed += 1;
+                tally.note(reporter.explain(item, receipt), status(error));
+            }
+        }
+    }
+}
+
+impl Tally {
+    fn note(&mut self, message: String, status: u8) {
+        output::note(format_args!("error: {message}"));
+        self.status = self.status.max(status);
+    }
+
+    /// `count` is the number of all messages, if that is known.
+    fn finish(self, count: Option<usize>) -> Result<(), Failure> {
+        if self.status == 0 {
+            return self.output.map_or(Ok(()), Err);
+        }
+        let failed = count.map_or(self.failed, |count| count.saturating_sub(self.sent));
+        if self.sent + failed > 1 || count.is_none() {
+            let rest = if count.is_none() { " that were read" } else { "" };
+            output::note(format_args!(
+                "Of {}{rest}, {failed} failed or were not tried, and {} of those may have arrived.",
+                counted(self.sent + failed, "message"),
+                self.in_doubt
+            ));
+        }
+        Err(Failure::Status(self.status, None))
+    }
+}

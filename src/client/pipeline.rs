@@ -1,0 +1,422 @@
+//! Many messages in flight on one session, for the client and the forwarder alike.
+
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io::{self, Read},
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use bytes::BytesMut;
+use tokio::{
+    sync::mpsc,
+    time::{Instant, Sleep, sleep},
+};
+
+use super::{ClientError, LONGEST_REPLY, PathTimeout, READ_SIZE};
+use crate::{
+    engine::{Answer, Failure, Upstream},
+    protocol::{Code, Label, Verb, Vocabulary, escape},
+    store::{Digest, Disk},
+    transport::BufferedStream,
+};
+
+/// A body that is read when it is sent, as often as that takes. All of it blocks.
+pub(crate) trait Source: Send + Sync {
+    fn digest(&self) -> io::Result<Digest>;
+    /// The reader fails, at the latest at the end, if the body is not what it was.
+    fn read_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>>;
+}
+
+#[derive(Clone)]
+pub(crate) enum Body {
+    Bytes(Vec<u8>),
+    Large(Arc<dyn Source>),
+}
+
+/// A message, until it is confirmed or given up.
+pub(crate) struct Outgoing<T> {
+    pub(crate) tag: T,
+    /// With no word, the message goes as a plain `DATA`.
+    pub(crate) label: Label,
+    pub(crate) body: Body,
+    /// The receiver may have a part of it, which is worth a question.
+    pub(crate) may_resume: bool,
+    /// The latest try has left out such a part.
+    pub(crate) was_resumed: bool,
+    /// A try in this pipeline may have delivered it.
+    pub(crate) is_in_doubt: bool,
+}
+
+impl<T> Outgoing<T> {
+    pub(crate) fn new(tag: T, label: Label, body: Body) -> Self {
+        Self { tag, label, body, may_resume: false, was_resumed: false, is_in_doubt: false }
+    }
+
+    fn memory(&self) -> usize {
+        if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 }
+    }
+}
+
+/// How much may wait for its answer.
+#[derive(Clone, Copy)]
+pub(crate) struct Window {
+    pub(crate) messages: usize,
+    /// Of the bodies that are kept in memory.
+    pub(crate) bytes: usize,
+}
+
+pub(crate) enum Step<'a, T> {
+    /// So many bytes of this message are on their way.
+    Sent(&'a T, u64),
+    /// With 102 if it is queued. Otherwise the session's own code holds.
+    Taken(Outgoing<T>, Option<Code>),
+}
+
+/// The messages that have no confirmation yet. They outlast a session, to be offered again in order.
+pub(crate) struct Pipeline<T> {
+    pub(crate) unanswered: VecDeque<Outgoing<T>>,
+    pub(crate) window: Window,
+    /// Without, each message goes as a plain `DATA`, and loses its id.
+    pub(crate) has_labels: bool,
+    disk: Disk,
+    /// The longest wait for the node to read or to answer.
+    timeout: Duration,
+}
+
+impl<T> Pipeline<T> {
+    pub(crate) fn new(disk: Disk, window: Window, timeout: Duration) -> Self {
+        Self { unanswered: VecDeque::new(), window, has_labels: true, disk, timeout }
+    }
+
+    /// Sends what is unanswered, and then all of `input`, on the session that is open on `stream`.
+    /// An error ends that session, and is about the first message that is still unanswered.
+    pub(crate) async fn run(
+        &mut self,
+        stream: &mut BufferedStream,
+        vocabulary: Vocabulary,
+        input: &mut mpsc::Receiver<Outgoing<T>>,
+        observe: impl FnMut(Step<'_, T>),
+    ) -> Result<(), ClientError> {
+        stream.set_read_size(16 * 1024);
+        let mut session = Session {
+            state: Upstream::new(Some(vocabulary), stream.written()),
+            deadline: Box::pin(sleep(self.timeout)),
+            memory: self.unanswered.iter().map(Outgoing::memory).sum(),
+            pipeline: self,
+            stream,
+            observe,
+            begun: 0,
+            failed: 0,
+            is_in_body: false,
+            question: Question::None,
+            moved: 0,
+            error: None,
+        };
+        let stop = session.send_all(input).await.err();
+        if session.is_in_body && !session.state.is_settled() {
+            session.state.abort_body();
+        }
+        poll_fn(|cx| {
+            session.poll_io(cx);
+            if session.state.is_settled() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+        match (stop, session.error) {
+            (Some(Stop::Unfit(error)), _) if session.failed == 0 => Err(error),
+            // The node may close the connection after its last answer.
+            (None, _) if session.failed == 0 => Ok(()),
+            (_, error) => error.map_or(Ok(()), Err),
+        }
+    }
+}
+
+enum Stop {
+    /// [`Session::error`] says how.
+    Failed,
+    /// The next message cannot be sent.
+    Unfit(ClientError),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Question {
+    None,
+    Asked,
+    Answered(u64),
+}
+
+struct Session<'a, T, F> {
+    pipeline: &'a mut Pipeline<T>,
+    stream: &'a mut BufferedStream,
+    state: Upstream,
+    observe: F,
+    /// How many of the unanswered have gone out in this session, and how many of those have failed.
+    begun: usize,
+    failed: usize,
+    /// Of all the unanswered.
+    memory: usize,
+    is_in_body: bool,
+    question: Question,
+    deadline: Pin<Box<Sleep>>,
+    /// The stream's bytes, when the deadline was set.
+    moved: u64,
+    /// The first failure.
+    error: Option<ClientError>,
+}
+
+impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
+    async fn send_all(&mut self, input: &mut mpsc::Receiver<Outgoing<T>>) -> Result<(), Stop> {
+        loop {
+            self.until(|own| own.has_room() && own.begun < own.pipeline.window.messages).await?;
+            if self.begun == self.pipeline.unanswered.len() {
+                self.until(|own| own.begun == 0 || own.memory < own.pipeline.window.bytes).await?;
+                let Some(message) = self.during(input.recv()).await? else { return Ok(()) };
+                self.memory += message.memory();
+                self.pipeline.unanswered.push_back(message);
+            }
+            self.send_next().await?;
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.stream.unsent() < READ_SIZE / 2
+    }
+
+    async fn send_next(&mut self) -> Result<(), Stop> {
+        let message = &mut self.pipeline.unanswered[self.begun];
+        message.label.is_repeat |= message.is_in_doubt;
+        message.was_resumed = false;
+        if !self.pipeline.has_labels {
+            message.label = Label::default();
+        }
+        message.label.check().map_err(|why| Stop::Unfit(ClientError::Usage(why)))?;
+        let source = match &message.body {
+            Body::Large(source) => source.clone(),
+            Body::Bytes(bytes) => {
+                let mut chunk = BytesMut::with_capacity(bytes.len() + bytes.len() / 16);
+                escape(bytes, &mut chunk);
+                (self.observe)(Step::Sent(&message.tag, bytes.len() as u64));
+                begin_body(&mut self.state, &message.label, self.stream);
+                self.state.write_body(&chunk, true, self.stream.queue());
+                self.begun += 1;
+                return Ok(());
+            }
+        };
+        let mut label = message.label.clone();
+        if message.may_resume && label.id.is_some() {
+            let own = source.clone();
+            let Digest { size, hash } = self.on_disk(move || own.digest()).await?;
+            let asked = Label { verb: Verb::Ask, hash: Some(hash), ..label.clone() };
+            match self.ask(&asked).await? {
+                None => return Ok(()),
+                Some(offset) if offset > size => {}
+                Some(offset) => {
+                    (label.offset, label.hash) = (offset, Some(hash).filter(|_| offset > 0))
+                }
+            }
+        }
+        self.send_large(&label, source).await
+    }
+
+    /// How much the receiver has, or `None` if it has confirmed the message.
+    async fn ask(&mut self, label: &Label) -> Result<Option<u64>, Stop> {
+        begin_body(&mut self.state, label, self.stream);
+        self.state.write_body(b"", true, self.stream.queue());
+        (self.begun, self.question) = (self.begun + 1, Question::Asked);
+        self.until(|own| own.state.is_settled()).await?;
+        Ok(match std::mem::replace(&mut self.question, Question::None) {
+            Question::Answered(offset) => Some(offset),
+            Question::None | Question::Asked => None,
+        })
+    }
+
+    async fn send_large(&mut self, label: &Label, source: Arc<dyn Source>) -> Result<(), Stop> {
+        let mut position = label.offset;
+        let mut piece = self.on_disk(move || Piece::read(source.read_from(position)?)).await?;
+        let message = &mut self.pipeline.unanswered[self.begun];
+        (message.may_resume, message.was_resumed) = (true, position > 0);
+        begin_body(&mut self.state, label, self.stream);
+        (self.begun, self.is_in_body) = (self.begun + 1, true);
+        loop {
+            let Piece { escaped, length, rest } = piece;
+            position += length;
+            (self.observe)(Step::Sent(&self.pipeline.unanswered[self.begun - 1].tag, position));
+            self.state.write_body(&escaped, rest.is_none(), self.stream.queue());
+            let Some(reader) = rest else { break };
+            // The next piece is read while this one goes out.
+            piece = self.on_disk(|| Piece::read(reader)).await?;
+            self.until(Self::has_room).await?;
+        }
+        self.is_in_body = false;
+        Ok(())
+    }
+
+    async fn on_disk<R: Send + 'static>(
+        &mut self,
+        work: impl FnOnce() -> io::Result<R> + Send + 'static,
+    ) -> Result<R, Stop> {
+        let (disk, wait) = (self.pipeline.disk.clone(), self.pipeline.timeout);
+        self.during(disk.run(wait, work))
+            .await?
+            .map_err(|error| Stop::Unfit(ClientError::Message(error.into())))
+    }
+
+    /// Moves bytes both ways for as long as `work` has to wait, so that many messages share a write.
+    async fn during<R>(&mut self, work: impl Future<Output = R>) -> Result<R, Stop> {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            if let Poll::Ready(result) = work.as_mut().poll(cx) {
+                return Poll::Ready(Ok(result));
+            }
+            self.poll_io(cx);
+            if self.error.is_some() { Poll::Ready(Err(Stop::Failed)) } else { Poll::Pending }
+        })
+        .await
+    }
+
+    async fn until(&mut self, holds: impl Fn(&Self) -> bool) -> Result<(), Stop> {
+        poll_fn(|cx| {
+            if !holds(self) {
+                self.poll_io(cx);
+            }
+            match self.error {
+                Some(_) => Poll::Ready(Err(Stop::Failed)),
+                None if holds(self) => Poll::Ready(Ok(())),
+                None => Poll::Pending,
+            }
+        })
+        .await
+    }
+
+    fn poll_io(&mut self, cx: &mut Context<'_>) {
+        let flushed = match self.state.wants_shutdown() {
+            true => self.stream.poll_shutdown(cx),
+            false => self.stream.poll_flush(cx),
+        };
+        self.state.on_written(self.stream.written());
+        let mut lost = match flushed {
+            Poll::Ready(Err(error)) => Some(error),
+            Poll::Ready(Ok(())) => {
+                self.state.on_shutdown();
+                None
+            }
+            Poll::Pending => None,
+        };
+        // A node that has gone may have answered first.
+        while self.state.is_open() || !self.state.is_settled() {
+            let Self { stream, state, .. } = self;
+            let answer =
+                stream.poll_decode(cx, |input| state.decode(input, u64::MAX, LONGEST_REPLY));
+            let Poll::Ready(answer) = answer else { break };
+            let garbled = |failure| io::Error::new(io::ErrorKind::InvalidData, failure);
+            match answer.and_then(|answer| answer.map_err(garbled)) {
+                Ok(answer) => self.on_answer(answer),
+                Err(error) => {
+                    lost.get_or_insert(error);
+                    break;
+                }
+            }
+        }
+        if let Some(error) = lost.or_else(|| self.poll_deadline(cx)) {
+            self.on_loss(error);
+        }
+    }
+
+    fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Option<io::Error> {
+        let (moved, wait) = (self.stream.written() + self.stream.received(), self.pipeline.timeout);
+        if self.state.is_settled() {
+            return None;
+        }
+        if std::mem::replace(&mut self.moved, moved) != moved {
+            self.deadline
+                .as_mut()
+                .reset(Instant::now() + wait.min(Duration::from_secs(u32::MAX.into())));
+        }
+        let what = if self.stream.is_flushed() {
+            "gave no confirmation"
+        } else {
+            "took no more of the message"
+        };
+        self.deadline.as_mut().poll(cx).is_ready().then(|| PathTimeout { what, wait }.into())
+    }
+
+    fn on_answer(&mut self, answer: Answer) {
+        match answer {
+            Answer::Confirmed(count) => (0..count).for_each(|_| self.take(None)),
+            Answer::Stored(reply) if reply.code == Code::Queued => self.take(Some(reply.code)),
+            Answer::Stored(reply)
+                if self.question == Question::Asked && self.state.is_settled() =>
+            {
+                (self.question, self.begun) = (Question::Answered(reply.offset), self.begun - 1);
+            }
+            Answer::Stored(reply) | Answer::Refused(reply) => {
+                self.fail_next(reply.code == Code::Unconfirmed || reply.code == Code::Noted);
+                self.error.get_or_insert(ClientError::Refused(reply));
+            }
+        }
+    }
+
+    fn take(&mut self, code: Option<Code>) {
+        if self.failed > 0 {
+            // It has overtaken one that failed, and will be offered again.
+            return self.fail_next(true);
+        }
+        if let Some(message) = self.pipeline.unanswered.pop_front() {
+            (self.begun, self.memory) = (self.begun - 1, self.memory - message.memory());
+            (self.observe)(Step::Taken(message, code));
+        }
+    }
+
+    fn fail_next(&mut self, may_have_arrived: bool) {
+        if let Some(message) = self.pipeline.unanswered.get_mut(self.failed) {
+            message.is_in_doubt |= may_have_arrived;
+        }
+        self.failed += 1;
+    }
+
+    fn on_loss(&mut self, error: io::Error) {
+        self.state.fail(Failure::Lost("".into()));
+        self.stream.discard_unsent();
+        let mut any_in_doubt = false;
+        while let Some(Answer::Refused(refusal)) = self.state.answer_by_counts(None) {
+            any_in_doubt |= refusal.code == Code::Unconfirmed;
+            self.fail_next(refusal.code == Code::Unconfirmed);
+        }
+        let error =
+            if any_in_doubt { ClientError::NoReply(error) } else { ClientError::Connection(error) };
+        self.error.get_or_insert(error);
+    }
+}
+
+fn begin_body(state: &mut Upstream, label: &Label, stream: &mut BufferedStream) {
+    let has_words = label.id.is_some() || label.verb == Verb::Dropped;
+    let words = has_words.then(|| label.to_string());
+    state.begin_body(words.as_deref().map(|words| words.trim_start().as_bytes()), stream.queue());
+}
+
+/// Some of a large body, ready for the wire.
+struct Piece {
+    escaped: BytesMut,
+    length: u64,
+    /// `None` after the last piece.
+    rest: Option<Box<dyn Read + Send>>,
+}
+
+impl Piece {
+    /// This blocks.
+    fn read(mut reader: Box<dyn Read + Send>) -> io::Result<Self> {
+        const SIZE: usize = 2 * READ_SIZE;
+        let (mut plain, mut length) = (vec![0; SIZE], 0);
+        while length < SIZE
+            && let more @ 1.. = reader.read(&mut plain[length..])?
+        {
+            length += more;
+        }
+        let mut escaped = BytesMut::with_capacity(length + length / 16);
+        escape(&plain[..length], &mut escaped);
+        Ok(Self { escaped, length: length as u64, rest: (length == SIZE).then_some(reader) })
+    }
+}

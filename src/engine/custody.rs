@@ -1,0 +1,133 @@
+//! Where a session with ids ends, and which store takes its messages on the way.
+
+use super::{
+    mesh::{Mesh, Query},
+    session::Route,
+    walk::{Topology, walk},
+};
+use crate::{
+    protocol::{Code, DownLinks, FailureKind, Hop, Mode, Name, Port, Reply, Via},
+    routing::Destination,
+};
+
+/// When a node's store takes the messages of a session that is on its way elsewhere.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Takeover {
+    Never,
+    /// It is the first store on a client's way.
+    AtOnce,
+    /// Only so that these do not overtake earlier ones that it holds.
+    BehindEarlier,
+    /// The same, and also if it cannot get the session further.
+    AsLastResort,
+}
+
+impl Takeover {
+    /// Whether the store takes a session whose offers have ended in `refusal`.
+    pub(crate) fn follows(self, refusal: &Reply) -> bool {
+        self == Self::AsLastResort
+            && refusal.code.is_fault()
+            && refusal.failure_kind() == FailureKind::Temporary
+    }
+}
+
+/// One node of a network file, with the rules for sessions that have ids.
+pub(crate) struct Custodian<'a, N> {
+    pub(crate) network: &'a N,
+    pub(crate) node: usize,
+}
+
+impl<N: Topology + Mesh> Custodian<'_, N> {
+    fn walk_from(&self, node: usize, destination: &str) -> Reply {
+        walk(self.network, node, Destination::parse_in_network(destination))
+    }
+
+    /// The node where the file's routes end for `destination`, and the path there. A refusal's path
+    /// starts after this node.
+    pub(crate) fn find_end(&self, destination: &str) -> Result<(Name, Vec<Hop>), Reply> {
+        let mut walked = self.walk_from(self.node, destination);
+        let last = walked.path.last().cloned();
+        walked.path.drain(..walked.path.len().min(1));
+        let Some(Hop { node, port }) = last.filter(|_| walked.code.is_accepted()) else {
+            return Err(walked);
+        };
+        let has_store = |position| self.network.member(position).has_store;
+        let mut refusal = match self.network.position(node.as_str()).filter(|&at| has_store(at)) {
+            _ if port != Some(Port::LOCAL) => unsupported(format_args!(
+                "ids need an application of a node with a store, and this leaves {node} for a terminal or a peer"
+            )),
+            None => no_store(&node),
+            Some(_) => return Ok((node, walked.path)),
+        };
+        refusal.path = walked.path;
+        Err(refusal)
+    }
+
+    pub(crate) fn takeover(&self, route: &Route, arrived_on: Port) -> Takeover {
+        let (own, custody) = (self.network.member(self.node), route.with.custody());
+        if !own.has_store || route.port.is_local() {
+            return Takeover::Never;
+        }
+        match (route.with.mode, &custody.holder) {
+            (Mode::Hold, None) => Takeover::AtOnce,
+            (_, None) => Takeover::Never,
+            (_, Some(holder)) if !self.may_follow(holder, route, arrived_on) => Takeover::Never,
+            (Mode::Hold, Some(_)) => Takeover::AsLastResort,
+            (_, Some(_)) => Takeover::BehindEarlier,
+        }
+    }
+
+    /// A node that has held the message stands in its `VIA`, and so never sees it again.
+    fn may_follow(&self, holder: &Name, route: &Route, arrived_on: Port) -> bool {
+        let Route { destination, via, with, .. } = route;
+        let distance = |node| {
+            let walked = self.walk_from(node, destination);
+            let ends_there = walked.path.last().map(|hop| &hop.node) == with.custody().end.as_ref();
+            (walked.code.is_accepted() && ends_there).then_some(walked.path.len())
+        };
+        let has_way_on = Destination::parse_in_network(destination).is_some_and(|destination| {
+            let query = Query { arrived_on, via, destination };
+            self.network.router(self.node).detour(query, &DownLinks::default()).is_some()
+        });
+        let holder = self.network.position(holder.as_str()).filter(|&holder| holder != self.node);
+        let distances = distance(self.node).zip(holder.and_then(distance));
+        self.network.member(self.node).is_transit
+            && has_way_on
+            && distances.is_some_and(|(own, holder)| own <= holder)
+    }
+
+    /// The links that a forwarder's session starts out with as down.
+    ///
+    /// A message that came on a detour may find that the tables lead back the way it came. Any entry
+    /// makes the nodes search for a path that avoids `via`, and this node's port 0 is a harmless one.
+    pub(crate) fn first_down(&self, destination: &str, via: &Via) -> DownLinks {
+        let (walked, mut down) = (self.walk_from(self.node, destination), DownLinks::default());
+        if walked.path.iter().any(|hop| via.nodes().any(|passed| passed == hop.node())) {
+            down.add(self.network.member(self.node).name, Port::LOCAL);
+        }
+        down
+    }
+}
+
+/// Whether a session with ids may end at `node`.
+pub(crate) fn check_end(node: &Name, route: &Route) -> Result<(), Reply> {
+    match &route.with.custody().end {
+        Some(end) if end == node => Ok(()),
+        Some(end) => Err(Reply::from(Code::Unreachable).because(format_args!(
+            "these messages must end at {end}, and the path leads to {node}"
+        ))),
+        None => Err(unsupported("no node has fixed where this session ends")),
+    }
+}
+
+pub(crate) fn no_store(node: &Name) -> Reply {
+    unsupported(format_args!("{node} has no store, so it cannot take messages with ids"))
+}
+
+pub(crate) fn unknown_origin() -> Reply {
+    unsupported("an id belongs to its origin, and the origin of this session is unknown")
+}
+
+fn unsupported(why: impl std::fmt::Display) -> Reply {
+    Reply::from(Code::Unsupported).because(why)
+}

@@ -1,0 +1,318 @@
+//! Offers what a node's store holds to the network, with a task for each queue.
+//!
+//! A task is a client of its own node, over a stream in memory. So its sessions get the same
+//! routing, failover and timeouts as anybody's.
+
+use std::{
+    collections::HashSet,
+    future::{pending, poll_fn},
+    io::{self, Read},
+    ops::ControlFlow,
+    pin::pin,
+    sync::Arc,
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, mpsc},
+    task::JoinSet,
+    time::{Instant, sleep, sleep_until},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{admission::connect_forwarder, state::Node};
+use crate::{
+    ClientError,
+    client::{Body, Outgoing, Pipeline, Source, Step, Window},
+    engine::{Backoff, Verdict},
+    peer::poll_reply,
+    protocol::{
+        Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, Vocabulary, With,
+        write_command,
+    },
+    store::{Digest, Head, QueueId, Queued, QueuedBody, Store, StoreError, StoredBody},
+    telemetry::Topic,
+    text::describe,
+    transport::BufferedStream,
+};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// How often the store is tidied, and what `outernet queue` has done is noticed.
+const TICK: Duration = Duration::from_secs(1);
+const WINDOW: Window = Window { messages: 1024, bytes: 1 << 20 };
+
+/// The store that is being forwarded, and what ends its tasks.
+#[derive(Default)]
+pub(super) struct Forwarder(Mutex<Option<(Arc<Store>, CancellationToken)>>);
+
+impl Forwarder {
+    /// Starts or stops with the node's store. After any reload, each queue is tried at once.
+    pub(super) fn follow_config(node: &Arc<Node>) {
+        let (store, mut running) = (node.config().store.clone(), node.forwarder.0.lock());
+        if running.as_ref().map(|(store, _)| Arc::as_ptr(store)) != store.as_ref().map(Arc::as_ptr)
+        {
+            running.take().inspect(|(_, stop)| stop.cancel());
+            *running = store.map(|store| (store, CancellationToken::new()));
+            if let Some((store, stop)) = running.clone() {
+                let work = stop
+                    .run_until_cancelled_owned(Worker { node: node.clone(), store }.supervise());
+                node.context.shutdown.spawn(async { _ = work.await });
+            }
+        }
+        node.context.retry.notify_waiters();
+    }
+}
+
+#[derive(Clone)]
+struct Worker {
+    node: Arc<Node>,
+    store: Arc<Store>,
+}
+
+impl Worker {
+    fn is_draining(&self) -> bool {
+        self.node.context.shutdown.is_draining()
+    }
+
+    fn log_failure(&self, error: &StoreError) {
+        let event = format!("the store {} has failed: {error}", self.store.folder().display());
+        self.node.context.log.warn(Topic::Store, Port::LOCAL, event);
+    }
+
+    /// Keeps a task at each queue that has waiting messages.
+    async fn supervise(self) {
+        let context = &self.node.context;
+        let (mut tasks, mut busy, mut edits) = (JoinSet::new(), HashSet::new(), None);
+        let mut chores = pin!(self.chores());
+        while !self.is_draining() {
+            let changed = context.retry.notified();
+            let round = async {
+                let (queues, new_edits) = self.store.waiting_queues().await?;
+                if edits.replace(new_edits).is_some_and(|old| old != new_edits) {
+                    context.retry.notify_waiters();
+                }
+                for queue in queues.into_iter().filter(|queue| busy.insert(*queue)) {
+                    tasks.spawn(self.clone().forward(queue));
+                }
+                let summary = self.store.summary().await?;
+                context.telemetry.iter().for_each(|to| to.set_queue(&context.name, summary));
+                Ok(())
+            };
+            if let Err(error) = round.await {
+                self.log_failure(&error);
+            }
+            tokio::select! {
+                biased;
+                () = &mut chores => {}
+                Some(Ok(queue)) = tasks.join_next() => { busy.remove(&queue); }
+                () = self.store.changed.notified() => {}
+                () = changed => {}
+                () = sleep(TICK) => {}
+            }
+        }
+        while tasks.join_next().await.is_some() {}
+    }
+
+    /// Never ends.
+    async fn chores(&self) {
+        let mut outcome = self.store.sweep_bodies().await;
+        loop {
+            outcome.unwrap_or_else(|error| self.log_failure(&error));
+            sleep(TICK).await;
+            outcome = self.store.tidy().await;
+        }
+    }
+
+    /// Works at `queue` until it is empty, and gives it back.
+    async fn forward(self, queue: QueueId) -> QueueId {
+        let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+        while !self.is_draining() {
+            let retry = self.node.context.retry.notified();
+            let tried = async {
+                let Some(head) = self.store.head(queue).await? else {
+                    return Ok(ControlFlow::Break(()));
+                };
+                let has_moved = self.try_once(&head).await?;
+                Ok(ControlFlow::Continue((!has_moved).then_some(head.next_expiry)))
+            };
+            let expiry = match tried.await {
+                Ok(ControlFlow::Break(())) => break,
+                Ok(ControlFlow::Continue(None)) => {
+                    backoff = Backoff::up_to(LONGEST_PAUSE);
+                    continue;
+                }
+                Ok(ControlFlow::Continue(Some(expiry))) => expiry,
+                Err(error) => {
+                    self.log_failure(&error);
+                    i64::MAX
+                }
+            };
+            let to_expiry =
+                Duration::from_millis(expiry.saturating_sub(self.store.now()).max(1) as u64);
+            let pause = Instant::now() + backoff.pause(fastrand::f32()).min(to_expiry);
+            tokio::select! {
+                biased;
+                () = retry => backoff = Backoff::up_to(LONGEST_PAUSE),
+                () = sleep_until(pause) => {}
+            }
+        }
+        queue
+    }
+
+    /// One session. Tells whether the queue has moved, so that the next need not wait.
+    ///
+    /// Later stores may take the messages only when no path at all leads to the end.
+    async fn try_once(&self, head: &Head) -> Result<bool, StoreError> {
+        let is_temporary = |refusal: &Reply| refusal.failure_kind() == FailureKind::Temporary;
+        let session = match self.open(head, Mode::Once).await {
+            Err(refusal) if is_temporary(&refusal) => self.open(head, Mode::Hold).await,
+            session => session,
+        };
+        match session {
+            Ok(stream) => self.offer_messages(head, stream).await,
+            Err(refusal) if is_temporary(&refusal) => {
+                self.store.end_try(head, 0, Verdict(&refusal).to_string()).await.map(|()| false)
+            }
+            Err(refusal) => {
+                self.store.give_up(head, None, Verdict(&refusal).to_string()).await.map(|()| true)
+            }
+        }
+    }
+
+    async fn open(
+        &self,
+        Head { key, via, .. }: &Head,
+        mode: Mode,
+    ) -> Result<BufferedStream, Reply> {
+        let (config, lost) =
+            (self.node.config(), || Reply::from(Code::Unreachable).because("the node is stopping"));
+        let (end, holder) = (Some(key.end.clone()), Some(config.name().clone()));
+        let with = With {
+            mode,
+            within: None,
+            origin: Some(key.origin.clone()),
+            down: config
+                .custodian()
+                .map(|own| own.first_down(&key.destination, via))
+                .unwrap_or_default(),
+            custody: Some(Box::new(Custody { hold: None, end, holder, is_report: key.is_report })),
+        };
+        let mut stream = connect_forwarder(&self.node).ok_or_else(lost)?;
+        let mut last = Err(lost());
+        for command in [
+            Command::Via(via.as_str()),
+            Command::With(&with.to_string()),
+            Command::To(&key.destination),
+        ] {
+            write_command(command, stream.queue());
+            stream.flush().await.map_err(|_| lost())?;
+            let reply = poll_fn(|cx| {
+                poll_reply(&mut stream, cx, Vocabulary::With, config.limits.reply_line())
+            });
+            last = reply.await.map_err(|_| lost());
+        }
+        last.and_then(|reply| if reply.code.is_accepted() { Ok(stream) } else { Err(reply) })
+    }
+
+    async fn offer_messages(
+        &self,
+        head: &Head,
+        mut stream: BufferedStream,
+    ) -> Result<bool, StoreError> {
+        // The node's own timeouts are the ones that count.
+        let limits = self.node.config().limits.clone();
+        let timeout = 2 * (limits.delivery_timeout + limits.stall_timeout);
+        let mut pipeline = Pipeline::new(self.store.disk.clone(), WINDOW, timeout);
+        let (taken, any_taken, mut any_queued) = (Mutex::new(0), Notify::new(), false);
+        let (feed, mut input) = mpsc::channel(16);
+        let sending = pipeline.run(&mut stream, Vocabulary::With, &mut input, |step| {
+            if let Step::Taken(Outgoing { tag: seq, .. }, code) = step {
+                (*taken.lock(), any_queued) = (seq, any_queued || code == Some(Code::Queued));
+                any_taken.notify_one();
+            }
+        });
+        let dropping = async {
+            loop {
+                any_taken.notified().await;
+                let seq = *taken.lock();
+                self.store.drop_through(head, seq).await?;
+            }
+        };
+        let feeding = async {
+            self.feed(head, feed).await?;
+            pending().await
+        };
+        let outcome = tokio::select! {
+            biased;
+            outcome = sending => outcome,
+            failed = dropping => return failed,
+            failed = feeding => return failed,
+        };
+        let taken = *taken.lock();
+        self.store.drop_through(head, taken).await?;
+
+        let Err(error) = outcome else {
+            if any_queued {
+                say_dropped(pipeline, stream).await;
+            }
+            return Ok(taken > 0);
+        };
+        let in_doubt = pipeline.unanswered.iter().rfind(|message| message.is_in_doubt);
+        let (verdict, kind) = match &error {
+            ClientError::Refused(refusal) => (Verdict(refusal).to_string(), refusal.failure_kind()),
+            ClientError::Message(error) if error.kind() == io::ErrorKind::InvalidData => (
+                format!("damaged at {}: {}", self.node.context.name, describe(error)),
+                FailureKind::Final,
+            ),
+            error => (error.to_string(), FailureKind::Temporary),
+        };
+        self.store
+            .end_try(head, in_doubt.map_or(0, |message| message.tag), verdict.clone())
+            .await?;
+        match pipeline.unanswered.front().filter(|_| kind != FailureKind::Temporary) {
+            Some(message) => {
+                self.store.give_up(head, Some(message.tag), verdict).await.map(|()| true)
+            }
+            None => Ok(taken > 0),
+        }
+    }
+
+    /// Ends when the queue has no more for this session.
+    async fn feed(&self, head: &Head, feed: mpsc::Sender<Outgoing<i64>>) -> Result<(), StoreError> {
+        let mut last = 0;
+        loop {
+            let batch = self.store.next_messages(head, last).await?;
+            if batch.is_empty() {
+                return Ok(());
+            }
+            for Queued { seq, label, body } in batch {
+                let body = match body {
+                    StoredBody::Bytes(bytes) => Body::Bytes(bytes),
+                    StoredBody::File(file) => Body::Large(Arc::new(file)),
+                };
+                // A try that was cut has left a part of the first message, if of any.
+                let may_resume = last == 0;
+                _ = feed.send(Outgoing { may_resume, ..Outgoing::new(seq, label, body) }).await;
+                last = seq;
+            }
+        }
+    }
+}
+
+/// Lets the next store know that its copies are the only ones. Without this it only doubts more.
+async fn say_dropped(mut pipeline: Pipeline<i64>, mut stream: BufferedStream) {
+    let label = Label { verb: Verb::Dropped, ..Label::default() };
+    pipeline.unanswered.push_back(Outgoing::new(0, label, Body::Bytes(Vec::new())));
+    _ = pipeline.run(&mut stream, Vocabulary::With, &mut mpsc::channel(1).1, |_| {}).await;
+}
+
+impl Source for QueuedBody {
+    fn digest(&self) -> io::Result<Digest> {
+        Ok(self.digest)
+    }
+
+    fn read_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>> {
+        Ok(Box::new(Self::read_from(self, offset)?))
+    }
+}

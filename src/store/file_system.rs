@@ -1,0 +1,219 @@
+//! All that a store asks of the machine, so that a simulation can lose what was not synced.
+
+use std::{
+    ffi::OsStr,
+    fs::{self, DirBuilder, File, TryLockError},
+    io::{self, ErrorKind},
+    os::{
+        fd::OwnedFd,
+        unix::fs::{DirBuilderExt, FileExt},
+    },
+    path::Path,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use rusqlite::{Connection, OpenFlags};
+use rustix::{
+    fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, renameat, statat, statvfs},
+    io::Errno,
+};
+
+use super::disk::Disk;
+use crate::protocol::Timestamp;
+
+/// Is released when it is dropped.
+pub(crate) type Lock = Box<dyn Send + Sync>;
+
+/// Every call but the first two may block.
+pub(crate) trait FileSystem: Send + Sync {
+    /// Where to run the other calls.
+    fn disk(&self) -> Disk;
+    fn now(&self) -> Timestamp;
+
+    fn connect(&self, path: &Path) -> rusqlite::Result<Connection>;
+    /// `None` if another process has it.
+    fn lock(&self, path: &Path) -> io::Result<Option<Lock>>;
+    fn free_space(&self, folder: &Path) -> io::Result<u64>;
+
+    /// Fails if the file exists.
+    fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>>;
+    fn open(&self, path: &Path, for_writing: bool) -> io::Result<Box<dyn StoreFile>>;
+    /// `None` if nothing has that name.
+    fn size(&self, path: &Path) -> io::Result<Option<u64>>;
+    fn remove(&self, path: &Path) -> io::Result<()>;
+    fn list(
+        &self,
+        folder: &Path,
+        visit: &mut dyn FnMut(&OsStr) -> io::Result<()>,
+    ) -> io::Result<()>;
+
+    /// Makes `folder` and those above it, durably. Only the owner can enter a private one.
+    fn make_folder(&self, folder: &Path, is_private: bool) -> io::Result<()>;
+    /// Makes the folders of `relative` inside `root`, and follows no link there.
+    fn make_folders_in(&self, root: &Path, relative: &Path) -> io::Result<()>;
+    /// Moves `from` to `relative` inside `root`. It replaces nothing, and follows no link there.
+    fn rename_into(&self, from: &Path, root: &Path, relative: &Path) -> io::Result<()>;
+    fn sync_folder(&self, folder: &Path) -> io::Result<()>;
+}
+
+/// An open file.
+pub(crate) trait StoreFile: Send + Sync {
+    fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
+    fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Sets the disk to work on what was written, so that a later sync has less to wait for.
+    fn start_writeback(&self);
+    fn sync(&self) -> io::Result<()>;
+}
+
+impl StoreFile for File {
+    fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_at(buffer, offset)
+    }
+
+    fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_all_at(bytes, offset)
+    }
+
+    fn truncate(&self, size: u64) -> io::Result<()> {
+        self.set_len(size)
+    }
+
+    fn start_writeback(&self) {
+        // Linux starts writing dirty pages for this advice, and drops only the clean ones.
+        #[cfg(target_os = "linux")]
+        let _ = rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed);
+    }
+
+    fn sync(&self) -> io::Result<()> {
+        self.sync_all()
+    }
+}
+
+/// The real file system and clock.
+pub(crate) struct Os;
+
+impl FileSystem for Os {
+    fn disk(&self) -> Disk {
+        Disk::new()
+    }
+
+    fn now(&self) -> Timestamp {
+        SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .map_or(0, |since| since.as_millis() as Timestamp)
+    }
+
+    fn connect(&self, path: &Path) -> rusqlite::Result<Connection> {
+        Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI)
+    }
+
+    fn lock(&self, path: &Path) -> io::Result<Option<Lock>> {
+        let file = File::options().create(true).append(true).open(path)?;
+        match file.try_lock() {
+            Ok(()) => Ok(Some(Box::new(file))),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error),
+        }
+    }
+
+    fn free_space(&self, folder: &Path) -> io::Result<u64> {
+        let details = statvfs(folder)?;
+        // Some file systems do not count their blocks.
+        Ok(if details.f_blocks == 0 {
+            u64::MAX
+        } else {
+            details.f_bavail.saturating_mul(details.f_frsize)
+        })
+    }
+
+    fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
+        Ok(Box::new(File::create_new(path)?))
+    }
+
+    fn open(&self, path: &Path, for_writing: bool) -> io::Result<Box<dyn StoreFile>> {
+        Ok(Box::new(File::options().read(true).write(for_writing).open(path)?))
+    }
+
+    fn size(&self, path: &Path) -> io::Result<Option<u64>> {
+        match fs::symlink_metadata(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            details => Ok(Some(details?.len())),
+        }
+    }
+
+    fn remove(&self, path: &Path) -> io::Result<()> {
+        fs::remove_file(path)
+    }
+
+    fn list(
+        &self,
+        folder: &Path,
+        visit: &mut dyn FnMut(&OsStr) -> io::Result<()>,
+    ) -> io::Result<()> {
+        fs::read_dir(folder)?.try_for_each(|entry| visit(&entry?.file_name()))
+    }
+
+    fn make_folder(&self, folder: &Path, is_private: bool) -> io::Result<()> {
+        make_folder(folder, if is_private { 0o700 } else { 0o777 })
+    }
+
+    fn make_folders_in(&self, root: &Path, relative: &Path) -> io::Result<()> {
+        descend(root, relative).map(drop)
+    }
+
+    fn rename_into(&self, from: &Path, root: &Path, relative: &Path) -> io::Result<()> {
+        let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::INVAL)?;
+        let folder = descend(root, parent)?;
+        #[cfg(target_os = "linux")]
+        match rustix::fs::renameat_with(
+            CWD,
+            from,
+            &folder,
+            name,
+            rustix::fs::RenameFlags::NOREPLACE,
+        ) {
+            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
+            renamed => return Ok(renamed?),
+        }
+        // A hard link would leave two names after a crash, and the message would arrive twice.
+        static LOOK_THEN_RENAME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _alone = LOOK_THEN_RENAME.lock();
+        match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
+            Ok(_) => Err(ErrorKind::AlreadyExists.into()),
+            Err(Errno::NOENT) => Ok(renameat(CWD, from, &folder, name)?),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn sync_folder(&self, folder: &Path) -> io::Result<()> {
+        File::open(folder)?.sync_all()
+    }
+}
+
+/// Makes `folder` with `mode`, and those above it as usual.
+pub(crate) fn make_folder(folder: &Path, mode: u32) -> io::Result<()> {
+    let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
+    folder.parent().filter(|_| missing > 1).map_or(Ok(()), fs::create_dir_all)?;
+    DirBuilder::new().recursive(true).mode(mode).create(folder)?;
+    // A synced file is no use in a folder that a crash can take away.
+    folder.ancestors().skip(1).take(missing).try_for_each(|parent| Os.sync_folder(parent))
+}
+
+/// Opens each folder from the one before, and makes it if need be.
+fn descend(root: &Path, relative: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let mut folder = openat(CWD, root, flags, Mode::empty())?;
+    for name in relative {
+        let open = || openat(&folder, name, flags | OFlags::NOFOLLOW, Mode::empty());
+        folder = match open() {
+            Err(Errno::NOENT) => match mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
+                Ok(()) | Err(Errno::EXIST) => open(),
+                Err(error) => Err(error),
+            },
+            Err(Errno::LOOP) => Err(Errno::NOTDIR),
+            opened => opened,
+        }?;
+    }
+    Ok(folder)
+}
