@@ -35,7 +35,7 @@ fn outcome(replies: &str) -> Result<(String, Vocabulary), String> {
 
 #[test]
 fn the_replies_show_what_a_peer_knows() {
-    let too_long = "403 -- the VIA line is too long for the next hop";
+    let too_long = "403 failure=final -- the VIA line is too long for the next hop";
     for (replies, due) in [
         ("100\n100\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::With))),
         ("100\n300\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::Via))),
