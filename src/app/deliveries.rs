@@ -185,8 +185,13 @@ impl Deliveries {
     fn settle(&mut self, answer: Option<Answer>, size: u64) {
         let mut answer = answer.unwrap_or_else(|| Answer::Refused(Code::NoSession.into()));
         if let Answer::Refused(refusal) = &mut answer {
-            self.has_failed = matches!(self.app, App::Once(_));
-            refusal.kind = refusal.kind.filter(|_| self.has_failed);
+            match &self.app {
+                App::Once(once) => {
+                    self.has_failed = true;
+                    once.as_heard(refusal);
+                }
+                _ => refusal.kind = None,
+            }
         }
         log(&self.context, size, &answer);
         match (self.answers.back_mut(), answer) {

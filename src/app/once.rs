@@ -17,7 +17,7 @@ use super::{
     spool::{Spool, Spooler, not_stored, spooled},
 };
 use crate::{
-    engine::{Answer, bad_message, history, queue_full, relative_path},
+    engine::{Answer, bad_message, history, queue_full, relative_path, time_left},
     protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Verb, Via, escape},
     store::{
         Content, Digest, Disk, DiskError, DropOnDisk, Key, NewFile, NewMessage, Part, QueueKey,
@@ -94,6 +94,7 @@ impl Once {
         {
             relative_path(name)?;
         }
+        time_left(label.age, context.limits.remember)?;
         let id = label.id.get_or_insert_with(|| new_id().into());
         let key = Key::new(&self.origin, &context.envelope.destination, id);
         let message = Arc::new(Incoming {
@@ -109,6 +110,15 @@ impl Once {
             }
             _ => spooled(&message, context),
         })
+    }
+
+    /// A queue is no application, so a disk that fails it counts as one of its limits.
+    pub(super) fn as_heard(&self, refusal: &mut Reply) {
+        let is_the_disks =
+            refusal.code == Code::ApplicationFailed && refusal.kind == Some(FailureKind::Temporary);
+        if is_the_disks && matches!(self.target, Target::Queue(_)) {
+            refusal.code = Code::OverLimit;
+        }
     }
 
     async fn end_handover(self: Arc<Self>) -> Answer {
@@ -179,14 +189,14 @@ impl Once {
     ) -> Vec<Result<(), Reply>> {
         let (now, longest) = (self.store.now(), context.limits.hold);
         let message = |Arrived { label, content, digest, .. }| {
-            let Label { id, name, is_repeat, history: holders, .. } = Arc::unwrap_or_clone(label);
+            let Label { id, name, is_repeat, age, history: holders, .. } =
+                Arc::unwrap_or_clone(label);
             let holders = holders.filter(|_| queue.handover.is_some());
-            let history = history(
-                &context.envelope.node,
-                now,
-                [queue.hold.unwrap_or(longest), longest],
-                holders,
-            );
+            let asked = queue
+                .hold
+                .unwrap_or(longest)
+                .min(time_left(age, context.limits.remember).unwrap_or_default());
+            let history = history(&context.envelope.node, now, [asked, longest], holders);
             NewMessage {
                 id: id.unwrap_or_default(),
                 name,
@@ -413,7 +423,7 @@ impl Spooler for Incoming {
                 share
                     .grow_to(size, self.once.store.parts.room())
                     .then_some(())
-                    .ok_or_else(|| queue_full(limits.queue))
+                    .ok_or_else(|| queue_full(size, limits.queue))
             }
             Target::App(_) | Target::Queue(_) => Ok(()),
         }

@@ -202,7 +202,7 @@ fn in_words(entry: &Entry, now: Timestamp) -> String {
         (_, None, _) => return line,
         (State::Waiting, Some(why), _) => format!("{:15}last try: {why}\n", ""),
         (_, Some(why), true) => format!("{:15}{why}; it may have arrived\n", ""),
-        (_, Some(why), false) => format!("{:15}{why}; it has not arrived\n", ""),
+        (_, Some(why), false) => format!("{:15}{why}; it was not delivered\n", ""),
     };
     line
 }

@@ -113,6 +113,10 @@ impl Receipt {
 }
 
 impl Source for Bytes {
+    fn memory(&self) -> usize {
+        self.len()
+    }
+
     fn digest(&self) -> io::Result<Digest> {
         Ok(Digest::of(self))
     }

@@ -7,7 +7,7 @@ use std::{
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use bytes::BytesMut;
@@ -26,6 +26,10 @@ use crate::{
 
 /// A body that is read when it is sent, as often as that takes. All of it blocks.
 pub(crate) trait Source: Send + Sync {
+    fn memory(&self) -> usize {
+        0
+    }
+
     fn digest(&self) -> io::Result<Digest>;
     /// The reader fails, at the latest at the end, if the body is not what it was.
     fn read_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>>;
@@ -49,15 +53,27 @@ pub(crate) struct Outgoing<T> {
     pub(crate) was_resumed: bool,
     /// A try in this pipeline may have delivered it.
     pub(crate) is_in_doubt: bool,
+    pub(crate) since: SystemTime,
 }
 
 impl<T> Outgoing<T> {
     pub(crate) fn new(tag: T, label: Label, body: Body) -> Self {
-        Self { tag, label, body, may_resume: false, was_resumed: false, is_in_doubt: false }
+        Self {
+            tag,
+            label,
+            body,
+            may_resume: false,
+            was_resumed: false,
+            is_in_doubt: false,
+            since: SystemTime::now(),
+        }
     }
 
     fn memory(&self) -> usize {
-        if let Body::Bytes(bytes) = &self.body { bytes.len() } else { 0 }
+        match &self.body {
+            Body::Bytes(bytes) => bytes.len(),
+            Body::Large(source) => source.memory(),
+        }
     }
 }
 

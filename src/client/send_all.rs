@@ -38,7 +38,7 @@ impl SendOptions {
         Self { queue: true, ..self }
     }
 
-    /// After a temporary failure, tries again and resumes, until nothing has been confirmed for
+    /// After a temporary failure, tries again and resumes, until there has been no progress for
     /// so long.
     pub fn retry_for(self, time: Duration) -> Self {
         Self { retry: time, ..self }
@@ -98,6 +98,7 @@ impl Client {
         let mut pipeline = Pipeline::new(Disk::new(), WINDOW, self.timeout);
         let mut mode = if options.queue { Mode::Hold } else { Mode::Once };
         let (mut trouble, mut backoff) = (None, Backoff::up_to(LONGEST_PAUSE));
+        let mut furthest = 0;
         loop {
             if pipeline.unanswered.is_empty() {
                 let Some(message) = input.recv().await else { return };
@@ -106,11 +107,23 @@ impl Client {
             let (error, is_about_message) = match self.open_for(mode, destination).await {
                 Ok((mut stream, route)) => {
                     pipeline.has_labels = mode.has_ids();
+                    for message in
+                        pipeline.unanswered.iter_mut().filter(|message| message.is_in_doubt)
+                    {
+                        message.label.age = message.since.elapsed().ok();
+                    }
                     let sent =
                         pipeline.run(&mut stream, self.vocabulary, input, |step| match step {
-                            Step::Sent(tag, bytes) => observe(Event::Sent(tag, bytes)),
+                            Step::Sent(tag, bytes) => {
+                                // A message that gets further than in any try before is not stuck.
+                                if bytes > furthest {
+                                    (furthest, trouble) = (bytes, None);
+                                }
+                                observe(Event::Sent(tag, bytes));
+                            }
                             Step::Taken(message, code) => {
                                 (trouble, backoff) = (None, Backoff::up_to(LONGEST_PAUSE));
+                                furthest = 0;
                                 let mut reply = route.clone();
                                 reply.code = code.unwrap_or(route.code);
                                 let (tag, receipt) = message.into_receipt(Ok(reply));

@@ -34,7 +34,9 @@ pub(crate) use handshake::{Handshake, Offer, Step};
 pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
 pub(crate) use mesh::{Link, Member, Mesh, Place};
-pub(crate) use once::{Memory, Usage, after, bad_message, history, queue_full, relative_path};
+pub(crate) use once::{
+    Memory, Usage, after, bad_message, history, queue_full, relative_path, time_left,
+};
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};

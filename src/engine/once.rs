@@ -40,6 +40,16 @@ pub(crate) fn bad_message(why: impl std::fmt::Display) -> Reply {
     Reply::from(Code::ApplicationFailed).of_kind(FailureKind::Final).because(why)
 }
 
+/// What is left of `remember` for a retry of this `age`. With nothing left, the destination may
+/// have delivered the message and forgotten it.
+pub(crate) fn time_left(age: Option<Duration>, remember: Duration) -> Result<Duration, Reply> {
+    remember.checked_sub(age.unwrap_or_default()).ok_or_else(|| {
+        Reply::from(Code::Unconfirmed)
+            .of_kind(FailureKind::Unknown)
+            .because("an earlier try may have arrived, longer ago than ids are remembered")
+    })
+}
+
 /// A sender's `name` as a path that stays inside the folder it is joined to.
 pub(crate) fn relative_path(name: &[u8]) -> Result<&Path, Reply> {
     let is_sound = |part: &[u8]| !matches!(part, b"" | b"." | b"..") && part.len() <= 255;
@@ -87,6 +97,7 @@ pub(crate) struct Usage {
 impl Usage {
     /// What a message costs beside its body, id and name.
     pub(crate) const OVERHEAD: u64 = 256;
+    const EIGHTHS_FOR_ONE: u64 = 6;
 
     /// Counts `bytes` more, if they fit. A destination gets three quarters of what the others have
     /// left, and all those at one node seven eighths, so some room always stays for the living.
@@ -94,8 +105,8 @@ impl Usage {
         let fits = |own: u64, eighths: u64| {
             own.saturating_add(bytes) <= limit.saturating_sub(self.total - own) / 8 * eighths
         };
-        if !fits(self.destination, 6) || !fits(self.end, 7) {
-            return Err(queue_full(limit));
+        if !fits(self.destination, Self::EIGHTHS_FOR_ONE) || !fits(self.end, 7) {
+            return Err(queue_full(bytes, limit));
         }
         (self.total, self.end, self.destination) =
             (self.total + bytes, self.end + bytes, self.destination + bytes);
@@ -103,8 +114,14 @@ impl Usage {
     }
 }
 
-pub(crate) fn queue_full(limit: u64) -> Reply {
-    Reply::from(Code::OverLimit).because(format_args!(
+/// The refusal of `bytes` that do not fit. It is final if an empty queue would not take them.
+pub(crate) fn queue_full(bytes: u64, limit: u64) -> Reply {
+    let kind = if bytes > limit / 8 * Usage::EIGHTHS_FOR_ONE {
+        FailureKind::Final
+    } else {
+        FailureKind::Temporary
+    };
+    Reply::from(Code::OverLimit).of_kind(kind).because(format_args!(
         "this destination's share of the queue limit of {} has no room for the message",
         ByteSize(limit)
     ))

@@ -75,6 +75,11 @@ impl Worker {
         self.node.context.shutdown.is_draining()
     }
 
+    /// This node's own stop would only hide why a queue does not move.
+    fn cause(&self, verdict: &str) -> Option<String> {
+        (!self.is_draining()).then(|| verdict.into())
+    }
+
     fn log_failure(&self, error: &StoreError) {
         let event = format!("the store {} has failed: {error}", self.store.folder().display());
         self.node.context.log.warn(Topic::Store, Port::LOCAL, event);
@@ -171,9 +176,11 @@ impl Worker {
         };
         match session {
             Ok(stream) => self.offer_messages(head, stream).await,
-            Err(refusal) if is_temporary(&refusal) => {
-                self.store.end_try(head, 0, Verdict(&refusal).to_string()).await.map(|()| false)
-            }
+            Err(refusal) if is_temporary(&refusal) => self
+                .store
+                .end_try(head, 0, self.cause(&Verdict(&refusal).to_string()))
+                .await
+                .map(|()| false),
             Err(refusal) => {
                 self.store.give_up(head, None, Verdict(&refusal).to_string()).await.map(|()| true)
             }
@@ -268,7 +275,7 @@ impl Worker {
             error => (error.to_string(), FailureKind::Temporary),
         };
         self.store
-            .end_try(head, in_doubt.map_or(0, |message| message.tag), verdict.clone())
+            .end_try(head, in_doubt.map_or(0, |message| message.tag), self.cause(&verdict))
             .await?;
         match pipeline.unanswered.front().filter(|_| kind != FailureKind::Temporary) {
             Some(message) => {

@@ -1,6 +1,6 @@
 //! The words after `DATA` in a session with ids.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use blake3::Hash;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
@@ -34,6 +34,8 @@ pub(crate) struct Label {
     pub(crate) hash: Option<Hash>,
     /// An earlier copy may have arrived.
     pub(crate) is_repeat: bool,
+    /// Of a message that may have arrived: how long ago its sender first tried it.
+    pub(crate) age: Option<Duration>,
     /// Believed only in a holder's session.
     pub(crate) history: Option<History>,
 }
@@ -73,6 +75,7 @@ impl Label {
             ("offset", Some(offset)) => self.offset = offset.parse().ok()?,
             ("hash", Some(hash)) => self.hash = Some(hash.parse().ok()?),
             ("held", Some(history)) => self.history = Some(History::parse(history)?),
+            ("age", Some(ms)) => self.age = Some(Duration::from_millis(ms.parse().ok()?)),
             ("again", None) => self.is_repeat = true,
             ("ask", None) => self.verb = Verb::Ask,
             ("dropped", None) => self.verb = Verb::Dropped,
@@ -121,6 +124,7 @@ impl fmt::Display for Label {
         if let Some(History { first_store, since, expires }) = &self.history {
             write!(f, " held={first_store},{since},{expires}")?;
         }
+        self.age.iter().try_for_each(|age| write!(f, " age={}", age.as_millis()))?;
         f.write_str(if self.is_repeat { " again" } else { "" })?;
         f.write_str(match self.verb {
             Verb::Deliver => "",
@@ -156,7 +160,7 @@ mod tests {
         fn a_label_comes_back_from_its_words(id in vec(1u8.., 1..40), name in vec(1u8.., 1..40), offset: u64) {
             let history = History::parse("RED,1,2");
             let (hash, id, name) = (Some(blake3::hash(&id)), Some(id), Some(name));
-            let label = Label { verb: Verb::Ask, id, name, offset, hash, is_repeat: true, history };
+            let label = Label { verb: Verb::Ask, id, name, offset, hash, is_repeat: true, age: Some(Duration::from_secs(1)), history };
             let words = label.to_string();
             prop_assert!(words.is_ascii() && Label::is_text(words.as_bytes()));
             prop_assert_eq!(Label::parse(words.as_bytes()), Ok(label));

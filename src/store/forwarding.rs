@@ -101,7 +101,8 @@ impl Store {
                 Ok(Head {
                     queue,
                     key: QueueKey::from_row(row)?,
-                    via: parsed(row, "via", |via| Via::parse(via.as_bytes()))?,
+                    // A damaged one is set aside in its turn.
+via: via_in(row).unwrap_or_default(),
                     offered: row.get("offered")?,
                     next_expiry: row.get("expiry")?,
                 })
@@ -153,27 +154,27 @@ impl Store {
             while bytes < BATCH_BYTES
                 && let Some(row) = rows.next()?
             {
-                let (seq, history) = (row.get("seq")?, history_in(row)?);
-                if history.expires <= now || row.get::<_, String>("via")? != head.via.as_str() {
-                    break;
-                }
-                let body = match Body::from_row(row, &store.files, &store.folder)? {
-                    Ok(body) => body,
-                    Err(error) => {
+                let seq = row.get("seq")?;
+                let (label, body) = match (via_in(row), store.message_in(row, seq <= head.offered))
+                {
+                    (Ok(via), _) if via != head.via => break,
+                    (Ok(_), Ok(Ok(message))) => message,
+                    (_, Ok(Err(error))) => {
                         damage = Some((seq, error));
                         break;
                     }
+                    _ => {
+                        damage = Some((
+                            seq,
+                            damaged(Path::new(DATABASE), "this message's row cannot be read"),
+                        ));
+                        break;
+                    }
                 };
+                if label.history.as_ref().is_some_and(|history| history.expires <= now) {
+                    break;
+                }
                 bytes += if let Body::Bytes(bytes) = &body { bytes.len() } else { 0 };
-                let has_other_copy =
-                    row.get("is_repeat")? || row.get::<_, Option<i64>>("handover")?.is_some();
-                let label = Label {
-                    id: Some(row.get("id")?),
-                    name: row.get("name")?,
-                    is_repeat: has_other_copy || seq <= head.offered,
-                    history: Some(history),
-                    ..Label::default()
-                };
                 batch.push(Queued { seq, label, body });
             }
             drop(rows);
@@ -189,6 +190,24 @@ impl Store {
             Ok(batch)
         })
         .await
+    }
+
+    fn message_in(
+        &self,
+        row: &Row<'_>,
+        was_offered: bool,
+    ) -> rusqlite::Result<io::Result<(Label, Body)>> {
+        let has_other_copy =
+            row.get("is_repeat")? || row.get::<_, Option<i64>>("handover")?.is_some();
+        let label = Label {
+            id: Some(row.get("id")?),
+            name: row.get("name")?,
+            is_repeat: has_other_copy || was_offered,
+            history: Some(history_in(row)?),
+            ..Label::default()
+        };
+        label.check().map_err(|_| rusqlite::Error::InvalidQuery)?;
+        Ok(Body::from_row(row, &self.files, &self.folder)?.map(|body| (label, body)))
     }
 
     /// Drops the waiting messages up to the one at `seq`, which have all been confirmed.
@@ -217,10 +236,10 @@ impl Store {
         &self,
         head: &Head,
         in_doubt: i64,
-        failure: String,
+        failure: Option<String>,
     ) -> Result<(), StoreError> {
         let values = (in_doubt.max(head.offered), failure, head.queue);
-        let statement = "UPDATE queues SET offered = ?1, last_failure = ?2
+        let statement = "UPDATE queues SET offered = ?1, last_failure = coalesce(?2, last_failure)
                          WHERE queue = ?3 AND (offered != ?1 OR last_failure IS NOT ?2)";
         self.transact(move |db| db.prepare_cached(statement)?.execute(values).map(drop)).await
     }
@@ -255,13 +274,14 @@ impl Store {
         ))?;
         let found = query.query_row([seq], |row| {
             let QueueKey { destination, origin, end, is_report } = QueueKey::from_row(row)?;
-            let History { first_store, since, .. } = history_in(row)?;
+            let (first_store, since) =
+                (history_in(row).ok().map(|history| history.first_store), row.get("since")?);
             let (id, name, may_have_arrived) =
                 (row.get("id")?, row.get("name")?, row.get("doubt")?);
             let verdict = verdict.into();
             let bounce =
                 Bounce { id, name, destination, origin, end, since, verdict, may_have_arrived };
-            Ok((bounce, Some(first_store).filter(|first| !is_report && *first != self.node)))
+            Ok((bounce, first_store.filter(|first| !is_report && *first != self.node)))
         });
         let Some((bounce, report_to)) = found.optional()? else { return Ok(()) };
         db.prepare_cached(
@@ -293,6 +313,10 @@ impl Store {
             &report,
         )
     }
+}
+
+fn via_in(row: &Row<'_>) -> rusqlite::Result<Via> {
+    parsed(row, "via", |via| Via::parse(via.as_bytes()))
 }
 
 fn history_in(row: &Row<'_>) -> rusqlite::Result<History> {

@@ -151,6 +151,7 @@ pub(super) fn connect(
 
 fn create(files: &dyn FileSystem, folder: &Path, node: &Name) -> Result<Connection, StoreError> {
     let connection = configured(files, folder)?;
+    connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
     connection.pragma_update_and_check(None, "journal_mode", "WAL", |_| Ok(()))?;
     in_transaction(&connection, |db| {
         db.execute_batch(include_str!("schema.sql"))?;

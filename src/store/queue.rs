@@ -133,6 +133,7 @@ impl Store {
             let Some(left) = room.checked_sub(2 * (in_row + id.len()) as u64 + 2 * Usage::OVERHEAD)
             else {
                 refusal = Some(StoreError::Full.refusal());
+                self.database.empty_log();
                 { body }.discard();
                 break;
             };
@@ -202,7 +203,11 @@ impl Store {
             if memory != Memory::Nothing {
                 return Ok(memory.outcome().unwrap_or(Ok(())));
             }
-            if let Err(full) = usage(db, &queue)?.add(report.cost(), limits.queue) {
+            // Its destination may have used up its own share, as a dead one does.
+            let total = usage(db, &queue)?.total;
+            if let Err(full) =
+                (Usage { total, ..Usage::default() }).add(report.cost(), limits.queue)
+            {
                 return Ok(Err(full));
             }
             let Some(queue) = admit(db, &queue)? else { return Ok(Err(too_many_queues())) };
@@ -267,9 +272,31 @@ impl Store {
                 Ok(delete.execute((now, STEP))?.max(ids::forget(db, before, STEP)?))
             });
             if forgotten.await? < STEP as usize {
-                return Ok(());
+                return self.shrink().await;
             }
         }
+    }
+
+    /// Gives the disk back some of the pages that dropped messages have left.
+    async fn shrink(&self) -> Result<(), StoreError> {
+        let shrunk = self.transact(|db| {
+            let free: i64 =
+                db.prepare_cached("PRAGMA freelist_count")?.query_row((), |row| row.get(0))?;
+            // A busy queue uses a few again at once.
+            let has_many = free > 64;
+            if has_many {
+                db.prepare_cached("PRAGMA incremental_vacuum(4096)")?
+                    .query(())?
+                    .mapped(|_| Ok(()))
+                    .try_for_each(|step| step)?;
+            }
+            Ok(has_many)
+        });
+        shrunk.await.map(|has_shrunk| {
+            if has_shrunk {
+                self.database.empty_log()
+            }
+        })
     }
 
     /// Removes the bodies of earlier starts that no message has.

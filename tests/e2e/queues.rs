@@ -94,6 +94,9 @@ fn one_dead_destination_holds_up_no_other_and_cannot_take_the_whole_queue() {
     lab.session_with(0, "hold", "B").ask(&message, &["102"]);
     lab.session_with(0, "hold", "B").ask(format!("DATA\n{}", "x".repeat(200_000)), &["403*"]);
 
+    lab.session_with(0, "hold", "B")
+        .ask(format!("DATA\n{}.\n", "x".repeat(80_000)), &["403 A:2 failure=final*"]);
+
     let _relay = lab.up_node("B");
     eventually("B has its message", || lab.inbox("near").len() == 1);
     lab.set_network(&chain(3, &format!("{STORES}\nlimits.queue = 0")));
@@ -120,7 +123,7 @@ fn an_undeliverable_message_is_kept_and_reported_and_can_be_saved_retried_and_dr
     }
     let listing = lab.run("outernet queue net.toml B").exits(0);
     assert!(
-        listing.ends_with("it has not arrived\nB: 0 waiting, 2 undeliverable, 0 reports\n"),
+        listing.ends_with("it was not delivered\nB: 0 waiting, 2 undeliverable, 0 reports\n"),
         "{listing}"
     );
 

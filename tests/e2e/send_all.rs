@@ -42,6 +42,9 @@ fn a_folder_keeps_its_names_and_running_it_again_delivers_nothing_twice() {
     );
     assert!(fs::read(lab.path("in/A/photos/large")).unwrap() == large);
 
+    lab.run("outernet send --id KEY B photos/empty ./photos/empty")
+        .fails(2, &["have the same name"]);
+
     // One file that is refused for good does not stop the others.
     lab.write("photos/empty", "changed");
     lab.write("photos/new", "new");
@@ -118,6 +121,25 @@ fn lines_go_as_they_come_and_outlast_a_restart() {
     assert!(sender.wait().unwrap().success());
     assert_eq!(lab.inbox("in"), ["first.", "", "last"]);
     assert!(lab.read("out").ends_with("standard input, line 3: 4 B delivered to B\n"));
+}
+
+#[test]
+fn a_retry_tells_its_age_and_is_refused_past_remember() {
+    let lab = Lab::chain(2, &format!("{FILES}\nlimits = {{ hold = '1s', remember = '2s' }}"));
+    let node = lab.mock(50);
+    let sender = Process::spawn(lab.shell("echo x | outernet send --via @50 --retry 1m --id a B"));
+    for (line, reply) in [("DATA id=a", ""), ("DATA id=a age=*", "101\n")] {
+        let mut peer = node.accept();
+        peer.hear(&["VIA:"]);
+        peer.ask("100\n", &["WITH:once"]);
+        peer.ask("100\n", &["TO:B"]);
+        peer.ask("101\n", &[line, "x", "."]);
+        peer.say(reply);
+    }
+    sender.wait().exits(0);
+    let _nodes = lab.up();
+    let wire = "DATA id=a age=1900 again\n.\nDATA id=b age=2100 again\n.\n";
+    lab.session_with(0, "once", "B").ask(wire, &["100", "401 A:2 B:0 failure=unknown*"]);
 }
 
 #[test]

@@ -47,25 +47,29 @@ fn a_damaged_body_is_named_and_set_aside_and_the_rest_go_on() {
     let lab = Lab::chain(2, STORES);
     let node = lab.up_node("A");
     let large = "x".repeat(100_000);
-    let wire =
-        format!("DATA id=file\n{large}.\nDATA id=row\nin the database.\nDATA id=sound\nsound.\n");
-    lab.session_with(0, "hold", "B").ask(wire, &["102"; 3]);
+    let wire = format!(
+        "DATA id=file\n{large}.\nDATA id=row\nin the database.\nDATA id=key\n.\nDATA id=sound\nsound.\n"
+    );
+    lab.session_with(0, "hold", "B").ask(wire, &["102"; 4]);
     node.stop().exits(0);
-    assert_eq!(lab.queue("A").len(), 3);
+    assert_eq!(lab.queue("A").len(), 4);
     let body = format!("bodies/{}", lab.list("a/bodies")[0]);
     lab.write(&format!("a/{body}"), large.replacen('x', "y", 1));
     lab.write("a/bodies/1-0000000000000000", "left by a crash");
     let mut database = fs::read(lab.path("a/store.db")).unwrap();
     let at = database.windows(15).position(|bytes| bytes == b"in the database").unwrap();
     database[at] ^= 1;
+    // In its row, the name of the first store follows the id.
+    let at = database.windows(4).position(|bytes| bytes == b"keyA").unwrap();
+    database[at + 3] = b'!';
     lab.write("a/store.db", database);
 
     let _nodes = lab.up();
     eventually("only the damaged ones are left", || {
-        lab.queue("A").len() == 2 && lab.list("a/bodies").len() == 1
+        lab.queue("A").len() == 3 && lab.list("a/bodies").len() == 1
     });
     assert_eq!(lab.inbox("in"), ["sound"]);
-    for (entry, file) in lab.queue("A").iter().zip([&body, "store.db"]) {
+    for (entry, file) in lab.queue("A").iter().zip([&body, "store.db", "store.db"]) {
         let verdict = entry["verdict"].as_str().unwrap();
         assert!(verdict.starts_with(&format!("damaged at A: {file} is damaged")), "{verdict}");
     }
@@ -94,7 +98,8 @@ fn a_full_disk_confirms_nothing_more_and_its_queue_still_runs_empty() {
         "exec unshare --mount sh -c '{mount} && exec outernet up net.toml --node A'"
     ));
     lab.write("large", "x".repeat(4_000_000));
-    lab.run("outernet send --queue B large").fails(1, &["no space left on device"]);
+    lab.run("outernet send --queue B large")
+        .fails(1, &["over a limit at A", "no space left on device"]);
     let sent = lab.json_lines(
         "yes $(seq -s, 150) | head -n 100000 | outernet send --queue --lines --json B",
         1,
@@ -111,7 +116,7 @@ fn a_full_disk_confirms_nothing_more_and_its_queue_still_runs_empty() {
         lab.run("outernet status").out.contains("the queue of A is empty")
     });
     assert_eq!(lab.inbox("in").len(), queued);
-    lab.run("echo more | outernet send --queue B").exits(0);
+    lab.run("echo more | outernet send --queue --retry 1m B").exits(0);
     node.stop().exits(0);
 }
 

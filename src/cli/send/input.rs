@@ -1,6 +1,7 @@
 //! The files, folders and lines that `send` reads.
 
 use std::{
+    collections::HashMap,
     fs::File,
     io::{self, BufRead, BufReader, Read},
     ops::ControlFlow,
@@ -71,6 +72,26 @@ pub(super) fn measure(
     Ok((count, total))
 }
 
+/// Ids are made of names, so two files or folders of one name would pass for copies.
+pub(super) fn check_names(paths: &[PathBuf]) -> Result<(), Failure> {
+    let mut names = HashMap::new();
+    for path in paths.iter().filter(|path| !is_stdin(path)) {
+        if let Some(first) = names.insert(own_name(path), path) {
+            let (first, second) = (shown(first), shown(path));
+            return Err(Failure::BadInput(format!(
+                "{first} and {second} have the same name, so --id would give them the same id; send them with two keys, or send the folder above with -r"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// `.` has a name too.
+fn own_name(path: &Path) -> PathBuf {
+    let resolved = || Some(path.canonicalize().ok()?.file_name()?.into());
+    path.file_name().map(PathBuf::from).or_else(resolved).unwrap_or_default()
+}
+
 /// All but the folders under `folder`, by name. It follows no link inside.
 fn walk(folder: &Path) -> impl Iterator<Item = Result<walkdir::DirEntry, String>> {
     let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
@@ -104,12 +125,7 @@ pub(super) fn read_files(
             }
             continue;
         }
-        // `.` has a name too.
-        let own = path
-            .file_name()
-            .map(PathBuf::from)
-            .or_else(|| Some(path.canonicalize().ok()?.file_name()?.into()));
-        let own = own.unwrap_or_default();
+        let own = own_name(path);
         for entry in walk(path) {
             let entry = entry?;
             let name = own.join(entry.path().strip_prefix(path).unwrap_or(entry.path()));

@@ -15,7 +15,7 @@ use super::{Failure, node_options::NodeOptions};
 pub(super) struct Send {
     #[command(flatten)]
     node: NodeOptions,
-    /// Try again and resume, until nothing has been confirmed for this long, such as 10m
+    /// Try again and resume, until there has been no progress for this long, such as 10m
     #[arg(long, value_name = "TIME")]
     retry: Option<humantime::Duration>,
     /// Succeed once a store on the way has the message

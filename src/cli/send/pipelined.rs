@@ -8,13 +8,14 @@ use std::{
 };
 
 use tokio::{
+    runtime::Handle,
     sync::mpsc,
     task::{JoinHandle, spawn_blocking},
 };
 
 use super::{
     Send,
-    input::{Item, is_stdin, measure, read_files, read_lines},
+    input::{Item, check_names, is_stdin, measure, read_files, read_lines},
     report::{Reporter, status},
 };
 use crate::{
@@ -27,6 +28,9 @@ use crate::{
     protocol::Label,
     text::counted,
 };
+
+/// The messages that are read before their turn.
+const AHEAD: usize = 64;
 
 /// The messages so far.
 #[derive(Default)]
@@ -43,6 +47,9 @@ impl Send {
         let key =
             Label { id: self.id.as_ref().map(|key| key.as_bytes().into()), ..Label::default() };
         key.check().map_err(|why| Failure::BadInput(format!("--id: {why}")))?;
+        if key.id.is_some() && !self.lines {
+            check_names(&self.files)?;
+        }
         let (count, size) = measure(&self.files, self.recursive)?;
         let is_typed = self.files.iter().any(|path| is_stdin(path)) && io::stdin().is_terminal();
         if is_typed {
@@ -76,16 +83,16 @@ impl Send {
         .await;
         drop(progress);
 
-        // A pipe may never end, so only files are reported as not tried.
-        while self.json
-            && size.is_some()
-            && let Some(message) = input.recv().await
-        {
+        // A pipe may never end, so only what has been read of it is reported as not tried.
+        let is_cut_short = !input.is_closed() && (size.is_none() || !self.json);
+        if is_cut_short {
+            input.close();
+        }
+        while let Some(message) = input.recv().await {
             let (item, receipt) = message.into_receipt(Err(ClientError::NotTried));
             self.count(&item, &receipt, &mut tally);
         }
-        let is_read = input.is_closed() && input.is_empty();
-        if is_read && let Ok(Err(unreadable)) = reading.await {
+        if !is_cut_short && let Ok(Err(unreadable)) = reading.await {
             tally.note(unreadable, 2);
         }
         tally.finish(if self.lines { None } else { Some(count) })
@@ -97,7 +104,8 @@ impl Send {
     ) -> (mpsc::Receiver<Outgoing<Item>>, JoinHandle<Result<(), String>>) {
         let (paths, is_recursive, by_lines) = (self.files.clone(), self.recursive, self.lines);
         let is_one = !by_lines && matches!(&paths[..], [path] if is_stdin(path) || !path.is_dir());
-        let ((feed, input), mut start) = (mpsc::channel(64), 0);
+        let ((feed, input), mut start) = (mpsc::channel(AHEAD), 0);
+        let runtime = Handle::current();
         let mut take = move |item: Item, own_key: Vec<u8>, message: Message| {
             let message = match &key {
                 Some(key) if is_one => message.with_id(&key[..]),
@@ -106,6 +114,12 @@ impl Send {
             };
             let item = Item { start, ..item };
             start += item.size;
+            if by_lines {
+                // A long line waits for the room of many short ones, which bounds the memory.
+                drop(runtime.block_on(
+                    feed.reserve_many((item.size / Message::SMALL).min(AHEAD as u64) as usize),
+                ));
+            }
             feed.blocking_send(message.into_outgoing(item))
                 .map_or(ControlFlow::Break(()), ControlFlow::Continue)
         };

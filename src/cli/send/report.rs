@@ -48,6 +48,9 @@ impl Reporter<'_> {
                 "It was not delivered. No route leads to {}, so check that and the network file.",
                 quoted(&self.0.destination)
             ),
+            _ if refusal.is_some_and(|refusal| refusal.kind == Some(FailureKind::Final)) => {
+                "It was not delivered, and it will fail again until that cause is mended.".into()
+            }
             Some(Code::ApplicationFailed) => {
                 "It was not delivered. It is safe to send again, unless \
                 a program there did part of its work."
