@@ -8,7 +8,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use rusqlite::Connection;
+use rusqlite::{Connection, config::DbConfig};
 use tokio::{sync::Notify, time::sleep};
 
 use super::{
@@ -167,6 +167,8 @@ fn configured(files: &dyn FileSystem, folder: &Path) -> rusqlite::Result<Connect
     let connection = files.connect(&folder.join(DATABASE))?;
     connection.busy_timeout(BUSY)?;
     connection.set_prepared_statement_cache_capacity(64);
+    // Or else each new value of a LIMIT has its statement prepared again.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     // A node may have no writable folder but its store's, so temporary tables stay in memory.
     connection.execute_batch(
         "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8388608",
