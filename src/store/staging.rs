@@ -291,8 +291,9 @@ impl Store {
                 };
                 row.folder = inboxes.iter().find(has_it).unwrap_or(&row.folder).clone();
             }
-            if store.rename_all(&rows).is_err() {
-                rows.iter().for_each(|row| store.recover_alone(row));
+            // None may overtake one that fails. Each still gets its name when its sender tries again.
+            if let Err(error) = store.rename_all(&rows) {
+                tracing::warn!(node = %store.node, "cannot finish the deliveries of the last run: {}", describe(&error));
             }
             let (prefix, committed) = (store.staged_prefix(), rows.iter().map(|row| &row.file));
             let committed: BTreeSet<_> = committed.map(OsStr::new).collect();
@@ -311,13 +312,6 @@ impl Store {
             Ok(())
         });
         Ok(recovered.await?)
-    }
-
-    fn recover_alone(&self, staged: &Staged) {
-        if let Err(error) = self.rename_all(std::slice::from_ref(staged)) {
-            let (file, why) = (staged.folder.join(&staged.file), describe(&error));
-            tracing::warn!(node = %self.node, "cannot deliver {} for now: {why}", file.display());
-        }
     }
 }
 

@@ -96,11 +96,14 @@ impl MemoryDisk {
 
     /// Ends the node's life. One time in four only its process has died, and nothing is lost.
     pub(super) fn crash(&self) {
-        let State { random, files, life, .. } = &mut *self.state.lock();
+        let State { random, files, life, published, .. } = &mut *self.state.lock();
         *life += 1;
         let keeps_all = random.u8(..4) == 0;
-        for file in files.iter_mut().filter(|_| !keeps_all) {
-            if random.u8(..4) > 0 {
+        // As in a journal, an inbox's renames last only up to the first that does not.
+        let lasting = if random.u8(..4) == 0 { random.usize(..=published.len()) } else { 0 };
+        for (index, file) in files.iter_mut().enumerate().filter(|_| !keeps_all) {
+            let place = published.iter().rposition(|&other| other == index);
+            if place.map_or_else(|| random.u8(..4) > 0, |place| place >= lasting) {
                 file.name = file.synced_name.clone();
             }
             if file.bytes != file.synced_bytes {
@@ -257,6 +260,7 @@ impl FileSystem for Mount {
         let (mut state, to) = (self.change(ODDS)?, root.join(relative));
         let index = state.check_free(&to).and(state.find(from))?;
         state.has_just_published = is_message(&to);
+        state.published.retain(|&other| other != index);
         state.published.extend(is_message(&to).then_some(index));
         state.files[index].name = Some(to);
         Ok(())
