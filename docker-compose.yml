@@ -1,5 +1,6 @@
 # The network of config/compose.toml. Each link is a Docker network of its own, so nodes that are
-# not neighbours cannot reach each other.
+# not neighbours cannot reach each other. It is what `outernet deploy` makes of that file, but
+# builds its own image.
 
 x-node: &node
   build: .
@@ -18,7 +19,7 @@ services:
     ports:
       - "127.0.0.1:${OUTERNET_PORT:-7104}:7104"
     networks:
-      door:
+      red-door:
         aliases: [red-door]
       red-yellow: {}
       red-green: {}
@@ -50,7 +51,7 @@ services:
 
 networks:
   # A container on internal networks alone cannot publish a port.
-  door: {}
+  red-door: {}
   red-yellow: { internal: true }
   red-green: { internal: true }
   red-blue: { internal: true }

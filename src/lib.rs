@@ -23,6 +23,8 @@ mod engine;
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzzing;
+#[cfg(feature = "cli")]
+mod lab;
 mod network;
 mod node;
 mod peer;

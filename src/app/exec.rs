@@ -194,7 +194,7 @@ impl Exec {
             failed(format_args!("cannot wait for {name}: {}", describe(&error)))
         })?;
         if !status.success() {
-            let why = format!("{name} {}", in_words(status));
+            let why = format!("{name} {}", ended_in_words(status));
             return Err(if status.code() == Some(TRY_AGAIN) {
                 failed_for_now(why)
             } else {
@@ -223,7 +223,7 @@ impl Spooler for Exec {
     }
 }
 
-fn in_words(status: ExitStatus) -> String {
+pub(crate) fn ended_in_words(status: ExitStatus) -> String {
     match (status.code(), status.signal()) {
         (Some(code), _) => format!("exited with status {code}"),
         (None, Some(signal)) => format!("was killed by signal {signal}"),

@@ -26,6 +26,7 @@ pub(crate) use application::{App, Apps};
 pub(crate) use budget::Budget;
 pub(crate) use console::{write_to_stdout, write_whole};
 pub(crate) use deliveries::Deliveries;
+pub(crate) use exec::ended_in_words;
 #[cfg(test)]
 pub(crate) use inbox::Inbox;
 pub(crate) use mailbox::MailboxSender;

@@ -20,12 +20,8 @@ mod absent {
     pub(in crate::cli) enum Admin {}
 
     impl Admin {
-        pub(in crate::cli) async fn bind(_: &Endpoint) -> io::Result<Self> {
+        pub(in crate::cli) async fn bind(_: &Endpoint, _: Arc<Telemetry>) -> io::Result<Self> {
             Err(io::Error::other("this build has no `admin` feature"))
-        }
-
-        pub(in crate::cli) fn telemetry(&self) -> Arc<Telemetry> {
-            match *self {}
         }
 
         pub(in crate::cli) fn url(&self) -> String {

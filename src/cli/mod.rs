@@ -6,6 +6,8 @@ mod call;
 mod certs;
 mod check;
 mod connect;
+mod convert;
+mod deploy;
 mod graph;
 mod health;
 mod init;
@@ -20,10 +22,11 @@ mod routes;
 mod send;
 mod signals;
 mod status;
+mod test;
 mod trace;
 mod up;
 
-use std::{env, fmt, process::ExitCode, time::Duration};
+use std::{env, fmt, io, process::ExitCode, time::Duration};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
@@ -49,7 +52,7 @@ RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
 enum Command {
     /// Run the nodes of a network file, or the built-in demo
     Up(up::Up),
-    /// Play a batch file through real nodes and print the transcript
+    /// Play a batch file through real nodes and print the transcript, or play a recording again
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
     Send(send::Send),
@@ -69,6 +72,12 @@ enum Command {
     Routes(routes::Routes),
     /// Draw a network file on standard output
     Graph(graph::Graph),
+    /// Test a contest solution, or a running server, against the statement
+    Test(test::Test),
+    /// Print a network file for one case of a batch file
+    Convert(convert::Convert),
+    /// Write a compose file or Kubernetes manifests for a network file
+    Deploy(deploy::Deploy),
     /// Make the authority and the node certificates that a network file lacks
     #[cfg(feature = "certs")]
     Certs(certs::Certs),
@@ -103,6 +112,9 @@ pub fn run_command_line() -> ExitCode {
         Command::Status(status) => block_on(Builder::new_current_thread(), status.run()),
         Command::Check(check) => check.run(),
         Command::Routes(routes) => routes.run(),
+        Command::Test(test) => block_on(Builder::new_current_thread(), test.run()),
+        Command::Convert(convert) => convert.run(),
+        Command::Deploy(deploy) => deploy.run(),
         Command::Graph(graph) => graph.run(),
         #[cfg(feature = "certs")]
         Command::Certs(certs) => certs.run(),
@@ -146,6 +158,12 @@ enum Failure {
 impl Failure {
     fn negative(message: impl fmt::Display) -> Self {
         Self::Negative(message.to_string())
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Negative(describe(&error))
     }
 }
 

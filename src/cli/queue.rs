@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    io::{self, Read},
+    io::Read,
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::Arc,
@@ -19,7 +19,7 @@ use crate::{
     network::Limits,
     protocol::Timestamp,
     store::{Entry, FileSystem, Operator, Os, Selection, State},
-    text::{counted, describe, printable, quoted},
+    text::{counted, printable, quoted},
 };
 
 #[derive(clap::Args)]
@@ -46,12 +46,6 @@ pub(super) struct Queue {
     /// Retry even what the destination may have had and forgotten
     #[arg(long, requires = "retry", conflicts_with_all = ["json", "drop", "save"])]
     force: bool,
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Self {
-        Self::Negative(describe(&error))
-    }
 }
 
 impl Queue {

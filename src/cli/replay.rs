@@ -16,9 +16,10 @@ use super::{
     output::{self, Progress},
 };
 use crate::{
-    Batch, ReplayError,
-    replay::{Comparison, Format, Mode, Playback, compare},
-    text::{Source, describe, for_terminal},
+    Batch, Network, ReplayError,
+    lab::recording::{Recording, Replayed},
+    replay::{Comparison, Format, Mode, Place, Playback, compare},
+    text::{Source, counted, describe, for_terminal},
     view::Sequence,
 };
 
@@ -26,7 +27,7 @@ const STANDARD_INPUT: &str = "-";
 
 #[derive(clap::Args)]
 pub(super) struct Replay {
-    /// A batch file [default: standard input]
+    /// A batch file, or with --network a recording [default: standard input]
     file: Option<PathBuf>,
     /// Compare the transcript with this file (- for standard input), and print a diff in its place
     #[arg(long, value_name = "FILE")]
@@ -37,6 +38,9 @@ pub(super) struct Replay {
     /// The file's format [default: found from its content]
     #[arg(long, value_enum)]
     format: Option<Format>,
+    /// Play a recording of `up --record` again, on this network file
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["expect", "offline", "format"])]
+    network: Option<PathBuf>,
     /// Also draw the transcript as a sequence diagram
     #[arg(long, value_name = "OUT.svg")]
     diagram: Option<PathBuf>,
@@ -46,6 +50,9 @@ impl Replay {
     pub(super) fn run(self) -> Result<(), Failure> {
         self.protect_inputs()?;
         let file = self.file.as_deref().unwrap_or(Path::new(STANDARD_INPUT));
+        if let Some(network) = &self.network {
+            return self.replay_recording(file, network);
+        }
         let expect = self.expect.as_deref();
         if is_standard_input(file) && expect.is_some_and(is_standard_input) {
             let why =
@@ -55,7 +62,13 @@ impl Replay {
         let expected = expect
             .map(|path| read(path, "the expected transcript", Batch::LARGEST_FILE * 4_u64))
             .transpose()?;
-        let batch = Batch::new(read(file, "a batch file", Batch::LARGEST_FILE)?, self.format)?;
+        let source = read(file, "a batch file", Batch::LARGEST_FILE)?;
+        if source.bytes().starts_with(b"{\"") {
+            return Err(source
+                .error(0, "this looks like a recording; name its network with --network FILE")
+                .into());
+        }
+        let batch = Batch::new(source, self.format)?;
         let _log = log::start(LogFormat::Text, LevelFilter::ERROR, false);
 
         let progress = Progress::new(Some(batch.size() as u64));
@@ -73,22 +86,46 @@ impl Replay {
         let Playback { transcript, note, diagram, .. } = playback;
         drop(on_progress);
 
-        if let Some((path, diagram)) = self.diagram.zip(diagram) {
-            fs::write(&path, diagram.svg()).map_err(|error| {
-                Failure::BadInput(format!(
-                    "{}: cannot be written: {}",
-                    path.display(),
-                    describe(&error)
-                ))
-            })?;
-        }
+        self.draw(diagram)?;
         note.into_iter().for_each(|note| output::note(format_args!("note: {note}")));
         match expected {
             Some(expected) => {
-                report(compare(batch.format(), &expected, &transcript), expected.name())
+                report(compare(batch.format(), &expected, &transcript), &batch, expected.name())
             }
             None if io::stdout().is_terminal() => output::result(for_terminal(&transcript)),
             None => output::result(transcript),
+        }
+    }
+
+    fn draw(&self, diagram: Option<Sequence>) -> Result<(), Failure> {
+        let Some((path, diagram)) = self.diagram.as_ref().zip(diagram) else { return Ok(()) };
+        fs::write(path, diagram.svg()).map_err(|error| {
+            Failure::BadInput(format!(
+                "{}: cannot be written: {}",
+                path.display(),
+                describe(&error)
+            ))
+        })
+    }
+
+    fn replay_recording(&self, file: &Path, network: &Path) -> Result<(), Failure> {
+        let recording = Recording::read(read(file, "a recording", Batch::LARGEST_FILE)?)?;
+        let (network, _log) =
+            (Network::load(network)?, log::start(LogFormat::Text, LevelFilter::ERROR, false));
+        let replay = async {
+            recording.replay(network).await.map_err(|error| Failure::negative(describe(&error)))
+        };
+        let Replayed { replies, difference, notes, diagram } =
+            block_on(Builder::new_current_thread(), replay)?;
+        self.draw(Some(diagram))?;
+        notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
+        match difference {
+            Some(difference) => Err(Failure::Negative(difference)),
+            None => output::result(format!(
+                "the replay matches {}, in {}\n",
+                recording.name(),
+                counted(replies, "reply line")
+            )),
         }
     }
 
@@ -100,6 +137,7 @@ impl Replay {
             .file
             .iter()
             .chain(&self.expect)
+            .chain(&self.network)
             .find(|input| input.canonicalize().is_ok_and(|input| input == output))
         {
             Some(input) => {
@@ -114,7 +152,7 @@ fn is_standard_input(path: &Path) -> bool {
     path == Path::new(STANDARD_INPUT)
 }
 
-fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
+pub(super) fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
     if !is_standard_input(path) {
         return Ok(Source::open(path, limit)?);
     }
@@ -124,7 +162,7 @@ fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
     Ok(Source::read("standard input", io::stdin(), limit)?)
 }
 
-fn report(comparison: Comparison, expected: &str) -> Result<(), Failure> {
+fn report(comparison: Comparison, batch: &Batch, expected: &str) -> Result<(), Failure> {
     match comparison {
         Comparison::Same => {}
         Comparison::SameButForLastMark => {
@@ -132,13 +170,19 @@ fn report(comparison: Comparison, expected: &str) -> Result<(), Failure> {
                 "note: {expected} lacks the last #-1, as the statement's sample does"
             ));
         }
-        Comparison::Differs(diff) => {
+        Comparison::Differs(offset, diff) => {
             output::result(if output::takes_colour(&io::stdout()) {
                 coloured(&diff)
             } else {
                 diff
             })?;
-            return Err(Failure::negative(format_args!("the transcript differs from {expected}")));
+            let place = match batch.place_of(offset) {
+                Some(Place { case, line }) => format!("first in case {case}, at input line {line}"),
+                None => "which goes on after the last case".into(),
+            };
+            return Err(Failure::negative(format_args!(
+                "the transcript differs from {expected}, {place}"
+            )));
         }
     }
     output::result(format!("the transcript matches {expected}\n"))

@@ -1,6 +1,11 @@
 //! `outernet up`: runs nodes until a signal, and reloads them on SIGHUP.
 
-use std::{fmt::Write, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    fmt::Write,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use clap::builder::FalseyValueParser;
 use tempfile::TempDir;
@@ -22,9 +27,11 @@ use crate::{
     Daemon, FileError, Network, StartError,
     app::write_to_stdout,
     engine::{Dialect, walk},
+    lab::recording::Writer,
     network::{Dials, Endpoint, NodeSpec, PeerSpec, Role},
     protocol::Port,
     routing::Destination,
+    telemetry::{Recorder, Records, Telemetry},
     text::{counted, describe},
 };
 
@@ -49,6 +56,9 @@ pub(super) struct Up {
     /// Log each message and stream that ends here: its origin, destination, size and outcome
     #[arg(long, env = "OUTERNET_LOG_DELIVERIES", value_parser = FalseyValueParser::new())]
     log_deliveries: bool,
+    /// Write every command and reply to this file, with bodies up to 64 KiB; `-` shows them here
+    #[arg(long, value_name = "OUT.jsonl")]
+    record: Option<PathBuf>,
     /// For the demo's stores. Where none can be made, the demo runs without.
     #[arg(skip)]
     demo_folder: Option<TempDir>,
@@ -69,7 +79,7 @@ impl Up {
             Failure::negative(format_args!("cannot catch signals: {}", describe(&error)))
         })?;
         // A load can hang on its disk, and must not keep the process from stopping.
-        let (mut daemon, admin) = tokio::select! {
+        let (mut daemon, admin, _recording) = tokio::select! {
             started = self.start() => started?,
             () = signals.stop() => return Ok(()),
         };
@@ -89,13 +99,15 @@ impl Up {
         Ok(())
     }
 
-    /// The running nodes, and the admin server's task.
-    async fn start(&self) -> Result<(Daemon, Option<JoinSet<()>>), Failure> {
+    /// The running nodes, the admin server's task, and the recording.
+    async fn start(&self) -> Result<(Daemon, Option<JoinSet<()>>, Option<Writer>), Failure> {
         let network = self.load().await.map_err(Failure::negative)??;
-        let admin = self.bind_admin().await?;
+        let (recorder, records) = self.record.is_some().then(Recorder::with_records).unzip();
+        let telemetry = Arc::new(Telemetry::new(recorder.clone()));
+        let admin = self.bind_admin(&telemetry).await?;
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
-        let telemetry = admin.as_ref().map(Admin::telemetry);
+        let telemetry = (admin.is_some() || recorder.is_some()).then_some(telemetry);
         let daemon =
             builder.with_telemetry(telemetry).start().await.map_err(|error| match error {
                 StartError::File(error) => error.into(),
@@ -105,13 +117,17 @@ impl Up {
             admin.as_ref().map(|admin| format!("Live map: {}\n", admin.url())).unwrap_or_default();
         let admin = admin.map(Admin::serve);
         let specs = daemon.specs();
+        // Only now, so that a start which fails leaves an earlier recording as it is.
+        let recording = self.record.as_deref().zip(recorder.zip(records));
+        let recording =
+            recording.map(|(path, ends)| self.start_recording(path, &specs, ends)).transpose()?;
         // On a task of its own, because standard output may be blocked.
         tokio::spawn(write_to_stdout(
             banner(&daemon, &specs) + &map + "\n",
             Duration::from_secs(10),
         ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
-        Ok((daemon, admin))
+        Ok((daemon, admin, recording))
     }
 
     async fn reload_on_request(&self, daemon: &mut Daemon, signals: &Signals) {
@@ -129,10 +145,34 @@ impl Up {
         spawn_blocking(move || file.map_or_else(|| Network::demo(folder.as_deref()), Network::load))
     }
 
-    async fn bind_admin(&self) -> Result<Option<Admin>, Failure> {
+    fn start_recording(
+        &self,
+        path: &Path,
+        running: &[Arc<NodeSpec>],
+        (recorder, records): (Recorder, Records),
+    ) -> Result<Writer, Failure> {
+        let refuse = |why: &str| {
+            Failure::BadInput(format!("--record cannot write {}: {why}", path.display()))
+        };
+        if self
+            .file
+            .as_ref()
+            .is_some_and(|file| path.canonicalize().ok() == file.canonicalize().ok())
+        {
+            return Err(refuse("it is the network file"));
+        }
+        let (file, nodes) = (
+            Some(path).filter(|path| *path != Path::new("-")),
+            running.iter().map(|node| node.name.to_string()),
+        );
+        Writer::start(file, nodes.collect(), recorder, records)
+            .map_err(|error| refuse(&describe(&error)))
+    }
+
+    async fn bind_admin(&self, telemetry: &Arc<Telemetry>) -> Result<Option<Admin>, Failure> {
         let for_demo = || DEFAULT_ADMIN.parse().ok().filter(|_| self.file.is_none());
         let Some(address) = self.admin.clone().or_else(for_demo) else { return Ok(None) };
-        match Admin::bind(&address).await {
+        match Admin::bind(&address, telemetry.clone()).await {
             Ok(admin) => Ok(Some(admin)),
             Err(error) if self.admin.is_none() => {
                 tracing::warn!(
@@ -175,8 +215,13 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
                 Some(listen) => listen.with_addresses(&daemon.bound(listen)),
                 None => details.listen.to_string(),
             };
+            let fault = node
+                .faults
+                .get(port)
+                .map(|fault| format!(", with a fault: {fault}"))
+                .unwrap_or_default();
             let (port, role) = (port.number(), role(node, &details.role));
-            writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}")
+            writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}{fault}")
                 .expect("a String has room");
         }
         for (name, app) in &node.apps {

@@ -13,7 +13,7 @@ use std::{
     io,
     pin::{Pin, pin},
     task::Poll,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use bytes::BytesMut;
@@ -100,11 +100,20 @@ impl Client {
 
     /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
     pub async fn trace(&mut self, destination: &str) -> Result<Reply, ClientError> {
-        let (mut stream, reply) = self.open(destination).await?;
+        self.timed_trace(destination).await.map(|(reply, _)| reply)
+    }
+
+    /// [`Self::trace`], with the time from its `TO` to the reply.
+    pub(crate) async fn timed_trace(
+        &mut self,
+        destination: &str,
+    ) -> Result<(Reply, Duration), ClientError> {
+        let (stream, start) = (self.take_stream_for(destination).await?, Instant::now());
+        let ((mut stream, reply), time) = (self.offer(stream, destination).await?, start.elapsed());
         if self.on_path("gave no answer", self.ask(&mut stream, Command::Quit)).await.is_ok() {
             self.stream = Some(stream);
         }
-        Ok(reply)
+        Ok((reply, time))
     }
 
     /// Streams `message` to `destination`, and waits until the far end has confirmed all of it.
@@ -168,16 +177,12 @@ impl Client {
         }
     }
 
-    async fn open(&mut self, destination: &str) -> Result<(BufferedStream, Reply), ClientError> {
-        let stream = self.take_stream_for(destination).await?;
-        self.offer(stream, destination).await
-    }
-
     async fn open_accepted(
         &mut self,
         destination: &str,
     ) -> Result<(BufferedStream, Reply), ClientError> {
-        self.open(destination).await.and_then(if_accepted)
+        let stream = self.take_stream_for(destination).await?;
+        self.offer(stream, destination).await.and_then(if_accepted)
     }
 
     /// [`Self::take_stream`], once `destination` is known to fit on a line.

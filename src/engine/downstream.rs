@@ -170,6 +170,11 @@ impl Downstream {
         self.order.owed() == 0
     }
 
+    /// Whether the next reply is that of a `TO` which waits for its outlet.
+    pub(crate) fn is_opening_for_to(&self) -> bool {
+        matches!(self.state, State::Opening(OpenCause::To))
+    }
+
     pub(crate) fn is_in_body(&self) -> bool {
         matches!(self.state, State::Carrying | State::Dropping(_))
     }

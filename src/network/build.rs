@@ -47,6 +47,8 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
     let mut context = Context { folder, warnings: invisible_characters(&source) };
     let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &mut context));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
+    let faults = drafts.link_faults(&file.faults).map_err(placed)?;
+    nodes.iter_mut().zip(faults).for_each(|(node, faults)| node.faults = faults);
     check_listeners(&drafts.nodes, &nodes).map_err(placed)?;
     if file.tls.is_some() {
         drafts.check_for_tls().map_err(placed)?;
@@ -211,6 +213,7 @@ impl<'a> Drafts<'a> {
             apps: self.named_applications(draft, context)?,
             forwards: draft.file.forwards.iter().map(forward).collect::<Result<_, _>>()?,
             allow: draft.allow(context),
+            faults: BTreeMap::new(),
             store: draft.store(context)?,
             is_transit: draft.file.transit.unwrap_or(true),
             ports,

@@ -10,6 +10,7 @@ use super::{
     app_file::AppFile,
     endpoint::{Endpoint, Host},
     limits::Limits,
+    link_faults::FaultFile,
     port_lists::{Outbound, Ports},
 };
 use crate::{
@@ -23,6 +24,8 @@ use crate::{
 pub(super) struct NetworkFile {
     #[serde(default)]
     pub(super) links: Vec<Spanned<Vec<Spanned<LinkEnd>>>>,
+    #[serde(default)]
+    pub(super) faults: Vec<FaultFile>,
     pub(super) auto_routes: Option<bool>,
     pub(super) failover: Option<bool>,
     #[serde(default)]

@@ -101,7 +101,7 @@ impl Default for Limits {
     }
 }
 
-fn size<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
+pub(super) fn size<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
     struct Size;
 
     impl Visitor<'_> for Size {

@@ -14,6 +14,22 @@ impl Network {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
         let path = path.as_ref();
         let source = Source::open(path, Self::LARGEST_FILE)?;
+        let first_line = source
+            .bytes()
+            .trim_ascii_start()
+            .split(|&byte| byte == b'\n')
+            .next()
+            .unwrap_or_default();
+        // Each batch format starts with a number, and no line of TOML is only numbers.
+        if !first_line.is_empty()
+            && first_line.iter().all(|byte| byte.is_ascii_digit() || b" \t\r.".contains(byte))
+        {
+            let offset = source.bytes().len() - source.bytes().trim_ascii_start().len();
+            return Err(source.error(
+                offset,
+                "this is a batch file, and no network file; `outernet convert` makes one from it",
+            ));
+        }
         build::network(source, path.parent().unwrap_or(path))
     }
 

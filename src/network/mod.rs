@@ -12,6 +12,7 @@ mod endpoint;
 mod fault;
 mod file;
 mod limits;
+mod link_faults;
 mod listeners;
 mod load;
 #[cfg(test)]
@@ -31,6 +32,7 @@ pub(crate) use build::AUTHORITY;
 pub(crate) use check::{Severity, check};
 pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use limits::Limits;
+pub(crate) use link_faults::LinkFault;
 pub use model::Network;
 pub(crate) use spec::{
     AppSpec, Application, Dials, Entrance, Listen, NodeSpec, PeerSpec, PortSpec, Program, Role,

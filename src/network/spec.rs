@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf, sync::Arc
 
 use ipnet::IpNet;
 
-use super::{endpoint::Endpoint, limits::Limits};
+use super::{endpoint::Endpoint, limits::Limits, link_faults::LinkFault};
 use crate::{
     engine::{Ability, Dialect, Router, Terms},
     protocol::{Name, Origin, Port, Reply},
@@ -26,6 +26,8 @@ pub(crate) struct NodeSpec {
     pub(crate) allow: Option<Vec<IpNet>>,
     /// Whether it carries sessions from one neighbour to another.
     pub(crate) is_transit: bool,
+    /// Those that name its own end of a link.
+    pub(crate) faults: BTreeMap<Port, LinkFault>,
     /// The folder of its store.
     pub(crate) store: Option<PathBuf>,
 }

@@ -40,6 +40,10 @@ pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<
     if from.is_some_and(|from| !spec.admits(port, from.ip())) {
         return caller.log(Topic::NotAllowed, "it is not in the allow list");
     }
+    let is_own_address = |port| matches!(spec.ports[&port].listen, Listen::Own(_));
+    if spec.faults.get(&port).is_some_and(|fault| fault.is_cut && is_own_address(port)) {
+        return stream.reset_on_close(true);
+    }
     if !spec.peer(port).is_some_and(|peer| peer.has_heartbeat()) {
         return caller.admit(BufferedStream::new(stream));
     }
@@ -75,18 +79,30 @@ pub(super) fn admit_spare(node: &Arc<Node>, port: Port, stream: BufferedStream) 
     Caller { node: node.clone(), config: node.config(), port, from: None }.admit(stream);
 }
 
+/// Serves `stream` as a client that is already let in on `port`, and gives the connection's number.
+pub(crate) fn attach_admitted(node: &Arc<Node>, port: Port, stream: Stream) -> Option<u64> {
+    serve(node, port, Source::Port, stream)
+}
+
 /// A connection to the node from its own forwarder, whose number the queues bound.
 pub(super) fn connect_forwarder(node: &Arc<Node>) -> Option<BufferedStream> {
     const BUFFER: usize = 256 * 1024;
-    let ((near, far), permit) = (duplex(BUFFER), node.registry.claim(usize::MAX)?);
-    let (node, config, source) = (node.clone(), node.config(), Source::Forwarder);
-    let admitted = Admitted { node, config, permit, port: Port::LOCAL, from: None, source };
-    connection::spawn(admitted, BufferedStream::new(Box::new(far)));
-    Some(BufferedStream::new(Box::new(near)))
+    let (near, far) = duplex(BUFFER);
+    serve(node, Port::LOCAL, Source::Forwarder, Box::new(far))
+        .map(|_| BufferedStream::new(Box::new(near)))
+}
+
+fn serve(node: &Arc<Node>, port: Port, source: Source, stream: Stream) -> Option<u64> {
+    let (permit, node, config) = (node.registry.claim(usize::MAX)?, node.clone(), node.config());
+    let (serial, mut stream) = (permit.serial, BufferedStream::new(stream));
+    config.apply_fault(port, &mut stream);
+    connection::spawn(Admitted { node, config, permit, port, from: None, source }, stream);
+    Some(serial)
 }
 
 impl Caller {
-    fn admit(self, stream: BufferedStream) {
+    fn admit(self, mut stream: BufferedStream) {
+        self.config.apply_fault(self.port, &mut stream);
         let Some(permit) = self.node.registry.claim(self.config.limits.connections) else {
             return self.refuse_as_full(stream);
         };
@@ -133,6 +149,7 @@ impl Caller {
         }
 
         let mut stream = BufferedStream::new(stream);
+        self.config.apply_fault(self.port, &mut stream);
         // By the end of this wait, a neighbour has given up its greeting.
         let wait = if screening.had_room { wait } else { FIRST_LINE.min(wait) };
         let first_line = link.stop.run_until_cancelled(stream.decode(Greeting::decode));

@@ -12,7 +12,7 @@ use crate::{
     protocol::{Caller, Code, Name, Port, Reply},
     routing::split_application,
     store::Store,
-    transport::{Credentials, ReadBudget},
+    transport::{BufferedStream, Credentials, ReadBudget},
 };
 
 /// All that a node is started or reloaded with.
@@ -75,9 +75,14 @@ impl RuntimeConfig {
                 (Role::Terminal, _) => {
                     PortTarget::Terminal(Arc::new(Terminal::new(listen.endpoint()?.clone())))
                 }
-                (Role::Link(spec), before) => {
+                (Role::Link(link), before) => {
                     let (limits, credentials) = (limits.clone(), credentials.clone());
-                    let config = Arc::new(PeerConfig { spec: spec.clone(), limits, credentials });
+                    let config = Arc::new(PeerConfig {
+                        spec: link.clone(),
+                        limits,
+                        fault: spec.faults.get(&port).copied(),
+                        credentials,
+                    });
                     let peer = match before {
                         Some(PortTarget::Link(peer, _)) => {
                             peer.reconfigure(config.clone(), allow_changed);
@@ -142,6 +147,13 @@ impl RuntimeConfig {
         match self.behind(port)? {
             PortTarget::Link(peer, _) => Some(peer),
             PortTarget::Terminal(_) => None,
+        }
+    }
+
+    /// Puts a connection of `port` under that link's fault, if it has one.
+    pub(super) fn apply_fault(&self, port: Port, stream: &mut BufferedStream) {
+        if let Some(peer) = self.spec.faults.get(&port).and_then(|_| self.peer(port)) {
+            stream.suffer(&peer.fault);
         }
     }
 

@@ -200,6 +200,7 @@ impl Daemon {
         for (line, warning) in network.warnings() {
             tracing::warn!("{}:{line}: {warning}", network.source.name());
         }
+        network.describe_faults().for_each(|(_, fault)| tracing::warn!("{fault}"));
         for setup in &setups {
             let warnings = network.listener_warnings(&setup.spec, |listen| bound(&sockets, listen));
             warnings.for_each(|warning| tracing::warn!("{warning}"));

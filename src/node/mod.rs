@@ -17,7 +17,7 @@ mod report;
 mod simulation;
 mod state;
 
-pub(crate) use admission::attach;
+pub(crate) use admission::{attach, attach_admitted};
 pub(crate) use config::Setup;
 pub use daemon::{Daemon, DaemonBuilder, StartError};
 pub(crate) use state::{Node, Running};

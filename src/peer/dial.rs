@@ -39,6 +39,7 @@ impl Peer {
         let (dialler, spec) = (&self.node.dialler, &config.spec);
         let addresses = dialler.look_up(&spec.address, lookup).await.map_err(failed)?;
         let dialling = async {
+            self.fault.pass_dial().await?;
             let mut stream = dialler.dial(self.port, addresses).await?;
             if let Some(neighbour) = spec.neighbour.as_ref().filter(|_| spec.shares_port) {
                 stream.write_all(format!("{}\n", Selector(neighbour.port)).as_bytes()).await?;
@@ -51,6 +52,8 @@ impl Peer {
             }
         };
         let dialled = within(config.limits.connect_timeout, "no connection", dialling).await;
-        dialled.map(BufferedStream::new).map_err(failed)
+        let mut stream = BufferedStream::new(dialled.map_err(failed)?);
+        stream.suffer(&self.fault);
+        Ok(stream)
     }
 }

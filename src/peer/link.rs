@@ -19,16 +19,17 @@ use super::{
 };
 use crate::{
     engine::LinkState,
-    network::{Dials, Limits, PeerSpec},
+    network::{Dials, Limits, LinkFault, PeerSpec},
     protocol::{Name, Port, Vocabulary},
     telemetry::Topic,
-    transport::{BufferedStream, Credentials},
+    transport::{BufferedStream, Credentials, FaultSwitch},
 };
 
 /// The settings of one link, in one version of the network file.
 pub(crate) struct PeerConfig {
     pub(crate) spec: PeerSpec,
     pub(crate) limits: Arc<Limits>,
+    pub(crate) fault: Option<LinkFault>,
     /// With these, a link to another node of the file is TLS.
     pub(crate) credentials: Option<Arc<Credentials>>,
 }
@@ -65,6 +66,7 @@ pub(crate) struct Peer {
     settings: Mutex<Settings>,
     pub(crate) health: Arc<Health>,
     pub(crate) spares: Spares,
+    pub(crate) fault: Arc<FaultSwitch>,
     pub(super) loop_guard: LoopGuard,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
     lingering: Mutex<HashMap<u64, CancellationToken>>,
@@ -87,9 +89,12 @@ impl Peer {
     pub(crate) fn new(node: Arc<NodeContext>, port: Port, config: Arc<PeerConfig>) -> Self {
         let (key, control, accepted) =
             (node.pool.new_key(), Default::default(), Default::default());
+        let fault = Arc::<FaultSwitch>::default();
+        fault.set(config.fault);
         Self {
             port,
             node,
+            fault,
             settings: Mutex::new(Settings {
                 config,
                 key,
@@ -111,7 +116,17 @@ impl Peer {
         let before = mem::replace(&mut settings.config, config.clone());
         let is_reversed = config.spec.dials == Dials::FarEnd;
         let is_new_link = !config.keeps_connections(&before) || (allow_changed && is_reversed);
-        if is_new_link || allow_changed || config.limits.heartbeat != before.limits.heartbeat {
+        if config.fault != before.fault {
+            self.fault.set(config.fault);
+            self.health.redial.notify_one();
+        }
+        // Sessions take up a new fault by themselves, and the control connections start again under it.
+        let has_new_fault = config.fault.is_some() && before.fault.is_none();
+        if is_new_link
+            || allow_changed
+            || has_new_fault
+            || config.limits.heartbeat != before.limits.heartbeat
+        {
             mem::take(&mut settings.control).cancel();
             settings.has_control_task = false;
         }

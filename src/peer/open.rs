@@ -131,7 +131,8 @@ impl Attempt<'_> {
             None if config.spec.dials == Dials::FarEnd => Some(self.connect().await?),
             idle => idle,
         };
-        if let Some(stream) = idle {
+        if let Some(mut stream) = idle {
+            stream.suffer(&peer.fault);
             // A peer answers VIA at once, so silence means that it has gone or moved.
             match self.exchange(stream, config.limits.connect_timeout.min(timeout / 2)).await {
                 Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))

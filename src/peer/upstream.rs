@@ -42,6 +42,11 @@ impl Upstream {
         Self { state, stream, peer, key, client, breaks }
     }
 
+    /// Puts its connection under a fault that a reload has brought.
+    pub(crate) fn follow_fault(&mut self) {
+        self.stream.suffer(&self.peer.fault);
+    }
+
     /// Whether the next body should look for another path, or another connection.
     pub(crate) fn is_stale(&self) -> bool {
         match self.breaks {

@@ -1,15 +1,33 @@
 //! What each format puts in a sequence diagram.
 
-use super::driver::{Observer, Request};
+use std::{net::Ipv4Addr, ptr};
+
+use super::{
+    driver::{Observer, Request},
+    mesh::Mesh,
+};
 use crate::{
     engine::Verdict,
-    protocol::{Command, DATA_LINE, Port, Reply},
-    routing::X400Address,
-    view::Sequence,
+    protocol::{Code, Command, DATA_LINE, Port, Reply},
+    routing::{Destination, X400Address},
+    view::{Lifeline, Sequence},
 };
 
-const NODE: &str = "the node";
-const SENDER: &str = "the sender";
+fn sender() -> Lifeline {
+    Lifeline { rank: 0, name: "the sender".into() }
+}
+
+fn node() -> Lifeline {
+    Lifeline { rank: 1, name: "the node".into() }
+}
+
+fn behind(port: Port) -> Lifeline {
+    Lifeline { rank: 2 + usize::from(port.number()), name: format!("port {port}") }
+}
+
+pub(super) fn begin_case(diagram: &mut Sequence, number: usize) {
+    diagram.heading(format!("Case {number}"));
+}
 
 /// More than a label can show.
 const ENOUGH: usize = 256;
@@ -21,18 +39,11 @@ pub(super) struct Drawn<'a, A> {
 }
 
 impl<A> Drawn<'_, A> {
-    pub(super) fn case(&mut self, number: usize) {
-        if let Some(diagram) = &mut self.diagram {
-            diagram.lifeline(NODE);
-            diagram.heading(format!("Case {number}"));
-        }
-    }
-
     pub(super) fn asked(&mut self, Request { port, command, wire, .. }: &Request<'_>) {
         if let Some(diagram) = &mut self.diagram {
             let is_blank = *command != Command::Data && wire.trim_ascii().is_empty();
             let label = if is_blank { b"(a blank line)".into() } else { label(wire) };
-            diagram.arrow(&format!("port {port}"), NODE, &label, None);
+            diagram.arrow(behind(*port), node(), &label, None);
         }
     }
 }
@@ -40,7 +51,7 @@ impl<A> Drawn<'_, A> {
 impl<A: Observer> Observer for Drawn<'_, A> {
     fn sent_on(&mut self, port: Port, command: &[u8]) {
         if let Some(diagram) = &mut self.diagram {
-            diagram.arrow(NODE, &format!("port {port}"), &label(command), None);
+            diagram.arrow(node(), behind(port), &label(command), None);
         }
         self.observer.sent_on(port, command);
     }
@@ -48,7 +59,7 @@ impl<A: Observer> Observer for Drawn<'_, A> {
     fn replied(&mut self, port: Port, reply: &Reply) {
         if let Some(diagram) = &mut self.diagram {
             let label = format!("{} {}", reply.code, reply.code.meaning());
-            diagram.arrow(NODE, &format!("port {port}"), label.as_bytes(), Some(reply.code));
+            diagram.arrow(node(), behind(port), label.as_bytes(), Some(reply.code));
         }
         self.observer.replied(port, reply);
     }
@@ -64,17 +75,53 @@ fn label(command: &[u8]) -> Vec<u8> {
     }
 }
 
-/// One message's way through the MTAs, as its reply tells it.
-pub(super) fn draw_message(diagram: &mut Sequence, address: X400Address<'_>, reply: &Reply) {
-    let (mut from, mut label) = (SENDER, format!("TO:{address}"));
+/// One query, the port of the `row` that it went to, and its `answer` as the transcript has it.
+pub(super) fn draw_query(
+    diagram: &mut Sequence,
+    address: Ipv4Addr,
+    row: Option<Port>,
+    code: Code,
+    answer: &[u8],
+) {
+    let to = format!("TO:{address}");
+    diagram.arrow(sender(), node(), to.as_bytes(), None);
+    row.inspect(|&row| diagram.arrow(node(), behind(row), to.as_bytes(), None));
+    diagram.arrow(node(), sender(), format!("{code} {}", code.meaning()).as_bytes(), Some(code));
+    diagram.note(answer);
+}
+
+/// A message's way through the MTAs, and its reply's way back. It has a number, a first MTA and an
+/// address.
+pub(super) fn draw_message(
+    diagram: &mut Sequence,
+    Mesh(mtas): &Mesh,
+    (number, start, address): (usize, usize, X400Address<'_>),
+    reply: &Reply,
+) {
+    let (mut way, mut label, mut at) = (vec![sender()], format!("TO:{address}"), start);
+    diagram.heading(format!("Message {number}"));
     for hop in reply.path() {
-        diagram.arrow(from, hop.node(), label.as_bytes(), None);
-        (from, label) = (hop.node(), "passed on".into());
+        let (name, table) = &mtas[at];
+        let lifeline = Lifeline { rank: 1 + at, name: name.to_string() };
+        diagram.arrow(way[way.len() - 1].clone(), lifeline.clone(), label.as_bytes(), None);
+        way.push(lifeline);
+        let winner = hop.port.and_then(|_| table.entry_for(Destination::X400(address)));
+        let entry = table
+            .entries()
+            .iter()
+            .zip(1..)
+            .find(|(entry, _)| winner.is_some_and(|winner| ptr::eq(*entry, winner)));
+        label =
+            entry.map(|(entry, row)| format!("entry {row}: {}", entry.pattern)).unwrap_or_default();
+        at = hop.port.and_then(Mesh::node_behind).unwrap_or(at);
     }
-    diagram.arrow(
-        from,
-        SENDER,
-        format!("{} {}", reply.code, Verdict(reply)).as_bytes(),
-        Some(reply.code),
-    );
+    for (pair, from_the_end) in way.windows(2).rev().zip(0..) {
+        let text = match (from_the_end, reply.code.is_accepted(), pair[0] == sender()) {
+            (0, true, _) => format!("{} delivered by {label}", Code::Delivered),
+            (_, _, true) => format!("{} {}", reply.code, Verdict(reply)),
+            _ => format!("{} {}", reply.code, reply.code.meaning()),
+        };
+        diagram.arrow(pair[1].clone(), pair[0].clone(), text.as_bytes(), Some(reply.code));
+    }
+    diagram.note(format!("{number} -- {}", Verdict(reply)).as_bytes());
 }

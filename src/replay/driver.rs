@@ -15,17 +15,17 @@ use crate::{
 
 /// One whole command of a batch file.
 #[derive(Clone, Copy)]
-pub(super) struct Request<'a> {
-    pub(super) port: Port,
-    pub(super) command: Command<&'a [u8]>,
+pub(crate) struct Request<'a> {
+    pub(crate) port: Port,
+    pub(crate) command: Command<&'a [u8]>,
     /// Still escaped, without its terminator.
-    pub(super) body: &'a [u8],
+    pub(crate) body: &'a [u8],
     /// All of it, as it stands in the file.
-    pub(super) wire: &'a [u8],
+    pub(crate) wire: &'a [u8],
 }
 
 /// Is told what comes out of the node's ports, in order.
-pub(super) trait Observer {
+pub(crate) trait Observer {
     /// A whole command.
     fn sent_on(&mut self, port: Port, command: &[u8]);
     fn replied(&mut self, port: Port, reply: &Reply);
@@ -49,7 +49,7 @@ pub(super) fn proxy_name() -> Name {
 }
 
 /// The engine with no sockets, where every port accepts what it is given.
-pub(super) struct Offline {
+pub(crate) struct Offline {
     name: Name,
     table: Table,
     sessions: HashMap<Port, Session>,
@@ -59,12 +59,7 @@ pub(super) struct Offline {
 
 impl Driver for Offline {
     async fn start(table: Table) -> io::Result<Self> {
-        Ok(Self {
-            name: proxy_name(),
-            table,
-            sessions: HashMap::default(),
-            onward: BytesMut::new(),
-        })
+        Ok(Self::new(table))
     }
 
     async fn ask(
@@ -72,6 +67,22 @@ impl Driver for Offline {
         request: Request<'_>,
         observer: &mut (impl Observer + Send),
     ) -> io::Result<()> {
+        self.answer(request, observer);
+        Ok(())
+    }
+
+    async fn finish(self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Offline {
+    pub(crate) fn new(table: Table) -> Self {
+        Self { name: proxy_name(), table, sessions: HashMap::default(), onward: BytesMut::new() }
+    }
+
+    #[inline]
+    pub(crate) fn answer(&mut self, request: Request<'_>, observer: &mut impl Observer) {
         let Self { name, table, sessions, onward } = self;
         let Request { port: from, command, body, wire } = request;
         let session = sessions.entry(from).or_insert_with(|| {
@@ -119,10 +130,5 @@ impl Driver for Offline {
                 }
             };
         observer.replied(from, &reply);
-        Ok(())
-    }
-
-    async fn finish(self) -> io::Result<()> {
-        Ok(())
     }
 }

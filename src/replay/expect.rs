@@ -14,21 +14,40 @@ pub(crate) enum Comparison {
     Same,
     /// The same, but for the last `#-1`, which the outernet statement's sample has lost.
     SameButForLastMark,
-    /// A unified diff.
-    Differs(String),
+    /// With the offset in the transcript of the first line that differs, and a unified diff.
+    Differs(usize, String),
+}
+
+/// Where `theirs` first differs from our `transcript`: the number of the line, from 0.
+pub(crate) fn first_difference(format: Format, theirs: &[u8], transcript: &[u8]) -> Option<usize> {
+    let (theirs, ours) = (their_lines(format, theirs), lines(transcript));
+    let lacks_last_mark =
+        format == Format::Outernet && ours.split_last() == Some((&&b"#-1"[..], &theirs));
+    (theirs != ours && !lacks_last_mark)
+        .then(|| theirs.iter().zip(&ours).take_while(|(a, b)| a == b).count())
+}
+
+/// The offset of the line with this number, from 0.
+pub(crate) fn line_start(text: &[u8], line: usize) -> usize {
+    text.split_inclusive(|&byte| byte == b'\n').take(line).map(<[u8]>::len).sum()
+}
+
+fn their_lines(format: Format, text: &[u8]) -> Vec<&[u8]> {
+    match (format, lines(text)) {
+        (Format::Portal, lines) if lines.len() == 1 => portal_answers(lines[0]),
+        (_, lines) => lines,
+    }
 }
 
 pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> Comparison {
-    let (mut wanted, got) = (lines(expected.bytes()), lines(transcript));
-    if format == Format::Portal && wanted.len() == 1 {
-        wanted = portal_answers(wanted[0]);
-    }
+    let (wanted, got) = (their_lines(format, expected.bytes()), lines(transcript));
     if wanted == got {
         return Comparison::Same;
     }
-    if format == Format::Outernet && got.split_last() == Some((&&b"#-1"[..], &wanted)) {
+    let Some(line) = first_difference(format, expected.bytes(), transcript) else {
         return Comparison::SameButForLastMark;
-    }
+    };
+    let offset = line_start(transcript, line);
     // A pasted character is spelled out, or two lines that differ would look the same.
     let is_shown = |c| !is_control(c) && Pasted::new(c).is_none();
     let [wanted, got] = [wanted, got]
@@ -46,7 +65,7 @@ pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> C
         shown +=
             &expected.note(at, format_args!("this line has {pasted}, so {}\n", pasted.advice()));
     }
-    Comparison::Differs(shown)
+    Comparison::Differs(offset, shown)
 }
 
 fn lines(text: &[u8]) -> Vec<&[u8]> {

@@ -24,7 +24,7 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 /// Connections with no session that are kept for the next use of their port.
 pub(super) const MOST_IDLE: usize = 64;
 
-pub(super) struct Loopback {
+pub(crate) struct Loopback {
     listener: TcpListener,
     address: Endpoint,
     /// A node tells its client only 400, so the cause is kept here.
@@ -32,7 +32,7 @@ pub(super) struct Loopback {
 }
 
 impl Loopback {
-    pub(super) async fn new() -> io::Result<Arc<Self>> {
+    pub(crate) async fn new() -> io::Result<Arc<Self>> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         Ok(Arc::new(Self {
             address: listener.local_addr()?.into(),
@@ -42,7 +42,7 @@ impl Loopback {
     }
 
     /// The two ends of a new connection. Closing the second first ties up no local port.
-    pub(super) async fn pair(&self) -> io::Result<(TcpStream, TcpStream)> {
+    pub(crate) async fn pair(&self) -> io::Result<(TcpStream, TcpStream)> {
         let dialled = TcpStream::connect(self.listener.local_addr()?).await?;
         loop {
             let (accepted, from) = self.listener.accept().await?;
@@ -107,6 +107,7 @@ impl Loopback {
         };
         let spec = Arc::new(NodeSpec {
             store: None,
+            faults: Default::default(),
             name,
             ports,
             table,

@@ -26,7 +26,7 @@ impl Mesh {
         Port::new(node + 1).expect("a scenario has no more MTAs than there are ports")
     }
 
-    fn node_behind(port: Port) -> Option<usize> {
+    pub(super) fn node_behind(port: Port) -> Option<usize> {
         usize::from(port.number()).checked_sub(1)
     }
 }

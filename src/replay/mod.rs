@@ -21,6 +21,7 @@ mod tests;
 
 use std::{
     io,
+    net::Ipv4Addr,
     path::Path,
     pin::pin,
     task::{Context, Poll, Waker},
@@ -28,10 +29,16 @@ use std::{
 
 use bytesize::ByteSize;
 #[cfg(feature = "cli")]
-pub(crate) use expect::{Comparison, compare};
+pub(crate) use expect::{Comparison, compare, first_difference, line_start};
 pub(crate) use format::Format;
+pub(crate) use {
+    driver::{Observer, Offline, Request},
+    loopback::Loopback,
+};
 
 use crate::{
+    protocol::{Name, Port},
+    routing::Table,
     text::{FileError, Source, describe},
     transport::is_out_of_descriptors,
     view::Sequence,
@@ -77,7 +84,29 @@ pub(crate) struct Playback<'a> {
     /// Drawn on, if the caller puts one here.
     pub(crate) diagram: Option<Sequence>,
     progress: Progress<'a>,
+    /// An offset in the transcript to look out for, and the place in the file that gave it.
+    watched: (usize, Option<Place>),
 }
+
+/// A command, message or query of a batch file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub(crate) case: usize,
+    pub(crate) line: usize,
+}
+
+/// The tables of one case, and some of what it sends.
+pub(crate) enum Case {
+    /// With the ports that commands come in on.
+    Outernet { table: Table, inputs: Vec<Port> },
+    /// Port `n` of each MTA leads to the `n`th. A message is its first MTA and its address.
+    Mta { mtas: Vec<(Name, Table)>, messages: Vec<(usize, String)> },
+    /// Port `n` leads to the `n`th hop.
+    Portal { table: Table, hops: Vec<Ipv4Addr>, queries: Vec<Ipv4Addr> },
+}
+
+/// Of a case's messages or queries, [`Case`] has at most so many.
+const EXAMPLES: usize = 5;
 
 impl<'a> Playback<'a> {
     /// `on_progress` gets the offset in the file, now and then.
@@ -87,6 +116,16 @@ impl<'a> Playback<'a> {
             note: None,
             diagram: None,
             progress: Progress { on_progress, steps: 0 },
+            watched: (usize::MAX, None),
+        }
+    }
+
+    /// The transcript has all that comes of the file up to the item at `offset`, in this `case`.
+    #[inline]
+    fn reached(&mut self, source: &Source, case: usize, offset: usize) {
+        self.progress.reached(offset);
+        if self.transcript.len() > self.watched.0 {
+            self.watched = (usize::MAX, Some(Place { case, line: source.line_of(offset) }));
         }
     }
 }
@@ -143,10 +182,29 @@ impl Batch {
     /// Gives the same transcript from the same engine, with no sockets and no runtime.
     pub fn replay_offline(&self) -> Result<Vec<u8>, ReplayError> {
         let mut playback = Playback::new(&|_| {});
-        let played = pin!(self.play(Mode::Offline, &mut playback))
-            .poll(&mut Context::from_waker(Waker::noop()));
+        self.play_offline(&mut playback).map(|()| playback.transcript)
+    }
+
+    fn play_offline(&self, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
+        let played =
+            pin!(self.play(Mode::Offline, playback)).poll(&mut Context::from_waker(Waker::noop()));
         let Poll::Ready(played) = played else { unreachable!("an offline driver never waits") };
-        played.map(|()| playback.transcript)
+        played
+    }
+
+    /// What gives the byte at `offset` of the transcript. `None` past its end.
+    pub(crate) fn place_of(&self, offset: usize) -> Option<Place> {
+        let mut playback = Playback { watched: (offset, None), ..Playback::new(&|_| {}) };
+        self.play_offline(&mut playback).ok().and(playback.watched.1)
+    }
+
+    /// Gives each case to `take`. A broken file is an error, also if the fault is in a later case.
+    pub(crate) fn read_cases(&self, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
+        match self.format {
+            Format::Outernet => outernet::read_cases(&self.source, take),
+            Format::Mta => mta::read_cases(&self.source, take),
+            Format::Portal => portal::read_cases(&self.source, take),
+        }
     }
 
     pub(crate) fn format(&self) -> Format {
@@ -170,7 +228,7 @@ impl Batch {
     }
 
     async fn play_once(&self, mode: Mode, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
-        use {driver::Offline, harness::Harness};
+        use harness::Harness;
         let source = &self.source;
         match (self.format, mode) {
             (Format::Outernet, Mode::Sockets) => outernet::play::<Harness>(source, playback).await,

@@ -11,7 +11,7 @@ use std::{
 use foldhash::HashMap;
 
 use super::{
-    Mode, Playback, ReplayError,
+    Case, EXAMPLES, Mode, Playback, ReplayError,
     diagram::draw_message,
     mesh::{LiveMesh, Mesh},
     reader::Reader,
@@ -44,6 +44,8 @@ pub(super) async fn play(
             .diagram
             .iter_mut()
             .for_each(|diagram| diagram.heading(format!("Scenario {number}")));
+        playback.reached(source, number, messages.reader.mark);
+        let drawn = playback.diagram.is_some().then(|| mesh.clone());
         let mut tracer = Tracer::start(mesh, mode).await?;
         while let Some((start, values)) = messages.next()? {
             let address = X400Address(values.each_ref().map(|value| &**value));
@@ -55,10 +57,28 @@ pub(super) async fn play(
                 });
             }
             writeln!(playback.transcript, "{} -- {}", messages.taken, Verdict(&reply))?;
-            playback.diagram.iter_mut().for_each(|diagram| draw_message(diagram, address, &reply));
-            playback.progress.reached(messages.reader.mark);
+            if let Some((diagram, mesh)) = playback.diagram.as_mut().zip(drawn.as_ref()) {
+                draw_message(diagram, mesh, (messages.taken, start, address), &reply);
+            }
+            playback.reached(source, number, messages.reader.mark);
         }
         playback.transcript.push(b'\n');
+        playback.reached(source, number, messages.reader.mark);
+    }
+    Ok(())
+}
+
+pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
+    let mut reader = Reader::new(source);
+    while !reader.is_at_end() {
+        let ((Mesh(mtas), mut all), mut messages) =
+            (read_scenario(source, &mut reader)?, Vec::new());
+        while let Some((start, values)) = all.next()? {
+            let address =
+                || (start, X400Address(values.each_ref().map(|value| &**value)).to_string());
+            messages.extend((all.taken <= EXAMPLES).then(address));
+        }
+        take(Case::Mta { mtas, messages });
     }
     Ok(())
 }

@@ -1,10 +1,12 @@
 //! The outernet format: a routing table, then protocol bytes under `#port` headers.
 
+use std::collections::BTreeSet;
+
 use bytesize::ByteSize;
 
 use super::{
-    Playback, ReplayError,
-    diagram::Drawn,
+    Case, Playback, ReplayError,
+    diagram::{Drawn, begin_case},
     driver::{Driver, Observer, Request},
     loopback::LONGEST_LINE,
     reader::Reader,
@@ -20,32 +22,49 @@ pub(super) async fn play<S: Driver>(
     source: &Source,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let mut reader = Reader::new(source);
-    for number in 1.. {
-        let routes = if reader.is_at_end() { 0 } else { reader.count("the number of routes")? };
-        if routes == 0 {
-            break;
-        }
-        let mut driver = S::start(read_table(source, &mut reader, routes)?).await?;
-        let observer = Transcriber { text: &mut playback.transcript, shown: None };
-        let mut observer = Drawn { observer, diagram: playback.diagram.as_mut() };
-        observer.case(number);
-        reader.is_at_end();
+    let (mut reader, mut number) = (Reader::new(source), 0);
+    while let Some(table) = next_table(source, &mut reader)? {
+        number += 1;
+        let (mut driver, mut shown) = (S::start(table).await?, None);
+        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, number));
         let mut script = Script { reader: &mut reader, port: None };
         while let Some(request) = script.next()? {
             if playback.note.is_none() {
                 playback.note = note_on_command(source, script.reader.mark, &request);
             }
+            let observer = Transcriber { text: &mut playback.transcript, shown: &mut shown };
+            let mut observer = Drawn { observer, diagram: playback.diagram.as_mut() };
             observer.asked(&request);
             driver.ask(request, &mut observer).await?;
-            playback.progress.reached(script.reader.mark);
+            playback.reached(source, number, script.reader.mark);
         }
         driver.finish().await?;
         playback.transcript.extend_from_slice(b"#-1\n");
+        playback.reached(source, number, reader.mark);
     }
-    match reader.is_at_end() {
-        true => Ok(()),
-        false => Err(reader.error("0 ends the file, but more text follows it").into()),
+    Ok(())
+}
+
+pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
+    let mut reader = Reader::new(source);
+    while let Some(table) = next_table(source, &mut reader)? {
+        let (mut script, mut inputs) =
+            (Script { reader: &mut reader, port: None }, BTreeSet::new());
+        while let Some(request) = script.next()? {
+            inputs.insert(request.port);
+        }
+        take(Case::Outernet { table, inputs: inputs.into_iter().collect() });
+    }
+    Ok(())
+}
+
+/// The table of the next case, with `reader` at its first header.
+fn next_table(source: &Source, reader: &mut Reader<'_>) -> Result<Option<Table>, FileError> {
+    let routes = if reader.is_at_end() { 0 } else { reader.count("the number of routes")? };
+    let table = (routes > 0).then(|| read_table(source, reader, routes)).transpose()?;
+    match reader.is_at_end() || table.is_some() {
+        true => Ok(table),
+        false => Err(reader.error("0 ends the file, but more text follows it")),
     }
 }
 
@@ -162,7 +181,7 @@ impl<'a> Script<'_, 'a> {
 /// Writes a header wherever the output port changes.
 struct Transcriber<'a> {
     text: &'a mut Vec<u8>,
-    shown: Option<Port>,
+    shown: &'a mut Option<Port>,
 }
 
 impl Transcriber<'_> {

@@ -2,11 +2,11 @@
 //!
 //! Row `n` is port `n` of one node, and a query's answer is the port that its `TO` came out of.
 
-use std::{fmt, io, mem, net::Ipv4Addr};
+use std::{fmt, io, net::Ipv4Addr};
 
 use super::{
-    Playback, ReplayError,
-    diagram::Drawn,
+    Case, EXAMPLES, Playback, ReplayError,
+    diagram::{begin_case, draw_query},
     driver::{Driver, Observer, Request},
     reader::Reader,
     write_numbers,
@@ -17,7 +17,7 @@ use crate::{
     text::{FileError, Source, counted},
 };
 
-struct Case {
+struct Portal {
     table: Table,
     /// The next hop of each row.
     hops: Vec<Ipv4Addr>,
@@ -30,20 +30,18 @@ pub(super) async fn play<S: Driver>(
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
     let mut wire = b"TO:".to_vec();
-    for (Case { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
+    for (Portal { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
         let mut driver = S::start(table).await?;
-        let mut observer = Drawn { observer: Seen::default(), diagram: playback.diagram.as_mut() };
-        observer.case(number);
+        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, number));
         for (address, offset) in queries {
             wire.truncate(3);
             write_numbers(&mut wire, &address.octets(), b'.');
             let command = Command::To(&wire[3..wire.len() - 1]);
             let request = Request { port: Port::LOCAL, command, body: &[], wire: &wire };
-            observer.asked(&request);
-            driver.ask(request, &mut observer).await?;
-            let seen = mem::take(&mut observer.observer);
+            let mut seen = Seen::default();
+            driver.ask(request, &mut seen).await?;
             let hop = seen.last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
-            let text = &mut playback.transcript;
+            let (start, text) = (playback.transcript.len(), &mut playback.transcript);
             match (seen.code, hop.map(Ipv4Addr::octets)) {
                 (Some(Code::Delivered), _) => text.extend_from_slice(b"direct delivery\n"),
                 (Some(Code::NoRoute), _) => text.extend_from_slice(b"null\n"),
@@ -55,9 +53,24 @@ pub(super) async fn play<S: Driver>(
                     .into());
                 }
             }
-            playback.progress.reached(offset);
+            if let Some((diagram, code)) = playback.diagram.as_mut().zip(seen.code) {
+                let row = seen.last_port.filter(|_| code == Code::Forwarded);
+                draw_query(diagram, address, row, code, text[start..].trim_ascii_end());
+            }
+            playback.reached(source, number, offset);
         }
         driver.finish().await?;
+    }
+    Ok(())
+}
+
+pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
+    for Portal { table, hops, queries } in parse(source)? {
+        take(Case::Portal {
+            table,
+            hops,
+            queries: queries.iter().take(EXAMPLES).map(|query| query.0).collect(),
+        });
     }
     Ok(())
 }
@@ -79,7 +92,7 @@ impl Observer for Seen {
     }
 }
 
-fn parse(source: &Source) -> Result<Vec<Case>, FileError> {
+fn parse(source: &Source) -> Result<Vec<Portal>, FileError> {
     let mut numbers = Numbers(Reader::new(source));
     let count = numbers.next("the number of cases")?;
     let cases = (0..count).map(|_| read_case(&mut numbers)).collect::<Result<_, _>>()?;
@@ -91,7 +104,7 @@ fn parse(source: &Source) -> Result<Vec<Case>, FileError> {
     }
 }
 
-fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
+fn read_case(numbers: &mut Numbers<'_>) -> Result<Portal, FileError> {
     let mut table = Table::default();
     let own = Subnet::new(
         numbers.address("the portal's own address")?,
@@ -122,7 +135,7 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Case, FileError> {
 
     let count = numbers.next("the number of queries")?;
     let queries = (0..count).map(|_| Ok((numbers.address("a query")?, numbers.0.mark)));
-    Ok(Case { table, hops, queries: queries.collect::<Result<_, FileError>>()? })
+    Ok(Portal { table, hops, queries: queries.collect::<Result<_, FileError>>()? })
 }
 
 /// Numbers split by any blanks, line ends or dots.

@@ -103,7 +103,7 @@ fn expect_forgives_only_what_it_promises_to() {
         Comparison::Same
     );
     let diff = "--- e\n+++ transcript\n@@ -1,3 +1,2 @@\n a\n-\n b\n";
-    assert_eq!(check(Format::Mta, "a\n\nb\n", "a\nb\n"), Comparison::Differs(diff.into()));
+    assert_eq!(check(Format::Mta, "a\n\nb\n", "a\nb\n"), Comparison::Differs(2, diff.into()));
 }
 
 fn pick<'a>(random: &mut Rng, choices: &[&'a str]) -> &'a str {

@@ -1,15 +1,16 @@
 //! One connection's reports to the telemetry. Pipelined messages are counted a batch at a time.
 
 use std::{
+    mem,
     sync::Arc,
     time::{Instant, SystemTime},
 };
 
-use super::{OpenSession, PortMetrics, Telemetry};
+use super::{OpenSession, PortMetrics, Telemetry, recording::ConnectionRecorder};
 use crate::{
     engine::Route,
-    protocol::{Code, Command, Mode, Name, Port},
-    text::printable,
+    protocol::{Code, Command, Mode, Name, Port, Reply},
+    text::{counted, printable},
 };
 
 const LONGEST_DESTINATION: usize = 100;
@@ -23,6 +24,11 @@ pub(crate) struct ConnectionMetrics {
     outlet: Option<Arc<PortMetrics>>,
     /// The key of the open session.
     session: Option<usize>,
+    /// Of the latest session.
+    destination: String,
+    /// The next reply is a `TO`'s, and has had its event.
+    is_routed: bool,
+    pub(crate) recorder: Option<ConnectionRecorder>,
     asked: u64,
     answered: u64,
     /// The number of the command that is being timed, and when it came.
@@ -40,10 +46,23 @@ impl ConnectionMetrics {
             metrics,
             outlet: None,
             session: None,
+            destination: String::new(),
+            is_routed: false,
+            recorder: None,
             asked: 0,
             answered: 0,
             timed: None,
         })
+    }
+
+    /// Records the connection with this number too, if the process is recording.
+    pub(crate) fn recorded(mut self, connection: u64, is_forwarder: bool) -> Self {
+        let (node, port) = (&self.node, self.port);
+        let for_it = |recorder| {
+            ConnectionRecorder::new(recorder, node.clone(), port, connection, is_forwarder)
+        };
+        self.recorder = self.telemetry.recorder.clone().map(for_it);
+        self
     }
 
     pub(crate) fn commands(&mut self, command: Command<&[u8]>, count: u64) {
@@ -56,7 +75,26 @@ impl ConnectionMetrics {
         self.asked += count;
     }
 
-    pub(crate) fn replies(&mut self, code: Code, count: u64) {
+    pub(crate) fn reply(&mut self, reply: &Reply) {
+        self.replies(reply.code, 1);
+        self.recorder.iter_mut().for_each(|recorder| recorder.reply(reply));
+        let (code, is_news) = (reply.code, !mem::take(&mut self.is_routed));
+        if is_news
+            && (code == Code::Queued || code.number() >= 300)
+            && self.telemetry.wants_sample()
+        {
+            let what = match code {
+                Code::UnknownCommand => "a line".into(),
+                Code::NoSession => "DATA or QUIT".into(),
+                _ if self.destination.is_empty() => "a command".into(),
+                _ => format!("a message for {}", self.destination),
+            };
+            let text = format_args!("{what} → {code} {}", code.meaning());
+            self.telemetry.record(&self.node, self.port, code != Code::Queued, text);
+        }
+    }
+
+    fn replies(&mut self, code: Code, count: u64) {
         self.metrics.replies(code).inc_by(count);
         self.answered += count;
         if let Some((_, since)) = self.timed.take_if(|(number, _)| *number < self.answered) {
@@ -64,12 +102,22 @@ impl ConnectionMetrics {
         }
     }
 
-    pub(crate) fn confirmed(&self, count: u64) {
+    pub(crate) fn confirmed(&mut self, code: Code, count: u64) {
+        self.replies(code, count);
+        if let Some(recorder) = &mut self.recorder {
+            (0..count).for_each(|_| recorder.reply(&code.into()));
+        }
+        if self.telemetry.wants_sample() {
+            let (messages, to) = (counted(count as usize, "message"), &self.destination);
+            let text = format_args!("{messages} for {to} → {code} {}", code.meaning());
+            self.telemetry.record(&self.node, self.port, false, text);
+        }
         self.outlet.iter().for_each(|outlet| outlet.confirmed.inc_by(count));
     }
 
     /// Perhaps makes an event of how a `TO` was answered.
-    pub(crate) fn routed(&self, destination: &[u8], code: Code) {
+    pub(crate) fn routed(&mut self, destination: &[u8], code: Code) {
+        self.is_routed = !code.is_accepted();
         if self.telemetry.wants_sample() {
             let text = format_args!(
                 "TO:{} → {code} {}",
@@ -92,6 +140,7 @@ impl ConnectionMetrics {
             origin: route.with.origin.clone(),
             since: SystemTime::now(),
         };
+        self.destination.clone_from(&session.destination);
         self.metrics.streams.add((session.mode == Mode::Stream).into());
         self.session = Some(self.telemetry.sessions.lock().insert(session));
         self.metrics.sessions.inc();

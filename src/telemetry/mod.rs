@@ -5,6 +5,7 @@
 mod connection;
 mod log;
 mod metrics;
+mod recording;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -17,6 +18,9 @@ pub(crate) use connection::ConnectionMetrics;
 pub(crate) use log::{DELIVERY_LOG, RateLimitedLog, Topic, log_delivery};
 pub(crate) use metrics::PortMetrics;
 use parking_lot::Mutex;
+pub(crate) use recording::{
+    BODY_LIMIT, Body, ConnectionRecorder, Happening, Record, Recorder, Records,
+};
 use slab::Slab;
 
 use self::metrics::Families;
@@ -35,6 +39,7 @@ const EVENTS_IN_A_SECOND: u32 = 20;
 
 pub(crate) struct Telemetry {
     families: Families,
+    recorder: Option<Recorder>,
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     sessions: Mutex<Slab<OpenSession>>,
     queues: Mutex<HashMap<Name, QueueSummary>>,
@@ -74,8 +79,9 @@ pub(crate) struct Event {
 }
 
 impl Telemetry {
-    pub(crate) fn new() -> Self {
+    pub(crate) fn new(recorder: Option<Recorder>) -> Self {
         Self {
+            recorder,
             families: Families::new(),
             snapshot: Mutex::default(),
             sessions: Mutex::default(),

@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
+    faulty::{FaultSwitch, Faulty},
     progress::Progress,
     read_budget::SMALLEST_READ,
     socket_state,
@@ -154,11 +155,15 @@ impl BufferedStream {
         self.stream.socket().is_some_and(socket_state::has_delivered_all)
     }
 
-    /// While this is on, closing the stream sends a reset, and so does the death of the process.
     pub(crate) fn reset_on_close(&self, is_on: bool) {
-        if let Some(socket) = self.stream.socket() {
-            // It fails only on a connection that has failed already.
-            _ = SockRef::from(socket).set_linger(is_on.then_some(Duration::ZERO));
+        self.stream.reset_on_close(is_on);
+    }
+
+    /// Puts the stream under the link's fault from here on, if that has one.
+    pub(crate) fn suffer(&mut self, switch: &Arc<FaultSwitch>) {
+        if !self.stream.is_faulty() && switch.get().is_some() {
+            let real = mem::replace(&mut self.stream, Box::new(Severed));
+            self.stream = Box::new(Faulty::new(real, switch.clone()));
         }
     }
 

@@ -59,6 +59,27 @@ impl Folder {
         self.0.join(format!("{owner}.key"))
     }
 
+    /// The name and text of each file that `node` needs. Only its own key is among them.
+    pub(crate) fn files_of(&self, node: &Name) -> Result<Vec<(String, String)>, FileError> {
+        let file = |(path, kind): (PathBuf, &str)| {
+            // Somebody may keep a key in the same file as a certificate.
+            let text = String::from_utf8_lossy(read(&path)?.bytes()).into_owned();
+            let blocks = text.split("-----BEGIN ").skip(1).filter_map(|block| {
+                let label = block.split_once("-----")?.0;
+                let end = format!("-----END {label}-----");
+                let (inside, _) = block.split_once(&end).filter(|_| label.ends_with(kind))?;
+                Some(format!("-----BEGIN {inside}{end}\n"))
+            });
+            Ok((path.file_name().unwrap_or_default().to_string_lossy().into(), blocks.collect()))
+        };
+        let files = [
+            (self.authority_certificate(), "CERTIFICATE"),
+            (self.certificate(node), "CERTIFICATE"),
+            (self.key(node), "PRIVATE KEY"),
+        ];
+        files.into_iter().map(file).collect()
+    }
+
     /// At least one.
     pub(super) fn read_certificates(
         path: &Path,

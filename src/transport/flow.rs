@@ -38,6 +38,11 @@ impl Flow {
         self.state == State::Closed
     }
 
+    /// Whether it needs the target's bare socket, for bytes that it has spliced.
+    pub(crate) fn is_splicing(&self) -> bool {
+        self.pipe.is_some()
+    }
+
     /// Whether there are bytes that `target` has not taken.
     pub(crate) fn is_blocked(&self, target: &BufferedStream) -> bool {
         self.pipe.is_some() || !target.is_flushed()

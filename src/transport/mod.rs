@@ -9,6 +9,7 @@ mod certificates;
 #[cfg(feature = "certs")]
 mod der;
 mod expiry;
+mod faulty;
 mod flow;
 mod identity;
 #[cfg(feature = "certs")]
@@ -32,6 +33,7 @@ pub(crate) use buffered::{BufferedStream, Meter};
 pub(crate) use buffers::Input;
 pub(crate) use certificates::Folder;
 pub(crate) use expiry::{Expiry, unix_now};
+pub(crate) use faulty::FaultSwitch;
 pub(crate) use flow::Flow;
 pub(crate) use progress::Progress;
 pub(crate) use read_budget::{ReadBudget, Reservation};

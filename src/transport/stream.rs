@@ -10,6 +10,7 @@ use std::{
     time::Duration,
 };
 
+use socket2::SockRef;
 use tokio::{
     io::{AsyncRead, AsyncWrite, DuplexStream, Join, ReadBuf, Sink},
     net::TcpStream,
@@ -29,6 +30,18 @@ pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     /// The socket beneath any encryption.
     fn socket(&self) -> Option<&TcpStream> {
         self.bare_socket()
+    }
+
+    fn is_faulty(&self) -> bool {
+        false
+    }
+
+    /// While this is on, closing the stream sends a reset, and so does the death of the process.
+    fn reset_on_close(&self, is_on: bool) {
+        if let Some(socket) = self.socket() {
+            // It fails only on a connection that has failed already.
+            _ = SockRef::from(socket).set_linger(is_on.then_some(Duration::ZERO));
+        }
     }
 }
 

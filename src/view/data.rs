@@ -103,6 +103,7 @@ fn port(node: &NodeSpec, port: Port, metrics: Option<&PortMetrics>) -> Value {
         "listen": details.listen.to_string(),
         "leads_to": node.leads_to(port),
         "failure": metrics.and_then(PortMetrics::failure),
+        "fault": node.faults.get(&port).map(ToString::to_string),
         "counters": counters,
     })
 }

@@ -79,8 +79,8 @@ enum Stage {
 }
 
 impl Admin {
-    pub(crate) async fn bind(address: &Endpoint) -> io::Result<Self> {
-        let (listeners, telemetry) = (listen(address).await?, Arc::new(Telemetry::new()));
+    pub(crate) async fn bind(address: &Endpoint, telemetry: Arc<Telemetry>) -> io::Result<Self> {
+        let listeners = listen(address).await?;
         let surveyor = Arc::<Surveyor>::default();
         let pages = Arc::new(Pages::new(telemetry.clone(), surveyor.clone()));
         let server = Arc::new(Server {
@@ -91,11 +91,6 @@ impl Admin {
             drawing_renderer: Renderer::start(pages)?,
         });
         Ok(Self { address: address.clone(), listeners, telemetry, surveyor, server })
-    }
-
-    /// Where nodes must report to be seen here.
-    pub(crate) fn telemetry(&self) -> Arc<Telemetry> {
-        self.telemetry.clone()
     }
 
     pub(crate) fn url(&self) -> String {
@@ -250,7 +245,10 @@ mod tests {
         let (admin, address) = (0..100)
             .find_map(|_| {
                 let free = net::TcpListener::bind("127.0.0.1:0").ok()?.local_addr().ok()?;
-                let admin = runtime.block_on(Admin::bind(&free.to_string().parse().ok()?));
+                let admin = runtime.block_on(Admin::bind(
+                    &free.to_string().parse().ok()?,
+                    Telemetry::new(None).into(),
+                ));
                 Some((admin.ok()?, free))
             })
             .unwrap();

@@ -25,4 +25,4 @@ mod tests;
 pub(crate) use graph::Graph;
 #[cfg(feature = "admin")]
 pub(crate) use http::Admin;
-pub(crate) use sequence::Sequence;
+pub(crate) use sequence::{Lifeline, Sequence};

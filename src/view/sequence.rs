@@ -8,7 +8,7 @@ use crate::{
 
 const MOST_ROWS: usize = 120;
 const MOST_LIFELINES: usize = 12;
-const LONGEST_LABEL: usize = 48;
+const LONGEST_LABEL: usize = 64;
 
 const ROW: f64 = 28.0;
 const TOP: f64 = 62.0;
@@ -16,13 +16,23 @@ const MARGIN: f64 = 16.0;
 
 #[derive(Default)]
 pub(crate) struct Sequence {
-    lifelines: Vec<String>,
+    /// In the order of their first arrows.
+    lifelines: Vec<Lifeline>,
     rows: Vec<Row>,
     arrows_left_out: usize,
 }
 
+/// One party. They stand from left to right by rank, and then by name.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Lifeline {
+    pub(crate) rank: usize,
+    pub(crate) name: String,
+}
+
 enum Row {
     Heading(String),
+    /// A line of the transcript.
+    Note(String),
     /// `reply` is `None` for a command.
     Arrow {
         ends: [usize; 2],
@@ -42,18 +52,30 @@ impl Sequence {
         }
     }
 
-    /// Gives `name` the next lifeline, unless it has one or there are too many.
-    pub(crate) fn lifeline(&mut self, name: &str) -> Option<usize> {
-        let known = self.lifelines.iter().position(|known| known == name);
+    pub(crate) fn note(&mut self, text: &[u8]) {
+        if self.has_room() {
+            self.rows.push(Row::Note(printable(text, LONGEST_LABEL)));
+        }
+    }
+
+    /// Its number, unless it is new and there are too many.
+    fn lifeline(&mut self, lifeline: Lifeline) -> Option<usize> {
+        let known = self.lifelines.iter().position(|known| *known == lifeline);
         known.or_else(|| {
             (self.lifelines.len() < MOST_LIFELINES).then(|| {
-                self.lifelines.push(name.into());
+                self.lifelines.push(lifeline);
                 self.lifelines.len() - 1
             })
         })
     }
 
-    pub(crate) fn arrow(&mut self, from: &str, to: &str, label: &[u8], reply: Option<Code>) {
+    pub(crate) fn arrow(
+        &mut self,
+        from: Lifeline,
+        to: Lifeline,
+        label: &[u8],
+        reply: Option<Code>,
+    ) {
         match self.has_room().then(|| self.lifeline(from).zip(self.lifeline(to))).flatten() {
             Some(ends) => self.rows.push(Row::Arrow {
                 ends: ends.into(),
@@ -64,9 +86,21 @@ impl Sequence {
         }
     }
 
-    pub(crate) fn svg(&self) -> String {
+    fn sort_lifelines(&mut self) {
+        let before = self.lifelines.clone();
+        self.lifelines.sort();
+        for row in &mut self.rows {
+            if let Row::Arrow { ends, .. } = row {
+                *ends =
+                    ends.map(|end| self.lifelines.partition_point(|other| *other < before[end]));
+            }
+        }
+    }
+
+    pub(crate) fn svg(mut self) -> String {
+        self.sort_lifelines();
         let names: Vec<_> =
-            self.lifelines.iter().map(|name| printable(name.as_bytes(), 20)).collect();
+            self.lifelines.iter().map(|lifeline| printable(lifeline.name.as_bytes(), 20)).collect();
         let columns = self.columns(&names);
         let note = (self.arrows_left_out > 0).then(|| {
             Row::Heading(format!(
@@ -78,7 +112,11 @@ impl Sequence {
         let right =
             columns.last().zip(names.last()).map_or(0.0, |(x, name)| x + head_width(name) / 2.0);
         let headings = rows.iter().map(|row| {
-            if let Row::Heading(text) = row { width_of(text) + 2.0 * MARGIN } else { 0.0 }
+            if let Row::Heading(text) | Row::Note(text) = row {
+                width_of(text) + 2.0 * MARGIN
+            } else {
+                0.0
+            }
         });
         let (width, bottom) =
             (headings.fold(right, f64::max) + MARGIN, TOP + ROW * rows.len() as f64);
@@ -101,6 +139,12 @@ impl Sequence {
                         r#"stroke-opacity="0.3""#,
                     );
                     svg.text(centre, text, FAINT, "");
+                }
+                Row::Note(text) => {
+                    let width = width_of(text) + MARGIN;
+                    let centre = Point { x: MARGIN + width / 2.0, y: y + 2.0 };
+                    svg.frame(Frame { centre, width, height: 20.0 }, "#fff7db", "");
+                    svg.text(centre, text, INK, r#"font-weight="bold""#);
                 }
                 Row::Arrow { ends, label, reply } => {
                     draw_arrow(&mut svg, ends.map(|end| columns[end]), y, label, *reply)

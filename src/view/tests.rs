@@ -87,8 +87,9 @@ fn dot_and_mermaid_give_both_port_numbers_and_outside_peers() {
 
 #[test]
 fn a_diagram_keeps_text_as_text_and_says_where_it_is_cut() {
+    let party = |name: &str| super::Lifeline { rank: 0, name: name.into() };
     let mut diagram = Sequence::default();
-    (0..200).for_each(|_| diagram.arrow("a", "b", b"<script>&\0", None));
+    (0..200).for_each(|_| diagram.arrow(party("a"), party("b"), b"<script>&\0", None));
     let svg = diagram.svg();
     assert_eq!(svg.matches("&#60;script&#62;&#38;\\u{0}").count(), 120);
     assert!(svg.contains("80 more arrows left out") && !svg.contains("<script"));

@@ -138,6 +138,49 @@ fn an_idle_link_is_seen_to_fail_and_to_recover() {
 }
 
 #[test]
+fn a_diagram_has_the_files_answers_the_winning_routes_and_its_ports_in_order() {
+    let lab = Lab::new();
+    let texts = |format: &str| {
+        let sample = in_repository(&format!("config/samples/{format}.in"));
+        lab.run(&format!("outernet replay --offline '{}' --diagram a.svg", sample.display()))
+            .exits(0);
+        lab.read("a.svg")
+            .lines()
+            .filter_map(|line| line.strip_suffix("</text>")?.rsplit('>').next())
+            .collect::<Vec<_>>()
+            .join("|")
+    };
+    assert!(texts("outernet").starts_with("the node|port 1|port 2|port 3|port 4|Case 1|"));
+    assert!(texts("portal").contains("|TO:156.0.0.83|TO:156.0.0.83|100 sent on|2 128 213 244|"));
+    let there = "|Message 2|TO:C=US;A=BUS;P=UH;O=UHDT|entry 3: C=US;A=BUS;P=*;O=*|entry 2: C=US;A=BUS;P=UH;O=*";
+    let back = "|101 delivered by entry 1: C=US;A=*;P=UH;O=UHDT|100 sent on|100 delivered to HOUSTON|2 -- delivered to HOUSTON|";
+    assert!(texts("mta").contains(&format!("{there}{back}")), "{}", texts("mta"));
+}
+
+#[test]
+fn events_show_messages_and_refusals() {
+    let (lab, _nodes) = observed("limits.message = 5\nnodes.A.app = 'discard'");
+    lab.session(0, "A")
+        .ask("DATA\n.\nDATA\ntoo long.\nwhat\nTO:X\n", &["101", "403*", "300", "301*"]);
+    let state = get_json(&lab, "/api/state");
+    let texts: Vec<_> = state["events"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|event| event["text"].as_str().unwrap())
+        .filter(|text| text.contains('→'))
+        .collect();
+    let due = [
+        "TO:X → 301 no route",
+        "a line → 300 unknown command",
+        "a message for A → 403 over a limit",
+        "1 message for A → 101 delivered here",
+        "TO:A → 101 delivered here",
+    ];
+    assert_eq!(texts, due);
+}
+
+#[test]
 fn a_diagram_is_the_same_over_sockets_and_offline_and_explains_replies() {
     let lab = Lab::new();
     for (format, words) in [

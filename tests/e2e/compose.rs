@@ -94,6 +94,7 @@ impl Drop for Project {
     fn drop(&mut self) {
         self.lab.run(&format!("docker rm -f {}-squatter", self.name));
         self.compose("down --volumes --rmi local --timeout 1");
+        self.lab.run(&format!("docker rmi {}", self.name));
     }
 }
 
@@ -170,6 +171,40 @@ fn a_message_crosses_three_containers_and_outages_are_named() {
     let statuses =
         project.docker(&format!("inspect -f '{{{{.State.ExitCode}}}}' {}", containers.join(" ")));
     assert_eq!(statuses, "0\n0\n0\n0\n0");
+}
+
+#[test]
+#[ignore = "needs a Docker engine; run with --ignored"]
+fn a_generated_ring_of_eight_with_tls_delivers_with_one_node_stopped() {
+    let mut project = Project::new("", "");
+    let (lab, image) = (&project.lab, project.name.clone());
+    let links: String =
+        (0..8).map(|node| format!("['N_{node}:1', 'N_{}:2'],", (node + 1) % 8)).collect();
+    let nodes: String =
+        (0..8).map(|node| format!("nodes.N_{node}.address = '@{}'\n", 10 * node)).collect();
+    lab.set_network(&format!("links = [{links}]\ntls.dir = 'certs'\n{nodes}nodes.N_0.terminals = [4]\nnodes.N_3.store = 's'\nnodes.N_3.app.inbox = 'in'"));
+    project.docker(&format!("build -q -t {image} ."));
+    lab.run(&format!("outernet certs net.toml && outernet deploy net.toml --to compose --out ring --image {image}")).exits(0);
+    project.compose += " -f ring/docker-compose.yml";
+    project.compose("up -d").exits(0);
+
+    let (lab, end) = (&project.lab, project.container("n-3"));
+    project.wait_until_healthy(&end);
+    let path = |message: &str| {
+        lab.json_lines(&format!("echo {message} | outernet send --via @4 --retry 1m --json N_3"), 0)
+            .remove(0)["path"]
+            .to_string()
+    };
+    eventually("the short way is up", || {
+        lab.run("outernet trace --via @4 N_3").out.contains("N_2")
+    });
+    assert_eq!(path("short"), r#"["N_0:1","N_1:1","N_2:1","N_3:0"]"#);
+    project.compose("stop n-2").exits(0);
+    assert_eq!(path("long"), r#"["N_0:2","N_7:2","N_6:2","N_5:2","N_4:2","N_3:0"]"#);
+    project.docker(&format!("cp {end}:/data/inbox ."));
+    project.docker(&format!("cp {end}:/certs seen"));
+    assert_eq!(lab.inbox("inbox"), ["short\n", "long\n"]);
+    assert_eq!(lab.list("seen"), ["N_3.crt", "N_3.key", "outernet-ca.crt"]);
 }
 
 /// Each link is a Docker network of its own. The two ends publish a terminal each.

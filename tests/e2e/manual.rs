@@ -30,6 +30,7 @@ fn follow(page: &str) -> (usize, String) {
         "demo.toml",
         "relays.toml",
         "ring.toml",
+        "own-proxy.toml",
         "samples/outernet.in",
         "samples/mta.in",
         "samples/mta.out",
@@ -37,6 +38,7 @@ fn follow(page: &str) -> (usize, String) {
         let path = format!("config/{name}");
         lab.write(&path, lab.fill(&relocated(&fs::read_to_string(in_repository(&path)).unwrap())));
     }
+    lab.write("examples/proxy.py", fs::read(in_repository("examples/proxy.py")).unwrap());
     let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
     let mut has_dialled = false;
     for block in fs::read_to_string(in_repository(page)).unwrap().split("```").skip(1).step_by(2) {
@@ -61,6 +63,10 @@ fn follow(page: &str) -> (usize, String) {
                 (Some(arguments), _) => {
                     jobs.push(lab.start(&format!("exec outernet up{arguments}")))
                 }
+                (None, job) if job.ends_with(" &") => {
+                    jobs.push(lab.start(&format!("exec {}", job.trim_end_matches(" &"))))
+                }
+                (_, "kill %%") => drop(jobs.pop()),
                 (_, "kill %%; wait %%") => printed += &jobs.pop().unwrap().stop().exits(0),
                 _ => {
                     let run = || lab.run(&format!("exec 2>&1; {}", relocated(&command)));
@@ -100,6 +106,13 @@ fn the_tutorial_works() {
     let (count, printed) = follow("docs/tutorial.md");
     assert!(count >= 15 && printed.contains("for HOME, by way of HOME\nHello\n"), "{printed}");
     assert!(printed.contains("by way of HQ R2 edge-01\nStill there?\n"), "{printed}");
+}
+
+#[test]
+#[ignore = "needs netcat and Python 3.11; run with --ignored"]
+fn bringing_your_own_proxy_works() {
+    let (count, printed) = follow("docs/own-proxy.md");
+    assert!(count == 7 && printed.contains("for LAB, by way of LAB\nHello\n"), "{printed}");
 }
 
 #[test]

@@ -87,6 +87,9 @@ pub(crate) fn check(network: &Network) -> Report {
         checker.report(Severity::Warning, None, warning);
     }
     checker.report_one_sided_plain_links();
+    for (offset, message) in network.describe_faults() {
+        checker.report(Severity::Note, Some(offset), message);
+    }
     if !probes.complete && !probes.destinations.is_empty() {
         let message = "patterns overlap in too many ways to try them all; each was tried alone";
         checker.report(Severity::Warning, None, message.into());

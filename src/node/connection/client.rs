@@ -11,7 +11,7 @@ use crate::{
     app::Receiver,
     engine::{Event, Output, Verdict},
     protocol::{Code, Command, Mistake, Notice, Port, Reply},
-    telemetry::{ConnectionMetrics, RateLimitedLog, Topic},
+    telemetry::{ConnectionMetrics, ConnectionRecorder, RateLimitedLog, Topic},
     transport::{BufferedStream, Progress},
 };
 
@@ -34,6 +34,10 @@ impl Client {
         if let Some(metrics) = &mut self.metrics {
             count(metrics);
         }
+    }
+
+    pub(super) fn recorder(&mut self) -> Option<&mut ConnectionRecorder> {
+        self.metrics.as_mut()?.recorder.as_mut()
     }
 
     /// Whether the client is reading its replies.
@@ -113,15 +117,12 @@ fn hint(mistake: Mistake) -> &'static str {
 impl Output for Client {
     fn reply(&mut self, reply: &Reply) {
         reply.encode(self.stream.queue());
-        self.measure(|metrics| metrics.replies(reply.code, 1));
+        self.measure(|metrics| metrics.reply(reply));
     }
 
     #[inline]
     fn confirm(&mut self, code: Code, count: u64) {
-        self.measure(|metrics| {
-            metrics.replies(code, count);
-            metrics.confirmed(count);
-        });
+        self.measure(|metrics| metrics.confirmed(code, count));
         let queue = self.stream.queue();
         let start = queue.len();
         queue.resize(start + 4 * count as usize, 0);

@@ -26,7 +26,7 @@ use crate::{
     },
     peer::Upstream,
     protocol::{Caller, Code, Command, Frame, Mode, Port, Reply},
-    telemetry::ConnectionMetrics,
+    telemetry::{ConnectionMetrics, Happening},
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
 
@@ -106,6 +106,8 @@ impl Connection {
         };
         let telemetry = context.telemetry.as_ref();
         let metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, *port));
+        let metrics =
+            metrics.map(|metrics| metrics.recorded(permit.serial, *source == Source::Forwarder));
         let ingress = match source {
             Source::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
             Source::Port | Source::Forward => config.ingress(*port),
@@ -221,6 +223,8 @@ impl Connection {
         };
         let before = mem::replace(config, new);
         self.state.set_limits(config.limits.line, config.limits.message);
+        config.apply_fault(*port, &mut self.client.stream);
+        self.outlet.upstream_mut().into_iter().for_each(Upstream::follow_fault);
         if let Outlet::Local(deliveries) = &mut self.outlet {
             deliveries.set_limits(config.limits.clone());
         }
@@ -258,7 +262,9 @@ impl Connection {
         read_budget.iter().for_each(|budget| client.stream.set_read_size(budget.read_size()));
         let received = client.stream.received();
         let (mut relayed, mut bodies) = (false, 0);
-        let input = match outlet.upstream_mut() {
+        // A recording must see each frame, which the quick way skips.
+        let is_recorded = client.recorder().is_some();
+        let input = match outlet.upstream_mut().filter(|_| !is_recorded) {
             Some(upstream) => client.stream.poll_relay(cx, &mut upstream.stream, |input| {
                 let before = input.len();
                 bodies = state.relay(input, &mut upstream.state);
@@ -304,12 +310,14 @@ impl Connection {
                 if !self.outlet.is_open() {
                     self.state.mark_stale();
                 }
+                let wire = *rest;
                 let frame = match self.state.decode(rest) {
                     Decoded::Frame(frame) => frame,
                     stop => return stop == Decoded::NeedsInput,
                 };
-                self.take_frame(cx, frame);
+                self.take_frame(cx, frame, &wire[..wire.len() - rest.len()]);
                 let has_room = match &mut self.outlet {
+                    Outlet::Upstream(_) if self.client.recorder().is_some() => true,
                     // What is already read may as well be queued.
                     Outlet::Upstream(upstream) => {
                         let run = *rest;
@@ -333,14 +341,17 @@ impl Connection {
         progress
     }
 
-    fn take_frame(&mut self, cx: &Context<'_>, frame: Frame<&[u8]>) {
+    fn take_frame(&mut self, cx: &Context<'_>, frame: Frame<&[u8]>, wire: &[u8]) {
         let Self { admitted: Admitted { config, .. }, state, client, .. } = self;
+        if let Frame::Command(command) = frame
+            && client.on_command(cx, command).is_none()
+        {
+            return;
+        }
+        client.recorder().into_iter().for_each(|recorder| recorder.frame(frame, wire));
         let action = match frame {
             Frame::Body { chunk, last } => state.chunk(config.name(), chunk, last, client),
-            Frame::Command(command) => match client.on_command(cx, command) {
-                Some(command) => state.command(&config.router(), command, client),
-                None => Action::None,
-            },
+            Frame::Command(command) => state.command(&config.router(), command, client),
         };
         self.act(action);
     }
@@ -390,7 +401,20 @@ impl Connection {
                 metrics.session_opened(&route);
             }
         });
-        match self.state.opened(node, route, answer, &mut self.client) {
+        let is_raw =
+            answer.code.is_accepted() && (route.is_tunnel() || route.with.mode == Mode::Answer);
+        if self.state.is_opening_for_to()
+            && let Some(recorder) = self.client.recorder()
+        {
+            recorder.routed(port, answer.path());
+        }
+        let opened = self.state.opened(node, route, answer, &mut self.client);
+        self.client
+            .recorder()
+            .filter(|_| is_raw)
+            .into_iter()
+            .for_each(|recorder| recorder.add(Happening::Raw));
+        match opened {
             Opened::Refused => {}
             Opened::RefusedAndEnded => self.close_session(),
             opened @ (Opened::Adopt | Opened::AdoptAndBegin | Opened::Tunnel) => {

@@ -80,6 +80,9 @@ impl Tunnel {
 
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<io::Result<()>> {
         self.follow_node().map_err(|why| self.cut(why))?;
+        for End { stream, port, .. } in self.ends.iter_mut().filter(|end| !end.flow.is_splicing()) {
+            self.admitted.config.apply_fault(*port, stream);
+        }
         while timer.as_mut().poll(cx).is_ready() {
             let rest = self.check_ends().map_err(|why| self.cut(&why))?;
             timer.as_mut().reset(Instant::now() + rest);

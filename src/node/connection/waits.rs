@@ -15,7 +15,7 @@ use crate::{
     engine::{Failure, Output, ReceiverState, Wait, check_interval, hop_timeout},
     peer::Peer,
     protocol::{Code, Notice},
-    telemetry::Topic,
+    telemetry::{Happening, Topic},
     transport::Progress,
 };
 
@@ -92,6 +92,10 @@ impl Connection {
             Wait::Check => self.check_sockets(),
             Wait::FirstLine => {
                 self.client.receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx));
+                self.client
+                    .recorder()
+                    .into_iter()
+                    .for_each(|recorder| recorder.add(Happening::Receiver));
             }
             Wait::PeerToRead if self.may_abandon_upstream() => {
                 let event =

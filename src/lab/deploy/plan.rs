@@ -1,0 +1,235 @@
+//! What each container needs, and the network file as it must be inside them.
+
+use std::{collections::HashMap, fmt::Display, path::PathBuf};
+
+use toml::{Table, Value};
+
+use super::{Platform, names::Names};
+use crate::{
+    FileError, Network,
+    engine::Mesh,
+    network::{AppSpec, Application, Endpoint, Listen, NodeSpec, Role},
+    protocol::Port,
+    text::counted,
+    transport::{Credentials, Folder},
+};
+
+/// In its own container, every node has the address that the commands try by default.
+const BASE: u16 = 7100;
+/// Where a container's own addresses come from.
+const PRIVATE_RANGES: [&str; 4] =
+    ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"];
+
+pub(super) struct Plan {
+    pub(super) containers: Vec<Container>,
+    pub(super) links: Vec<Link>,
+    pub(super) network_file: String,
+    pub(super) warnings: Vec<String>,
+}
+
+pub(super) struct Container {
+    pub(super) node: String,
+    /// Its service, and its host name.
+    pub(super) name: String,
+    /// It has an inbox or a store, in `/data`.
+    pub(super) has_data: bool,
+    /// Its host name on a network of its own that leads outside, if it needs that.
+    pub(super) door: Option<String>,
+    /// The TCP ports of terminals and forwards: as the file had them, and in the container.
+    pub(super) published: Vec<(u16, u16)>,
+    /// With TLS: the name and text of each file of `/certs`.
+    pub(super) certificates: Vec<(String, String)>,
+}
+
+pub(super) struct Link {
+    pub(super) name: String,
+    pub(super) ends: [End; 2],
+}
+
+pub(super) struct End {
+    pub(super) container: usize,
+    /// `None` for an end that only dials.
+    pub(super) tcp_port: Option<u16>,
+    /// Other links listen there too.
+    pub(super) is_shared: bool,
+}
+
+impl Plan {
+    pub(super) fn new(network: &Network, platform: Platform) -> Result<Self, FileError> {
+        let unfit = |why: &dyn Display| {
+            FileError::whole_file(network.source.name(), format_args!("cannot be deployed: {why}"))
+        };
+        let mut file: Table =
+            toml::from_slice(network.source.bytes()).map_err(|error| unfit(&error))?;
+        let mut hosts = Names::default();
+        let names: Vec<_> =
+            network.nodes.iter().map(|node| hosts.add(node.name.as_str())).collect();
+        let (mut containers, mut warnings) = (Vec::new(), Vec::new());
+        for (spec, name) in network.nodes.iter().zip(names) {
+            let door = (platform == Platform::Compose && needs_door(spec))
+                .then(|| hosts.add(&format!("{name}-door")));
+            let certificates = Folder::of(network, spec)
+                .map(|folder| certificates(&folder, spec))
+                .transpose()?
+                .unwrap_or_default();
+            let has_data = spec.store.is_some() || spec.inboxes().next().is_some();
+            let mut container = Container {
+                node: spec.name.to_string(),
+                name,
+                has_data,
+                door,
+                published: Vec::new(),
+                certificates,
+            };
+            container.rewrite(spec, inner(inner(&mut file, "nodes"), spec.name.as_str()));
+            warnings.extend(doubts(spec));
+            containers.push(container);
+        }
+        if network.certificates.is_some() {
+            inner(&mut file, "tls").insert("dir".into(), "/certs".into());
+        }
+        let network_file = format!(
+            "# Made by `outernet deploy`. Each host name is a service there.\n\n{}",
+            toml::to_string(&file).map_err(|error| unfit(&error))?
+        );
+        let deployed = Network::parse(&network_file).map_err(|error| unfit(&error))?;
+        let links = links(&deployed, &containers);
+        Ok(Self { containers, links, network_file, warnings })
+    }
+}
+
+/// The table at `key`, which is made if need be.
+fn inner<'a>(table: &'a mut Table, key: &str) -> &'a mut Table {
+    let value = table.entry(key).or_insert_with(|| Table::new().into());
+    value.as_table_mut().expect("the file has been checked")
+}
+
+fn applications(spec: &NodeSpec) -> impl Iterator<Item = (Option<&str>, &Application)> {
+    [(None, &spec.app)]
+        .into_iter()
+        .chain(spec.apps.iter().map(|(name, app)| (Some(name.as_str()), app)))
+}
+
+/// The addresses outside the file that a node dials.
+fn outside(spec: &NodeSpec) -> impl Iterator<Item = &Endpoint> {
+    let peers = spec
+        .ports
+        .keys()
+        .filter_map(|&port| spec.peer(port))
+        .filter(|peer| peer.neighbour.is_none());
+    let targets = applications(spec).filter_map(|(_, app)| {
+        if let AppSpec::Tcp(target) = &app.spec { Some(target) } else { None }
+    });
+    peers.map(|peer| &peer.address).chain(targets)
+}
+
+fn needs_door(spec: &NodeSpec) -> bool {
+    spec.ports.values().any(|port| port.role == Role::Terminal)
+        || !spec.forwards.is_empty()
+        || outside(spec).next().is_some()
+}
+
+/// What will not work in a container as it does in the file.
+fn doubts(spec: &NodeSpec) -> impl Iterator<Item = String> {
+    let name = &spec.name;
+    let programs =
+        applications(spec).filter(|(_, app)| matches!(app.spec, AppSpec::Exec(_))).count();
+    let programs = (programs > 0).then(|| {
+        format!(
+            "{name} runs {}, so it needs an --image that has more than outernet",
+            counted(programs, "program")
+        )
+    });
+    let allow = spec.allow.is_some().then(|| format!("the `allow` of {name} is replaced by the private ranges, where containers have their addresses"));
+    let local = outside(spec).filter(|address| address.host.is_loopback());
+    local
+        .map(move |address| format!("{name} dials {address}, which will be its own container"))
+        .chain(programs)
+        .chain(allow)
+}
+
+/// The authority's certificate, and the node's own with its key. Never the authority's key.
+fn certificates(
+    folder: &Folder,
+    NodeSpec { name, .. }: &NodeSpec,
+) -> Result<Vec<(String, String)>, FileError> {
+    Credentials::load(folder, name)?;
+    folder.files_of(name)
+}
+
+impl Container {
+    /// Gives the node's table the addresses and folders of its container.
+    fn rewrite(&mut self, spec: &NodeSpec, node: &mut Table) {
+        node.insert("address".into(), format!("{}:{BASE}", self.name).into());
+        node.insert("bind".into(), "0.0.0.0".into());
+        node.insert("allow".into(), PRIVATE_RANGES.to_vec().into());
+        if spec.store.is_some() {
+            node.insert("store".into(), "/data/store".into());
+        }
+        let mut inboxes = HashMap::<&PathBuf, String>::new();
+        for (name, app) in applications(spec) {
+            let AppSpec::Inbox { folder, .. } = &app.spec else { continue };
+            let own = name.map_or("/data/inbox".into(), |name| format!("/data/inbox-{name}"));
+            let table = match name {
+                Some(name) => inner(inner(node, "apps"), name),
+                None => inner(node, "app"),
+            };
+            table.insert("inbox".into(), inboxes.entry(folder).or_insert(own).clone().into());
+        }
+
+        // Kubernetes reaches a pod's loopback with `kubectl port-forward`.
+        let host = self.door.clone().unwrap_or("127.0.0.1".into());
+        for (port, details) in &spec.ports {
+            let table = inner(inner(node, "ports"), &port.to_string());
+            table.remove("listen");
+            if spec.neighbour(*port).is_some() {
+                table.remove("peer");
+            }
+            if let (Role::Terminal, Some(listen)) = (&details.role, details.listen.endpoint()) {
+                self.published.push((listen.port, BASE + port.number()));
+                table.insert("listen".into(), format!("{host}:{}", BASE + port.number()).into());
+            }
+        }
+        inner(node, "ports").retain(|_, port| port.as_table().is_some_and(|port| !port.is_empty()));
+        node.retain(|key, value| {
+            key != "ports" || value.as_table().is_some_and(|ports| !ports.is_empty())
+        });
+        let written = node
+            .get_mut("forwards")
+            .and_then(Value::as_array_mut)
+            .into_iter()
+            .flatten()
+            .filter_map(Value::as_table_mut);
+        // Above every port that a link or a terminal can have.
+        for ((table, forward), inside) in
+            written.zip(&spec.forwards).zip(BASE + Port::MAX + 1..=u16::MAX)
+        {
+            self.published.push((forward.listen.port, inside));
+            table.insert("listen".into(), format!("{host}:{inside}").into());
+        }
+    }
+}
+
+fn links(deployed: &Network, containers: &[Container]) -> Vec<Link> {
+    let (mut names, mut links) = (Names::default(), Vec::new());
+    containers
+        .iter()
+        .filter_map(|container| container.door.as_ref())
+        .for_each(|door| _ = names.add(door));
+    let end = |container: usize, port| {
+        let listen = &deployed.nodes[container].ports[&port].listen;
+        End {
+            container,
+            tcp_port: listen.endpoint().map(|endpoint| endpoint.port),
+            is_shared: matches!(listen, Listen::Shared(_)),
+        }
+    };
+    for near in 0..containers.len() {
+        for link in deployed.member(near).links.iter().filter(|link| link.far > near) {
+            let name =
+                names.add(&format!("{}-{}", containers[near].name, containers[link.far].name));
+            links.push(Link { name, ends: [end(near, link.port), end(link.far, link.far_port)] });
+        }
+    }
+    links
+}

@@ -1,0 +1,150 @@
+//! The `faults` list: links that are slowed or broken on purpose.
+
+use std::{collections::BTreeMap, fmt, time::Duration};
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Deserializer, de::Error as _};
+use toml::Spanned;
+
+use super::{
+    build::{Drafts, at},
+    fault::{Fault, fault},
+    file::LinkEnd,
+    limits::size,
+    model::Network,
+};
+use crate::protocol::Port;
+
+/// What happens to every connection of one link, in both directions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct LinkFault {
+    pub(crate) delay: Duration,
+    /// The most that a delay is longer or shorter.
+    pub(crate) jitter: Duration,
+    /// Bytes a second each way, for all its connections together.
+    pub(crate) rate: Option<u64>,
+    pub(crate) is_cut: bool,
+    pub(crate) is_silent: bool,
+    /// The bytes, both ways together, after which a connection is reset.
+    pub(crate) break_after: Option<u64>,
+    /// Where it stands in the file.
+    pub(crate) at: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a fault, such as { link = \"RED:1\", cut = true }")]
+pub(super) struct FaultFile {
+    link: Spanned<LinkEnd>,
+    #[serde(default, deserialize_with = "delay")]
+    delay: Duration,
+    #[serde(default, deserialize_with = "delay")]
+    jitter: Duration,
+    #[serde(default, deserialize_with = "bytes")]
+    rate: Option<u64>,
+    #[serde(default)]
+    cut: bool,
+    #[serde(default)]
+    silent: bool,
+    #[serde(default, deserialize_with = "bytes")]
+    break_after: Option<u64>,
+}
+
+fn delay<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
+    let time =
+        String::deserialize(value).ok().and_then(|text| humantime::parse_duration(&text).ok());
+    time.filter(|time| *time <= Duration::from_secs(3600)).ok_or_else(|| {
+        D::Error::custom("expected a time of up to an hour, in quotes, such as \"200ms\"")
+    })
+}
+
+fn bytes<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
+    match size(value)? {
+        0 => Err(D::Error::custom("this needs at least 1 byte; for none, write `silent` or `cut`")),
+        bytes => Ok(Some(bytes)),
+    }
+}
+
+impl Drafts<'_> {
+    /// For each node, the faults that name its end of a link.
+    pub(super) fn link_faults(
+        &self,
+        written: &[FaultFile],
+    ) -> Result<Vec<BTreeMap<Port, LinkFault>>, Fault> {
+        let mut faults = vec![BTreeMap::new(); self.nodes.len()];
+        for &FaultFile { ref link, delay, jitter, rate, cut, silent, break_after } in written {
+            let (LinkEnd { node, port }, refuse) =
+                (link.get_ref(), |cause| Err(fault(at(link), cause)));
+            let Some(&position) = self.positions.get(node) else {
+                return refuse(format!("this fault names {node}, but there is no [nodes.{node}]"));
+            };
+            let ports = &self.nodes[position].ports;
+            let Some(end) =
+                ports.get(port).filter(|end| end.neighbour.is_some() || end.peer.is_some())
+            else {
+                return refuse(format!("{node}:{port} is no link, so it cannot have a fault"));
+            };
+            let far = end.neighbour.as_ref().map(|far| (self.positions[&far.node], far.port));
+            if far
+                .into_iter()
+                .chain([(position, *port)])
+                .any(|(node, port)| faults[node].contains_key(&port))
+            {
+                return refuse(format!(
+                    "the link at {node}:{port} has a fault already; one covers both directions"
+                ));
+            }
+            if cut && silent {
+                return refuse("a link cannot be both `cut` and `silent`".into());
+            }
+            let found = LinkFault {
+                delay,
+                jitter,
+                rate,
+                is_cut: cut,
+                is_silent: silent,
+                break_after,
+                at: 0,
+            };
+            // `cut = false` is a way to lift one.
+            if found != LinkFault::default() {
+                faults[position].insert(*port, LinkFault { at: at(link), ..found });
+            }
+        }
+        Ok(faults)
+    }
+}
+
+impl Network {
+    /// Each fault in words, with its offset in the file.
+    pub(crate) fn describe_faults(&self) -> impl Iterator<Item = (usize, String)> {
+        self.nodes.iter().flat_map(|node| {
+            node.faults.iter().map(|(&port, fault)| {
+                (
+                    fault.at,
+                    format!(
+                        "the link from {}:{port} to {} has a fault: {fault}",
+                        node.name,
+                        node.leads_to(port)
+                    ),
+                )
+            })
+        })
+    }
+}
+
+impl fmt::Display for LinkFault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let time = |what, time: Duration| {
+            (!time.is_zero()).then(|| format!("{what} {}", humantime::format_duration(time)))
+        };
+        let parts = [
+            self.is_cut.then(|| "cut".into()),
+            self.is_silent.then(|| "silent".into()),
+            time("delay", self.delay),
+            time("jitter", self.jitter),
+            self.rate.map(|rate| format!("rate {}/s", ByteSize(rate))),
+            self.break_after.map(|bytes| format!("breaks after {}", ByteSize(bytes))),
+        ];
+        f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,174 @@
+//! `outernet deploy`: its files, and a real API server's opinion of the manifests.
+
+use std::{collections::BTreeSet, env, fs, os::unix::fs::PermissionsExt};
+
+use yaml_rust2::{Yaml, YamlLoader};
+
+use crate::support::{Lab, Process, eventually, in_repository};
+
+/// Names that YAML, Docker or Kubernetes would misread, refuse or fold together.
+const AWKWARD: &str = "
+    links = [['no:1', 'a_b:1'], ['a_b:2', 'a-b:1'], ['a-b:2', '1e3:1'], ['1e3:2', '2026-12-25:1'], ['1e3:3', 'end-:1'], ['1e3:4', 'end-:2']]
+    tls.dir = 'certs'
+    faults = [{ link = 'no:1', delay = '1ms' }]
+    nodes.no = { address = 'one:7000', terminals = [4], store = 's', forwards = [{ listen = '127.0.0.1:2222', to = 'a_b/ssh' }] }
+    nodes.a_b = { address = 'two:7000', apps.ssh.tcp = 'host:22', apps.x = { exec = ['sh', '-c', 'echo \"$HOME\": #'] } }
+    nodes.a-b = { address = 'three:7000', app.inbox = 'in', ports.1.listen = '0.0.0.0:9000', terminals = [4] }
+    nodes.1e3 = { address = 'four:7000', single_port = true }
+    nodes.2026-12-25 = { outbound = true }
+    nodes.end- = { address = 'six:7000' }";
+
+fn deployed(platform: &str) -> Lab {
+    let lab = Lab::with(AWKWARD);
+    let deploy = format!("outernet deploy net.toml --to {platform} --out out");
+    lab.run(&deploy).fails(2, &["certs/"]);
+    lab.run("outernet certs net.toml && cat certs/outernet-ca.key >> certs/outernet-ca.crt")
+        .exits(0);
+    lab.run(&deploy).exits(0);
+    lab.run(&deploy).fails(2, &["is there already; add --force"]);
+    lab.run(&format!("{deploy} --force")).exits(0);
+    let secret = lab.read("certs/outernet-ca.key").lines().nth(2).unwrap().to_owned();
+    lab.run(&format!("grep -rF -- '{secret}' out")).exits(1);
+    lab
+}
+
+fn documents(text: &str) -> Vec<Yaml> {
+    YamlLoader::load_from_str(text).unwrap()
+}
+
+fn keys(table: &Yaml) -> Vec<&str> {
+    let mut keys: Vec<_> =
+        table.as_hash().unwrap().keys().map(|key| key.as_str().unwrap()).collect();
+    keys.sort();
+    keys
+}
+
+fn mode(lab: &Lab, path: &str) -> u32 {
+    fs::metadata(lab.path(path)).unwrap().permissions().mode() & 0o777
+}
+
+#[test]
+fn a_compose_file_has_safe_names_a_network_for_each_link_and_one_key_for_each_node() {
+    let lab = deployed("compose");
+    let file = &documents(&lab.read("out/docker-compose.yml"))[0];
+    assert_eq!(
+        keys(&file["services"]),
+        ["a-b", "a-b-2", "end", "node-1e3", "node-2026-12-25", "node-no"]
+    );
+    assert_eq!(keys(&file["services"]["end"]["networks"]), ["node-1e3-end", "node-1e3-end-2"]);
+    assert_eq!(file["services"]["node-1e3"]["command"][2].as_str(), Some("--node=1e3"));
+    let published =
+        ["node-no", "a-b-2"].map(|name| file["services"][name]["ports"][0].as_str().unwrap());
+    assert_eq!(published, ["127.0.0.1:7004:7104", "127.0.0.1:7005:7104"]);
+    assert_eq!(
+        (lab.list("out/keys/a-b"), mode(&lab, "out/keys")),
+        (["a_b.crt", "a_b.key", "outernet-ca.crt"].map(String::from).into(), 0o700)
+    );
+    let [before, after] = ["net.toml", "out/config/network.toml"].map(|file| {
+        lab.run(&format!(
+            "outernet check --all {file} | grep -e ' -> ' -e 'has a fault' | sed 's/.*note: //'"
+        ))
+        .exits(0)
+    });
+    assert!(
+        before == after && before.contains("no -> end-: delivered to end-"),
+        "{before}\n{after}"
+    );
+    lab.run("outernet deploy net.toml --to compose --out new --image 'x $HOME'")
+        .fails(2, &["an image's name"]);
+    lab.run("outernet deploy out/config/network.toml --to compose --out out --force").exits(2);
+}
+
+/// The repository's own file differs in building its image, and in its paths and names of volumes.
+#[test]
+fn the_repositorys_compose_file_is_what_deploy_makes() {
+    let lab = Lab::new();
+    let network = in_repository("config/compose.toml");
+    lab.run(&format!("outernet deploy '{}' --to compose --out out", network.display())).exits(0);
+    let made = &documents(&lab.read("out/docker-compose.yml"))[0];
+    let ours = &documents(
+        &fs::read_to_string(in_repository("docker-compose.yml"))
+            .unwrap()
+            .replace("${OUTERNET_PORT:-7104}", "7104"),
+    )[0];
+    assert_eq!(
+        (keys(&made["services"]), keys(&made["networks"])),
+        (keys(&ours["services"]), keys(&ours["networks"]))
+    );
+    let networks = |service: &Yaml| match &service["networks"] {
+        Yaml::Array(names) => names
+            .iter()
+            .map(|name| name.as_str().unwrap())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect::<Vec<_>>()
+            .join(" "),
+        table => keys(table).join(" "),
+    };
+    for name in keys(&ours["services"]) {
+        let (made, ours, shared) =
+            (&made["services"][name], &ours["services"][name], &ours["x-node"]);
+        assert_eq!((networks(made), &made["ports"]), (networks(ours), &ours["ports"]));
+        for key in ["read_only", "tmpfs", "cap_drop", "security_opt", "restart"] {
+            assert_eq!(made[key], shared[key], "{key}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs kube-apiserver and etcd in the folder OUTERNET_KUBERNETES, and curl; run with --ignored"]
+fn a_real_api_server_accepts_the_manifests_with_strict_validation() {
+    let (lab, programs) = (deployed("kubernetes"), env::var("OUTERNET_KUBERNETES").unwrap());
+    assert_eq!(mode(&lab, "out/secrets.yaml"), 0o600);
+    lab.write("tokens", "token,test,1,system:masters\n");
+    lab.run("openssl genrsa -out accounts.key 2048").exits(0);
+    let _etcd = Process::spawn(lab.shell(&format!(
+        "exec {programs}/etcd --data-dir etcd --unsafe-no-fsync --listen-client-urls http://@1 --advertise-client-urls http://@1 \
+         --listen-peer-urls http://@2 --initial-advertise-peer-urls http://@2 --initial-cluster default=http://@2"
+    )));
+    let _server = Process::spawn(lab.shell(&format!(
+        "exec {programs}/kube-apiserver --etcd-servers http://@1 --bind-address 127.0.0.1 --advertise-address 192.0.2.1 --secure-port %3 \
+         --endpoint-reconciler-type none --cert-dir api --token-auth-file tokens --service-cluster-ip-range 10.96.0.0/16 \
+         --service-account-key-file accounts.key --service-account-signing-key-file accounts.key --service-account-issuer test"
+    )));
+    let curl = |path: &str, more: &str| {
+        lab.run(&format!(
+            "curl -sik --noproxy '*' -H 'Authorization: Bearer token' 'https://@3{path}' {more}"
+        ))
+        .out
+    };
+    eventually("the API server is ready", || {
+        curl("/readyz", "").ends_with("\nok")
+            && curl("/api/v1/namespaces/default", "").contains("Active")
+    });
+    let post = |document: &str| {
+        let object = &documents(document)[0];
+        let (version, kind) =
+            (object["apiVersion"].as_str().unwrap(), object["kind"].as_str().unwrap());
+        let (group, resource) = (
+            if version == "v1" { "api" } else { "apis" },
+            format!("{}s", kind.to_lowercase()).replace("cys", "cies"),
+        );
+        lab.write("object.yaml", document);
+        curl(
+            &format!("/{group}/{version}/namespaces/default/{resource}?fieldValidation=Strict"),
+            "-H 'Content-Type: application/yaml' --data-binary @object.yaml",
+        )
+    };
+    let text = lab.read("out/outernet.yaml") + &lab.read("out/secrets.yaml");
+    let objects: Vec<_> = text.split("\n---\n").skip(1).collect();
+    assert_eq!(objects.len(), 1 + (1 + 6) + 3 * 6);
+    for object in &objects {
+        let answer = post(object);
+        assert!(
+            answer.starts_with("HTTP/2 201") && !answer.contains("\nwarning:"),
+            "{answer}\n{object}"
+        );
+    }
+    let mistaken = objects
+        .iter()
+        .find(|object| object.contains("fsGroup"))
+        .unwrap()
+        .replace("fsGroup", "fsGroups");
+    assert!(post(&mistaken).contains("strict decoding error"));
+}
