@@ -118,6 +118,57 @@ fn the_map_shows_traffic_failures_and_paths_and_keeps_names_as_text() {
 
 #[test]
 #[ignore = "needs chromium and chromedriver; run with --ignored"]
+fn the_map_tells_paths_loops_and_nodes_apart_and_fits_any_screen() {
+    let name = |node: usize| format!("N{}", node % 30);
+    let links: String =
+        (0..30).map(|node| format!("['{}:1', '{}:2'],", name(node), name(node + 1))).collect();
+    let nodes: String = (0..30)
+        .map(|node| format!("nodes.{}.address = '127.0.0.{}:%0'\n", name(node), node + 1))
+        .collect();
+    let loops = "nodes.N0.routes = [{ to = 'LOST', port = 1 }]\nnodes.N1.routes = [{ to = 'LOST', port = 2 }]";
+    let lab = Lab::with(&format!(
+        "faults = [{{ link = 'N3:1', delay = '1ms' }}]\nlinks = [{links}]\n{nodes}{loops}"
+    ));
+    let here: String = (0..28).map(|node| format!(" --node {}", name(node))).collect();
+    let _nodes =
+        (lab.start(&format!("exec outernet up net.toml --admin @80{here}")), lab.up_node("N29"));
+    let browser = Browser::open(&lab, &lab.fill("http://@80/"));
+    let names = |kind: &str| {
+        format!(
+            "[...document.querySelectorAll('#map {kind}')].map((found) => found.dataset.name ?? found.dataset.a).join()"
+        )
+    };
+    browser.wait_until(&format!(
+        "{} === 'N28' && {} === 'N28,N29' && {} === 'N3:1'",
+        names(".dead"),
+        names(".elsewhere"),
+        names(".faulty")
+    ));
+
+    for (to, arrows, end) in [
+        ("LOST", "'#map .hop.loop').length === 2", "loop"),
+        ("X", "'#map .hop').length === 0", "stops"),
+        ("N9", "'#map .hop').length === 9", "arrives"),
+    ] {
+        browser.evaluate("$('#destination').value = '', $('#destination').focus()");
+        browser.press(to);
+        browser.wait_until(&format!("document.querySelectorAll({arrows} && $('#map .end.{end}')"));
+    }
+    for (width, height) in [(1280, 720), (390, 844)] {
+        let screen =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        browser.post(
+            "/goog/cdp/execute",
+            json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": screen }),
+        );
+        browser.wait_until(&format!("innerWidth === {width}"));
+        let fits = "[document.documentElement.scrollWidth <= innerWidth, $('#path').getBoundingClientRect().bottom + scrollY < innerHeight]";
+        assert_eq!(browser.evaluate(fits), json!([true, true]), "{width}");
+    }
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver; run with --ignored"]
 fn the_map_redraws_a_path_round_a_relay_in_another_process() {
     let lab = example("relays");
     let list = "[nodes.HQ]\nroutes = [{ to = 'edge-01', port = [1, 2] }]";

@@ -6,9 +6,10 @@ import { Drawing } from "./drawing.js";
 /**
  * @typedef {{messages_in: number, messages_out: number, refusals: number,
  *   bytes_in: number, bytes_out: number, sessions: number}} Counters
- * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, counters: ?Counters}} Port
+ * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, fault: ?string,
+ *   counters: ?Counters}} Port
  * @typedef {{waiting: number, undeliverable: number, reports: number, bytes: number, age_seconds: number}} Queue
- * @typedef {{name: string, here: boolean, queue: ?Queue, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
+ * @typedef {{name: string, here: boolean, down?: boolean, queue: ?Queue, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
  * @typedef {{node: string, in: number, out: number, destination: string, since: string,
  *   mode: string, origin: ?string}} Session
  * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
@@ -24,10 +25,8 @@ import { Drawing } from "./drawing.js";
  */
 
 const POLL_MS = 1000;
-const PATIENCE_MS = 10000;
-
-/** A drawing wider than this gets the whole width of the page. */
-const LARGE_MAP = 800;
+const TIMEOUT_MS = 10000;
+const SMALLEST_SCALE = 0.55;
 
 /** @type {(id: string) => HTMLElement} */
 const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -54,7 +53,7 @@ let drawing;
  * @param {Record<string, string>} [parameters]
  */
 async function get(path, parameters = {}) {
-  const response = await fetch(`${path}?${new URLSearchParams(parameters)}`, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(`${path}?${new URLSearchParams(parameters)}`, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   if (!response.ok) throw new Error(await response.text());
   return response;
 }
@@ -104,7 +103,8 @@ async function showNetwork(next) {
     showPicked().catch(showTrouble);
   });
   element("map").replaceChildren(drawing.svg);
-  element("map").parentElement?.classList.toggle("large", Number(drawing.svg.getAttribute("width")) > LARGE_MAP);
+  // A large map scrolls rather than shrink past reading.
+  drawing.svg.style.minWidth = `${SMALLEST_SCALE * Number(drawing.svg.getAttribute("width"))}px`;
   const picked = next.nodes.find((node) => node.name === input("node").value) ?? next.nodes.find((node) => node.here);
   element("node").replaceChildren(...next.nodes.map((node) => new Option(node.name, node.name, false, node === picked)));
 }
@@ -112,7 +112,7 @@ async function showNetwork(next) {
 function showPorts() {
   const node = state?.nodes.find(({ name }) => name === input("node").value);
   if (!state || !node) return;
-  drawing?.showNodes(node.name, new Set(state.nodes.filter(({ here }) => here).map(({ name }) => name)));
+  drawing?.showNodes(node.name, state.nodes);
   write(element("ports-title"), `Ports of ${node.name}${node.here ? "" : ", which runs in another process"}`);
   fill("ports", node.ports.map(({ port, leads_to, listen, failure, counters: c }) => {
     const counts = c ? [c.messages_in, c.messages_out, c.refusals, c.bytes_in, c.bytes_out, c.sessions] : Array(6).fill("");
@@ -139,7 +139,7 @@ async function showPath() {
   const asked = () => ({ node: input("node").value, to: input("destination").value.trim() });
   const { node, to } = asked();
   /** @type {Path} */
-  const path = to ? await (await get("api/path", { node, to })).json() : { hops: [], arrives: true, verdict: "" };
+  const path = node && to ? await (await get("api/path", { node, to })).json() : { hops: [], arrives: true, verdict: "" };
   if (node !== asked().node || to !== asked().to) return;
   element("path").hidden = !to;
   fill("path", path.hops.map(({ node, route }) => ({
@@ -148,7 +148,7 @@ async function showPath() {
   const unseen = path.unseen ? `, as far as this process can see: it has no report from ${path.unseen.join(", ")}` : "";
   write(element("verdict"), path.verdict + unseen, !path.arrives);
   element("verdict").classList.toggle("unsure", Boolean(unseen));
-  drawing?.showPath(new Set(path.hops.map(({ node, route }) => `${node}:${route?.port}`)));
+  drawing?.showPath(path.hops.map(({ node, route }) => ({ node, port: route?.port })), path.arrives);
 }
 
 /**
@@ -164,7 +164,11 @@ function showActivity(now, before) {
     if (!counters || !old) return [];
     return [[name, { arrived: counters.messages_in - old.messages_in, left: counters.messages_out - old.messages_out }]];
   })));
+  const faulty = [...ports].filter(([, port]) => port.fault !== null);
+  drawing?.showFaults(new Set(faulty.map(([name]) => name)));
   fill("failures", failing.map(([name, port]) => ({ cells: [name, port.leads_to, port.failure ?? ""], bad: true })));
+  element("on-purpose").hidden = faulty.length === 0;
+  fill("faults", faulty.map(([name, port]) => ({ cells: [name, port.leads_to, port.fault ?? ""] })));
   fill("sessions", now.sessions.map((s) => ({
     cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.origin ?? "unknown", s.destination + (s.mode && ` (${s.mode})`)],
   })));
@@ -186,7 +190,7 @@ function showQueues(now) {
 }
 
 /**
- * Fills the table of the other processes' nodes, and puts their queues and failing ports into `now`.
+ * Fills the table of the other processes' nodes, and puts what they report into `now`.
  * @param {State} now
  */
 async function showOthers(now) {
@@ -196,8 +200,8 @@ async function showOthers(now) {
   const { nodes } = await (await get("api/status")).json();
   const ports = portsOf(now);
   const byName = new Map(now.nodes.map((node) => [node.name, node]));
-  for (const { name, links, queue } of nodes) {
-    Object.assign(byName.get(name) ?? {}, { queue });
+  for (const { name, up, links, queue } of nodes) {
+    Object.assign(byName.get(name) ?? {}, { queue, down: up === false });
     for (const { port, reason } of links) Object.assign(ports.get(`${name}:${port}`) ?? {}, { failure: reason });
   }
   fill("others", nodes.map(({ name, up, reason, seconds, version, same_file, certificate_expires, links }) => ({
