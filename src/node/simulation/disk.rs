@@ -56,6 +56,7 @@ struct State {
     /// The files that have been given a name in the inbox, in order.
     published: Vec<usize>,
     has_just_published: bool,
+    has_reordered: bool,
 }
 
 #[derive(Default)]
@@ -79,6 +80,7 @@ impl MemoryDisk {
             is_healed: false,
             published,
             has_just_published: false,
+            has_reordered: false,
         };
         let _connection = Connection::open(&database).unwrap().into();
         Arc::new(Self { state: state.into(), database, _connection, epoch, omitted })
@@ -96,14 +98,13 @@ impl MemoryDisk {
 
     /// Ends the node's life. One time in four only its process has died, and nothing is lost.
     pub(super) fn crash(&self) {
-        let State { random, files, life, published, .. } = &mut *self.state.lock();
+        let State { random, files, life, published, has_reordered, .. } = &mut *self.state.lock();
         *life += 1;
         let keeps_all = random.u8(..4) == 0;
-        // As in a journal, an inbox's renames last only up to the first that does not.
-        let lasting = if random.u8(..4) == 0 { random.usize(..=published.len()) } else { 0 };
-        for (index, file) in files.iter_mut().enumerate().filter(|_| !keeps_all) {
-            let place = published.iter().rposition(|&other| other == index);
-            if place.map_or_else(|| random.u8(..4) > 0, |place| place >= lasting) {
+        let is_named = |file: &File| file.name.as_deref().is_some_and(is_message);
+        published.retain(|&index| is_named(&files[index]));
+        for file in files.iter_mut().filter(|_| !keeps_all) {
+            if random.u8(..4) > 0 {
                 file.name = file.synced_name.clone();
             }
             if file.bytes != file.synced_bytes {
@@ -116,6 +117,12 @@ impl MemoryDisk {
             }
             (file.synced_name, file.synced_bytes) = (file.name.clone(), file.bytes.clone());
         }
+        *has_reordered |= !published.iter().is_sorted_by_key(|&index| !is_named(&files[index]));
+    }
+
+    /// A crash has undone a rename in the inbox and kept a later one, as no journal would.
+    pub(super) fn has_reordered(&self) -> bool {
+        self.state.lock().has_reordered
     }
 
     pub(super) fn heal(&self) {

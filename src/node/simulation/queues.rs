@@ -121,6 +121,9 @@ impl Run {
         let (arrivals, mut explained, mut last) = (world.arrivals(), 0, None);
         let may_pass_other_stores =
             (0..NODES).any(|node| ![self.entry, self.end].contains(&node) && world.has_store(node));
+        let disk_has_reordered =
+            self.destination.contains('/') && world.has_reordered_inbox(self.end);
+        world.count_if("senders whose inbox the disk has reordered", disk_has_reordered);
         for Sent { id, body, code, was_in_doubt } in &self.messages {
             let found: Vec<_> = (0..arrivals.len()).filter(|&at| arrivals[at].1 == *body).collect();
             assert!(found.len() <= 1, "{id} arrived {} times", found.len());
@@ -167,6 +170,7 @@ impl Run {
             assert!(is_undeliverable || own(State::Report).count() == 0, "{id} has a false report");
             if code.is_some()
                 && !is_undeliverable
+                && !disk_has_reordered
                 && (self.mode == Mode::Once || !may_pass_other_stores)
             {
                 assert!(last.replace(found[0]) < Some(found[0]), "{id} overtook another");

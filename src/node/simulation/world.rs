@@ -211,6 +211,10 @@ impl World {
         self.disks[node].is_some()
     }
 
+    pub(super) fn has_reordered_inbox(&self, node: usize) -> bool {
+        self.disks[node].as_ref().is_some_and(|disk| disk.has_reordered())
+    }
+
     fn has_stores(&self) -> bool {
         self.disks.iter().any(Option::is_some)
     }
@@ -407,7 +411,8 @@ impl World {
                 Operator::open(disk.mount(|| {}), STORE.into(), &self.network.nodes[node].name)
                     .unwrap();
             let add = |page: &[Entry]| {
-                io::Result::Ok(held.extend(page.iter().map(|entry| (node, entry.clone()))))
+                held.extend(page.iter().map(|entry| (node, entry.clone())));
+                io::Result::Ok(())
             };
             store.visit(None, add).unwrap();
         }
