@@ -2,15 +2,14 @@
 
 use std::io;
 
-use clap::CommandFactory;
 use clap_complete::{Shell, generate};
 use clap_mangen::Man;
 
-use super::{CommandLine, Failure, output};
+use super::{Failure, definition, output};
 
 pub(super) fn completions(shell: Shell) -> Result<(), Failure> {
     let mut script = Vec::new();
-    generate(shell, &mut CommandLine::command(), "outernet", &mut script);
+    generate(shell, &mut definition(), "outernet", &mut script);
     output::result(script)
 }
 
@@ -20,7 +19,7 @@ pub(super) fn man() -> Result<(), Failure> {
 
 /// Every subcommand on one page, so that there is one file to install.
 fn one_page() -> io::Result<Vec<u8>> {
-    let mut command = CommandLine::command().disable_help_subcommand(true);
+    let mut command = definition().disable_help_subcommand(true);
     command.build();
     let (top, mut page) = (Man::new(command.clone()), Vec::new());
     top.render_title(&mut page)?;
@@ -32,6 +31,7 @@ fn one_page() -> io::Result<Vec<u8>> {
         man.render_synopsis_section(&mut sections)?;
         man.render_description_section(&mut sections)?;
         man.render_options_section(&mut sections)?;
+        man.render_extra_section(&mut sections)?;
         page.extend_from_slice(format!(".SS {}\n", subcommand.get_name()).as_bytes());
         for line in sections.split_inclusive(|&byte| byte == b'\n') {
             page.extend_from_slice(if line.starts_with(b".SH") { b".PP\n" } else { line });

@@ -10,6 +10,7 @@ mod convert;
 mod deploy;
 mod graph;
 mod health;
+mod help;
 mod init;
 mod log;
 mod manuals;
@@ -43,6 +44,7 @@ struct CommandLine {
 
 const AFTER_HELP: &str = "\
 Start with `outernet up`, which runs a demo network and says what to type next.
+`outernet help COMMAND` gives the options of a command, and an example.
 
 Exit status: 0 done, 1 a negative answer, 2 bad usage or a bad file.
 `call` exits as its program did. It and `connect` exit with 255 if the network failed.
@@ -52,7 +54,7 @@ RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
 enum Command {
     /// Run the nodes of a network file, or the built-in demo
     Up(up::Up),
-    /// Play a batch file through real nodes and print the transcript, or play a recording again
+    /// Play a batch file or a recording through real nodes
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
     Send(send::Send),
@@ -134,14 +136,17 @@ pub fn run_command_line() -> ExitCode {
     ExitCode::from(status)
 }
 
+fn definition() -> clap::Command {
+    help::with_groups_and_examples(CommandLine::command())
+}
+
 /// An empty variable counts as unset, because that is how compose files and units unset one.
 fn parse() -> Command {
     let unset_if_empty = |arg: Arg| match arg.get_env().and_then(env::var_os) {
         Some(value) if value.is_empty() => arg.env(None),
         _ => arg,
     };
-    let mut definition =
-        CommandLine::command().mut_subcommands(|command| command.mut_args(unset_if_empty));
+    let mut definition = definition().mut_subcommands(|command| command.mut_args(unset_if_empty));
     let parsed = CommandLine::from_arg_matches(&definition.get_matches_mut());
     parsed.unwrap_or_else(|error| error.format(&mut definition).exit()).command
 }

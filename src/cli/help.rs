@@ -1,0 +1,87 @@
+//! What `--help` adds to the definition: commands grouped by task, and an example for each.
+
+use std::fmt::Write;
+
+use clap::Command;
+
+/// Each heading with its commands, and each command with the arguments of its example.
+const GROUPS: [(&str, &[(&str, &str)]); 5] = [
+    (
+        "Run a network",
+        &[
+            ("up", "net.toml --node HQ --admin 127.0.0.1:7080"),
+            ("certs", "net.toml --days 365"),
+            ("deploy", "net.toml --to compose --out deployment"),
+        ],
+    ),
+    (
+        "Send through it",
+        &[
+            ("send", "--queue -r LAB/files photos"),
+            ("call", "LAB/report request.json"),
+            ("connect", "LAB/ssh"),
+            ("queue", "net.toml HQ --retry all"),
+        ],
+    ),
+    (
+        "Find a fault",
+        &[
+            ("check", "net.toml"),
+            ("trace", "--times LAB"),
+            ("status", "--json"),
+            ("routes", "net.toml HQ"),
+            ("graph", "net.toml --format mermaid"),
+            ("health", "--admin 127.0.0.1:7080"),
+        ],
+    ),
+    (
+        "Learn or teach the protocol",
+        &[
+            ("replay", "config/samples/mta.in --diagram mta.svg"),
+            ("test", "-- python3 solution.py"),
+            ("convert", "config/samples/mta.in"),
+        ],
+    ),
+    ("Set up a shell", &[("completions", "bash"), ("man", "")]),
+];
+
+pub(super) fn with_groups_and_examples(mut top: Command) -> Command {
+    let (header, literal) = (*top.get_styles().get_header(), *top.get_styles().get_literal());
+    // clap has headings for options only, so the list of commands goes into its template.
+    let mut list = String::new();
+    for (heading, commands) in GROUPS {
+        _ = writeln!(list, "{header}{heading}:{header:#}");
+        for (name, arguments) in commands {
+            // A Cargo feature may have left it out.
+            let Some(about) = top.find_subcommand(name).and_then(Command::get_about) else {
+                continue;
+            };
+            _ = writeln!(list, "  {literal}{name:11}{literal:#}  {about}");
+            let example = format!("{header}Example:{header:#}\n  outernet {name} {arguments}");
+            top = top
+                .mut_subcommand(name, |command| command.after_help(example.trim_end().to_owned()));
+        }
+        list.push('\n');
+    }
+    top.help_template(format!(
+        "{{about-with-newline}}\n{{usage-heading}} {{usage}}\n\n{list}{header}Options:{header:#}\n{{options}}{{after-help}}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::cli::definition;
+
+    #[test]
+    fn every_command_is_listed_once_and_takes_its_example() {
+        let help = definition().render_help().to_string();
+        for command in definition().get_subcommands() {
+            let name = command.get_name();
+            assert_eq!(help.matches(&format!("\n  {name} ")).count(), 1, "{name}");
+            let example = command.get_after_help().unwrap().to_string();
+            let words = example.split_whitespace().skip(1);
+            let parsed = definition().try_get_matches_from(words).unwrap();
+            assert_eq!(parsed.subcommand_name(), Some(name));
+        }
+    }
+}
