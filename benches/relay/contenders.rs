@@ -29,6 +29,7 @@ pub(crate) enum Kind {
     Released,
     ReleasedWithTls,
     Haproxy,
+    HaproxyWithTls,
     Nats,
 }
 
@@ -44,6 +45,7 @@ impl Kind {
             Self::Released => "last release",
             Self::ReleasedWithTls => "last release, TLS",
             Self::Haproxy => "HAProxy",
+            Self::HaproxyWithTls => "HAProxy, TLS",
             Self::Nats => "NATS",
         }
     }
@@ -70,8 +72,15 @@ impl Relay {
             Kind::Released | Kind::ReleasedWithTls => {
                 outernet(&lab, RELEASED.as_ref()?, kind, hops)
             }
-            Kind::Haproxy => {
-                (0..hops).rev().map(|hop| haproxy(&lab, hop, hops)).collect::<Option<_>>()?
+            Kind::Haproxy | Kind::HaproxyWithTls => {
+                let has_tls = kind == Kind::HaproxyWithTls;
+                if has_tls {
+                    lab.run(HAPROXY_CERTIFICATE).exits(0);
+                }
+                (0..hops)
+                    .rev()
+                    .map(|hop| haproxy(&lab, hop, hops, has_tls))
+                    .collect::<Option<_>>()?
             }
             Kind::Nats => vec![peer(&lab, "nats-server", "-a 127.0.0.1 -p %0", 0)?],
         };
@@ -134,12 +143,21 @@ fn outernet(lab: &Lab, program: &str, kind: Kind, hops: u8) -> Vec<Process> {
     nodes
 }
 
-fn haproxy(lab: &Lab, hop: u8, hops: u8) -> Option<Process> {
+const HAPROXY_CERTIFICATE: &str = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 \
+    -nodes -subj /CN=relay -days 1 -keyout relay.crt.key -out relay.crt";
+
+/// TLS is between the relays only, and mutual, as it is between nodes.
+fn haproxy(lab: &Lab, hop: u8, hops: u8, has_tls: bool) -> Option<Process> {
+    let tls = |is_between_relays| match has_tls && is_between_relays {
+        true => " ssl crt relay.crt ca-file relay.crt verify required ssl-min-ver TLSv1.3",
+        false => "",
+    };
+    let (from, to) = (tls(hop > 0), tls(hop + 1 < hops));
     let next = if hop + 1 == hops { sink::address() } else { lab.address(u16::from(hop) + 1) };
     let config = format!(
         "global\n maxconn 6000\n tune.bufsize 65536\n\
          defaults\n mode tcp\n timeout connect 3s\n timeout client 5m\n timeout server 5m\n\
-         listen relay\n bind @{hop}\n server next {next}\n"
+         listen relay\n bind @{hop}{from}\n server next {next}{to}\n"
     );
     lab.write(&format!("{hop}.cfg"), lab.fill(&config));
     peer(lab, "haproxy", &format!("-db -f {hop}.cfg"), hop.into())

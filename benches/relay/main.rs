@@ -26,7 +26,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 13] = [
+    let parts: [(&str, fn()); 14] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -37,6 +37,7 @@ fn main() {
         ("tunnel", tunnels::all),
         ("inbox", work::inbox),
         ("store", store::all),
+        ("file", store::large_file),
         ("mesh", mesh::all),
         ("replay", growth::replay),
         ("growth", growth::tenfold),

@@ -253,6 +253,13 @@ fn small_files() {
     bastion.compare(work, FILES as f64, ["-r C files", "-r files"], "diff -r files in/A/files");
 }
 
+pub(crate) fn large_file() {
+    let bastion = Bastion::start(Duration::ZERO);
+    bastion.lab.write("file", random_bytes(512 * MIB));
+    let work = "512 MiB through a bastion into an inbox, MiB/s";
+    bastion.compare(work, 512.0, ["C file", "file"], "cmp file in/A/*");
+}
+
 fn cut_transfer() {
     const SIZE: usize = 500 * MIB;
     let lab =

@@ -165,8 +165,14 @@ pub(crate) fn tls() {
     let (bulk, small) =
         (confirmed(random_bytes(MIB), 1, 64), confirmed(random_bytes(64), 2048, 65_536));
     let works = ["Two nodes, 1 MiB bodies, MiB/s", "Two nodes, 64-byte messages, per second"];
-    let kinds = [Kind::Outernet, Kind::Released, Kind::OuternetWithTls, Kind::ReleasedWithTls];
-    compare(works, &kinds, 2, Kind::Outernet, |relay| {
+    let kinds = [
+        Kind::Outernet,
+        Kind::Released,
+        Kind::OuternetWithTls,
+        Kind::ReleasedWithTls,
+        Kind::HaproxyWithTls,
+    ];
+    compare(works, &kinds, 2, Kind::HaproxyWithTls, |relay| {
         [rate(relay, &bulk, 1, MIB), rate(relay, &small, 1, 64)]
     });
 }
