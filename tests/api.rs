@@ -12,7 +12,7 @@ use std::{
 
 use outernet::{
     Batch, Client, ClientError, Code, Daemon, DaemonBuilder, Delivery, FileError, Hop, Mailbox,
-    Network, ReplayError, Reply, StartError,
+    Message, Network, Receipt, ReplayError, Reply, SendOptions, StartError,
 };
 
 fn gives<T>(_: impl Future<Output = T> + Send) {}
@@ -51,11 +51,17 @@ fn signatures(
     gives::<Option<Delivery>>(mailbox.recv());
     let _: (&[u8], &str, Vec<&str>) =
         (delivery.body(), delivery.destination(), delivery.path().collect());
+    let _: [Option<&[u8]>; 2] = [delivery.id(), delivery.name()];
     let _: (Vec<u8>, ()) = (delivery.accept(), unwanted.reject(1));
 
     gives_locally::<Result<Client, ClientError>>(Client::connect("a:1"));
     gives_locally::<Result<Reply, ClientError>>(client.trace("A"));
     gives_locally::<Result<Reply, ClientError>>(client.send("A", &b""[..]));
+    let messages = [Message::new("a").with_id("a"), Message::file("a").with_name("a")];
+    let options = SendOptions::default().queue().retry_for(Duration::ZERO);
+    gives_locally::<Vec<Receipt>>(client.send_all("A", messages, options));
+    let _: fn(&Receipt) -> (&[u8], bool) = |receipt| (receipt.id(), receipt.may_have_arrived());
+    let _: fn(&Receipt) -> Result<&Reply, &ClientError> = Receipt::outcome;
     let _: fn(&mut Client, Duration) = Client::set_timeout;
     let _: fn(&ClientError) -> bool = ClientError::may_have_arrived;
 
@@ -91,6 +97,8 @@ fn the_codes_keep_their_numbers() {
     for (code, number) in [
         (Forwarded, 100),
         (Delivered, 101),
+        (Queued, 102),
+        (Noted, 103),
         (SessionEnded, 200),
         (UnknownCommand, 300),
         (NoRoute, 301),

@@ -172,7 +172,12 @@ impl Store {
             let remove = move |store: &Self| {
                 files.iter().for_each(|file| _ = store.files.remove(&folder.join(file)))
             };
-            _ = self.on_disk(move |store| Ok(remove(store))).await;
+            _ = self
+                .on_disk(move |store| {
+                    remove(store);
+                    Ok(())
+                })
+                .await;
         }
     }
 
@@ -260,7 +265,11 @@ impl Store {
     pub(crate) async fn tidy(self: &Arc<Self>) -> Result<(), StoreError> {
         let now = self.now();
         let before = now.saturating_sub(after(0, self.limits().remember));
-        self.on_disk(move |store| Ok(store.parts.trim(before))).await?;
+        self.on_disk(move |store| {
+            store.parts.trim(before);
+            Ok(())
+        })
+        .await?;
         loop {
             let published = self.take_published();
             let forgotten = self.transact(move |db| {

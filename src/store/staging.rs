@@ -215,7 +215,12 @@ impl Store {
         });
         if let Err(error) = committed.await {
             if let StoreError::Full = error {
-                _ = self.on_disk(move |store| Ok(store.unstage(&staged))).await;
+                _ = self
+                    .on_disk(move |store| {
+                        store.unstage(&staged);
+                        Ok(())
+                    })
+                    .await;
             }
             return Err(error.after_commit());
         }

@@ -2,7 +2,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet, hash_map},
     io, mem,
     sync::{
         Arc,
@@ -491,7 +491,7 @@ impl Subject for Trial {
             (Vec::new(), Vec::new(), Vec::new(), Ok(()));
         for group in steps.chunk_by(|a, b| case.pace == Pace::Together && a.0.port == b.0.port) {
             let port = group[0].0.port;
-            if !connections.contains_key(&port) {
+            if let hash_map::Entry::Vacant(vacant) = connections.entry(port) {
                 let (replies, commands) = match self.connect(port, wait).await {
                     Ok(halves) => halves,
                     Err(gone) if self.has_run => {
@@ -501,7 +501,7 @@ impl Subject for Trial {
                     Err(absent) => return Err(absent),
                 };
                 readers.spawn(self.reporter.clone().read_replies(port, replies));
-                connections.insert(port, commands);
+                vacant.insert(commands);
             }
             self.has_run = true;
             sent.extend(group.iter().map(|step| &step.0));
