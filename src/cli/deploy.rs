@@ -60,8 +60,26 @@ impl Deploy {
             self.write(file, &path).map_err(|error| failed(&path, error))?;
             output::result(format!("made {}\n", path.display()))?;
         }
-        warnings.iter().for_each(|warning| output::note(format_args!("warning: {warning}")));
+        let stale = self.stale_secrets(&files).map(|path| {
+            format!(
+                "{} is not part of this deployment, and may hold a key; remove it",
+                path.display()
+            )
+        });
+        warnings
+            .into_iter()
+            .chain(stale)
+            .for_each(|warning| output::note(format_args!("warning: {warning}")));
         output::result(format!("Start it in {} with: {command}\n", self.out.display()))
+    }
+
+    /// What an earlier deployment has left of its keys. They might be somebody's only copy.
+    fn stale_secrets(&self, files: &[Output]) -> impl Iterator<Item = PathBuf> {
+        let key_folders = fs::read_dir(self.out.join("keys")).into_iter().flatten().flatten();
+        let secrets = Some(self.out.join("secrets.yaml")).filter(|path| path.exists());
+        let is_current =
+            |path: &Path| files.iter().any(|file| self.out.join(&file.path).starts_with(path));
+        key_folders.map(|entry| entry.path()).chain(secrets).filter(move |path| !is_current(path))
     }
 
     /// The folder that one container gets its key from.

@@ -18,7 +18,7 @@ use crate::{
 )]
 pub(super) struct Test {
     /// A network file, for testing a running server
-    #[arg(requires = "node", required_unless_present = "program", conflicts_with_all = ["program", "format"])]
+    #[arg(required_unless_present = "program", conflicts_with_all = ["program", "format"])]
     file: Option<PathBuf>,
     /// The node of the file whose place the server takes
     #[arg(long, value_name = "NAME", requires = "file")]
@@ -63,7 +63,9 @@ impl Test {
                 _ = output::result(format!("ok      {rule}\n"));
             }
         };
-        if let Some((file, node)) = self.file.as_ref().zip(self.node.as_ref()) {
+        if let Some(file) = &self.file {
+            let advice = "to test a program, put `--` before it; to test a server, add --node NAME";
+            let node = self.node.as_ref().ok_or_else(|| Failure::BadInput(advice.into()))?;
             let network = Network::load(file)?;
             return Ok(Server::at(&network, network.node(node)?)?.test(settings, passed).await?);
         }
@@ -94,8 +96,13 @@ impl Test {
         );
         let errors =
             if stderr.is_empty() { String::new() } else { block("its standard error", stderr) };
-        let blocks =
-            [block("sent", sent), block("expected", expected), block("got", got), errors].concat();
+        let blocks = [
+            block("sent, after shrinking", sent),
+            block("expected", expected),
+            block("got", got),
+            errors,
+        ]
+        .concat();
         format!("FAILED  {case}\n\n{}: {detail}\n{blocks}", symptom.name())
     }
 

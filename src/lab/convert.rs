@@ -55,9 +55,12 @@ fn outernet(table: &Table, inputs: &[Port]) -> Draft {
     // No name of the format has a hyphen.
     let name = behind.remove(&0).map_or("the-proxy".into(), |own| own[0].0.clone());
     let inputs: Vec<_> = inputs.iter().map(|port| port.number()).collect();
-    let entry = inputs.first().copied().unwrap_or(0);
-    let example = routes.iter().find(|(_, port)| ![0, entry].contains(port)).or(routes.first());
-    let example = example.map(|(to, _)| {
+    let leads_on = |entry: u16| {
+        routes.iter().find(|(_, port)| ![0, entry].contains(port)).map(|(to, _)| (to, entry))
+    };
+    let example =
+        inputs.first().and_then(|&entry| leads_on(entry)).or_else(|| Some((&routes.first()?.0, 0)));
+    let example = example.map(|(to, entry)| {
         (format!("printf 'TO:{to}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | nc -N {{}}"), 0, entry)
     });
 

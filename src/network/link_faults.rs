@@ -13,7 +13,7 @@ use super::{
     limits::size,
     model::Network,
 };
-use crate::protocol::Port;
+use crate::protocol::{Name, Port};
 
 /// What happens to every connection of one link, in both directions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -115,17 +115,23 @@ impl Drafts<'_> {
 }
 
 impl Network {
-    /// Each fault in words, with its offset in the file.
-    pub(crate) fn describe_faults(&self) -> impl Iterator<Item = (usize, String)> {
-        self.nodes.iter().flat_map(|node| {
-            node.faults.iter().map(|(&port, fault)| {
+    /// Each fault in words, with its offset in the file. `runs` tells whether a node runs here.
+    pub(crate) fn describe_faults(
+        &self,
+        runs: impl Fn(&Name) -> bool,
+    ) -> impl Iterator<Item = (usize, String)> {
+        self.nodes.iter().flat_map(move |node| {
+            let name = &node.name;
+            let caveat = if runs(name) {
+                String::new()
+            } else {
+                format!("; only {name} applies it, and that does not run here")
+            };
+            node.faults.iter().map(move |(&port, fault)| {
+                let far = node.leads_to(port);
                 (
                     fault.at,
-                    format!(
-                        "the link from {}:{port} to {} has a fault: {fault}",
-                        node.name,
-                        node.leads_to(port)
-                    ),
+                    format!("the link from {name}:{port} to {far} has a fault: {fault}{caveat}"),
                 )
             })
         })

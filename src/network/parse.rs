@@ -33,6 +33,13 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
     toml::from_str(text).map_err(|error| {
         let cause = printable(error.message().replace('\n', "; ").as_bytes(), 400);
         let cause = WORDS.iter().fold(cause, |cause, (theirs, ours)| cause.replace(theirs, ours));
+        let misplaced = ["links", "faults"]
+            .into_iter()
+            .find(|key| cause.starts_with(&format!("unknown key `{key}`")));
+        let cause = match misplaced {
+            Some(key) => format!("{cause}; `{key}` must stand above the file's first [table]"),
+            None => cause,
+        };
         fault(error.span().map_or(0, |span| span.start), cause)
     })
 }

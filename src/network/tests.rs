@@ -15,6 +15,7 @@ fn a_bad_file_gives_the_line_and_the_cause() {
     for (file, line, cause) in [
         (String::new(), 1, "there is no node"),
         (format!("{A}colour = 1"), 3, "unknown key `colour`"),
+        (format!("{A}faults = []"), 3, "`faults` must stand above the file's first [table]"),
         (
             format!("{A}routes = [\n{{ to = \"X\", port = 2 }}]"),
             4,

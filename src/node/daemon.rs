@@ -200,7 +200,8 @@ impl Daemon {
         for (line, warning) in network.warnings() {
             tracing::warn!("{}:{line}: {warning}", network.source.name());
         }
-        network.describe_faults().for_each(|(_, fault)| tracing::warn!("{fault}"));
+        let runs = |name: &Name| setups.iter().any(|setup| setup.spec.name == *name);
+        network.describe_faults(runs).for_each(|(_, fault)| tracing::warn!("{fault}"));
         for setup in &setups {
             let warnings = network.listener_warnings(&setup.spec, |listen| bound(&sockets, listen));
             warnings.for_each(|warning| tracing::warn!("{warning}"));

@@ -80,3 +80,11 @@ fn a_case_can_be_chosen_and_a_broken_file_or_a_difference_names_its_place() {
     lab.write("in", batch.replace("B 32767", "B 32768"));
     lab.run("outernet convert in").fails(2, &["in:7:", "no port"]);
 }
+
+#[test]
+fn the_line_to_try_never_enters_on_its_own_route() {
+    let lab = Lab::new();
+    lab.write("batch", "2\nA 1\nB 1\n#1\nTO:A\n#-1\n0\n");
+    let file = lab.run("outernet convert batch").exits(0);
+    assert!(file.contains("QUIT\\n' | nc -N 127.0.0.1 7100\n"), "{file}");
+}

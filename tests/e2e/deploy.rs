@@ -26,7 +26,10 @@ fn deployed(platform: &str) -> Lab {
         .exits(0);
     lab.run(&deploy).exits(0);
     lab.run(&deploy).fails(2, &["is there already; add --force"]);
-    lab.run(&format!("{deploy} --force")).exits(0);
+    let again =
+        lab.run(&format!("mkdir -p out/keys/gone && {deploy} --force && rmdir out/keys/gone"));
+    assert_eq!(again.log.matches("may hold a key").count(), 1, "{}", again.log);
+    again.exits(0);
     let secret = lab.read("certs/outernet-ca.key").lines().nth(2).unwrap().to_owned();
     lab.run(&format!("grep -rF -- '{secret}' out")).exits(1);
     lab

@@ -120,3 +120,9 @@ fn a_bad_fault_is_refused_with_its_line() {
             .fails(2, &["net.toml:4:", cause]);
     }
 }
+
+#[test]
+fn a_process_says_when_a_fault_is_for_another_to_apply() {
+    let lab = Lab::chain(2, "faults = [{ link = 'B:1', cut = true }]");
+    lab.up_node("A").log.wait_for("cut; only B applies it, and that does not run here");
+}

@@ -122,5 +122,22 @@ fn a_recording_of_the_first_format_plays_and_a_broken_one_names_its_line() {
         lab.write("out.jsonl", sound.replacen(right, wrong, 1));
         lab.run(REPLAY).fails(2, &[&format!("out.jsonl{cause}")]);
     }
+    let replies: String =
+        sound.split_inclusive('\n').filter(|line| !line.contains("command")).collect();
+    lab.write("out.jsonl", replies);
+    lab.run(REPLAY).fails(2, &["out.jsonl:3: this reply has no command"]);
+    lab.write("out.jsonl", sound.replace("\"size\":2", &format!("\"size\":{}", u64::MAX)));
+    lab.run(REPLAY).fails(1, &["out.jsonl:5:", "replayed: 403"]);
     lab.run("outernet up net.toml --record net.toml").fails(2, &["it is the network file"]);
+}
+
+#[test]
+fn a_recorded_path_may_end_early_only_at_a_node_that_was_not_recorded() {
+    let lab = Lab::with(DIAMOND);
+    let sound = fs::read_to_string(in_repository("tests/data/recording-1.jsonl")).unwrap();
+    let cut_short = sound.replace("A:1 B:2 D:0", "A:1");
+    lab.write("out.jsonl", &cut_short);
+    lab.run(REPLAY).fails(1, &["out.jsonl:3:"]);
+    lab.write("out.jsonl", cut_short.replace("\"B\",", ""));
+    lab.run(REPLAY).exits(0);
 }

@@ -69,6 +69,11 @@ fn a_program_that_hangs_crashes_or_floods_is_called_that() {
             && report.ends_with("error:\n    \\u{1b}\n"),
         "{report}"
     );
+    lab.run(
+        "outernet test --cases 1 --timeout 1m -- sh -c 'sleep 99 & exec outernet replay --offline'",
+    )
+    .exits(0);
+    lab.run("outernet test ./solution").fails(2, &["put `--` before it"]);
     lab.run("outernet test -- ./absent").fails(2, &["cannot run ./absent"]);
 }
 

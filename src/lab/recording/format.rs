@@ -1,6 +1,6 @@
 //! A recording's file: a header, and then one JSON object on each line.
 
-use std::{fmt::Write, mem, time::SystemTime};
+use std::{collections::HashMap, fmt::Write, mem, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -236,9 +236,21 @@ impl Recording {
                 .into()),
         };
         let (nodes, mut has_end) = (nodes.map_err(|cause| source.error(offset, cause))?, false);
+        let mut unanswered = HashMap::<_, i64>::new();
         for (offset, line) in lines(&source).skip(1) {
             match Entry::parse(line).map_err(|cause| source.error(offset, cause))? {
-                Entry::Record(_) => {}
+                Entry::Record(Record { node, connection, what: Happening::Closed, .. }) => {
+                    unanswered.remove(&(node, connection));
+                }
+                Entry::Record(Record { node, connection, what, .. }) => {
+                    let count = unanswered.entry((node, connection)).or_default();
+                    *count += i64::from(matches!(what, Happening::Command { .. }))
+                        - i64::from(matches!(what, Happening::Reply { .. }));
+                    // One refusal can come before the end of its body, and so before its command's line.
+                    if *count < -1 {
+                        return Err(source.error(offset, "this reply has no command before it"));
+                    }
+                }
                 Entry::End => has_end = true,
                 Entry::LeftOut(count) => {
                     return Err(source.error(

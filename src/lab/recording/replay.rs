@@ -210,6 +210,9 @@ impl Player<'_> {
                 played.asked.push_back(printable(&line, 80));
                 let is_finished = body.as_ref().is_none_or(|body| body.is_finished);
                 let wait = self.network.limits.stall_timeout;
+                // Any size over the limit is refused alike.
+                let over_limit = self.network.limits.message.saturating_add(1);
+                let body = body.map(|body| Body { size: body.size.min(over_limit), ..body });
                 // A node that takes no more shows in the reply that is missing.
                 _ = timeout(wait, send(&mut played.socket, line, is_too_long, body)).await;
                 match played.early.take().filter(|_| is_finished) {
@@ -224,7 +227,10 @@ impl Player<'_> {
             reply @ Happening::Reply { .. } => self.compare(played, port, offset, &reply).await,
             Happening::Closed => {
                 _ = played.socket.shutdown().await;
-                while self.next(&played.id).await.is_some_and(|next| next != Happening::Closed) {}
+                while played.early.is_none()
+                    && self.next(&played.id).await.is_some_and(|next| next != Happening::Closed)
+                {
+                }
                 self.happened.remove(&played.id);
                 Ok(())
             }
@@ -249,12 +255,25 @@ impl Player<'_> {
         }
         let command = played.asked.pop_front().unwrap_or_default();
         self.replies += 1;
-        if replayed.as_ref().and_then(essence) == essence(recorded) {
+        let both = essence(recorded).zip(replayed.as_ref().and_then(essence));
+        if both.is_some_and(|(old, new)| (0..2).all(|part| self.agree(old[part], new[part]))) {
             return Ok(());
         }
         let (recorded, replayed) = (shown(Some(recorded)), shown(replayed.as_ref()));
         let node = &played.id.0;
         Err(self.at(offset, format!("the reply of {node}:{port} to {command} differs\n  recorded: {recorded}\n  replayed: {replayed}")))
+    }
+
+    /// A recorded path ends early at somebody's own proxy, for which a real node stands in here.
+    fn agree(&self, recorded: &str, replayed: &str) -> bool {
+        let ends_at_unrecorded_node = || {
+            let (node, port) = recorded.rsplit(' ').next()?.split_once(':')?;
+            let far = self.network.node(node).ok()?.neighbour(Port::parse(port.as_bytes())?)?;
+            Some(self.recording.nodes.iter().all(|recorded| recorded != far.node.as_str()))
+        };
+        replayed.strip_prefix(recorded).is_some_and(|rest| {
+            rest.is_empty() || (rest.starts_with(' ') && ends_at_unrecorded_node() == Some(true))
+        })
     }
 
     /// The next thing but a command that happens to a played connection.
@@ -289,9 +308,9 @@ fn is_beyond_replay(what: &Happening) -> bool {
 }
 
 /// What must be the same: all but the reason, which is for people.
-fn essence(what: &Happening) -> Option<(&str, Option<&str>)> {
+fn essence(what: &Happening) -> Option<[&str; 2]> {
     let Happening::Reply { line, path } = what else { return None };
-    Some((line.split(" -- ").next()?, path.as_deref()))
+    Some([line.split(" -- ").next()?, path.as_deref().unwrap_or_default()])
 }
 
 fn shown(what: Option<&Happening>) -> String {
@@ -319,7 +338,7 @@ async fn send(
         return socket.write_all(&wire).await;
     };
     escape(&start, &mut wire);
-    let mut lacking = size - start.len() as u64;
+    let mut lacking = size.saturating_sub(start.len() as u64);
     while lacking > 0 {
         socket.write_all_buf(&mut wire).await?;
         let more = lacking.min(FILLING.len() as u64);

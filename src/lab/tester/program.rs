@@ -143,7 +143,7 @@ impl<S> Program<'_, S> {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let mut child = command.spawn()?;
-        let _group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
             unreachable!("all three are piped")
@@ -157,13 +157,21 @@ impl<S> Program<'_, S> {
             _ = stdout.take(most as u64 + 1).read_to_end(output).await;
             if output.len() > most { Err("standard output") } else { Ok(()) }
         };
-        if let Err(stream) = tokio::try_join!(feeding, reading, keep_end(stderr, errors)) {
-            return Ok(Some((
-                Symptom::Flood,
-                format!("the program wrote far too much to {stream}"),
-            )));
-        }
-        let status = child.wait().await?;
+        let running = async {
+            let status = child.wait().await;
+            // What it has left behind would hold the pipes open.
+            drop(group);
+            Ok(status)
+        };
+        let status = match tokio::try_join!(running, feeding, reading, keep_end(stderr, errors)) {
+            Ok((status, ..)) => status?,
+            Err(stream) => {
+                return Ok(Some((
+                    Symptom::Flood,
+                    format!("the program wrote far too much to {stream}"),
+                )));
+            }
+        };
         Ok((!status.success())
             .then(|| (Symptom::Crash, format!("the program {}", ended_in_words(status)))))
     }

@@ -87,7 +87,7 @@ pub(crate) fn check(network: &Network) -> Report {
         checker.report(Severity::Warning, None, warning);
     }
     checker.report_one_sided_plain_links();
-    for (offset, message) in network.describe_faults() {
+    for (offset, message) in network.describe_faults(|_| true) {
         checker.report(Severity::Note, Some(offset), message);
     }
     if !probes.complete && !probes.destinations.is_empty() {
