@@ -31,16 +31,18 @@ fn follow(page: &str) -> (usize, String) {
         "relays.toml",
         "ring.toml",
         "own-proxy.toml",
+        "queue.toml",
         "samples/outernet.in",
         "samples/mta.in",
         "samples/mta.out",
+        "samples/portal.out",
     ] {
         let path = format!("config/{name}");
         lab.write(&path, lab.fill(&relocated(&fs::read_to_string(in_repository(&path)).unwrap())));
     }
     lab.write("examples/proxy.py", fs::read(in_repository("examples/proxy.py")).unwrap());
     let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
-    let mut has_dialled = false;
+    let (mut has_dialled, mut runs_demo) = (false, false);
     for block in fs::read_to_string(in_repository(page)).unwrap().split("```").skip(1).step_by(2) {
         let (language, block) = block.split_once('\n').unwrap();
         if language == "toml" {
@@ -59,9 +61,20 @@ fn follow(page: &str) -> (usize, String) {
                 // Other tests run these: the compose test, and `.ci/run`.
                 _ if command.starts_with("docker") => break,
                 _ if command.starts_with("cargo") => continue,
-                (Some(""), _) => jobs.push(lab.start("exec outernet up config/demo.toml")),
+                (Some(""), _) => {
+                    runs_demo = true;
+                    jobs.push(lab.start("exec outernet up config/demo.toml"))
+                }
                 (Some(arguments), _) => {
+                    // The README says to stop the demo before its jobs.
+                    if mem::take(&mut runs_demo) {
+                        printed += &jobs.remove(0).stop().exits(0);
+                    }
                     jobs.push(lab.start(&format!("exec outernet up{arguments}")))
+                }
+                // A reader gives the device a moment to dial in.
+                (None, "echo Hello | outernet send edge-01") => {
+                    eventually("the device has dialled", || Some(lab.run(&command).out) == output)
                 }
                 (None, job) if job.ends_with(" &") => {
                     jobs.push(lab.start(&format!("exec {}", job.trim_end_matches(" &"))))
@@ -75,7 +88,7 @@ fn follow(page: &str) -> (usize, String) {
                     {
                         eventually("the device has dialled", || Some(run().out) == output);
                     }
-                    if command == "cat inbox/*" {
+                    if command == "cat inbox/*" || command.starts_with("diff -r") {
                         eventually("the queue has delivered", || Some(run().out) == output);
                     }
                     let ran = run();
@@ -94,10 +107,14 @@ fn follow(page: &str) -> (usize, String) {
 }
 
 #[test]
-#[ignore = "needs netcat; run with --ignored"]
+#[ignore = "needs netcat and Python 3.11; run with --ignored"]
 fn the_readme_works() {
     let (count, printed) = follow("README.md");
-    assert!(count >= 3 && printed.contains("by way of RED BLUE WHITE\nHELLO\n"), "{printed}");
+    assert!(
+        count == 15 && printed.contains("by way of RED BLUE WHITE\nHELLO\n"),
+        "{count}: {printed}"
+    );
+    assert!(printed.contains(" edge-01\nHello\n"), "{printed}");
 }
 
 #[test]
@@ -120,7 +137,7 @@ fn every_link_in_the_manual_leads_to_a_file() {
     let pages = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
     for page in pages
         .filter(|page| page.extension().is_some_and(|kind| kind == "md"))
-        .chain([in_repository("README.md")])
+        .chain(["README.md", "CONTRIBUTING.md"].map(in_repository))
     {
         for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
             let target = link.split([')', '#']).next().unwrap();
