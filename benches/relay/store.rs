@@ -257,7 +257,7 @@ pub(crate) fn large_file() {
     let bastion = Bastion::start(Duration::ZERO);
     bastion.lab.write("file", random_bytes(512 * MIB));
     let work = "512 MiB through a bastion into an inbox, MiB/s";
-    bastion.compare(work, 512.0, ["C file", "file"], "cmp file in/A/*");
+    bastion.compare(work, 512.0, ["C file", "file"], "cmp file \"$(find in -type f)\"");
 }
 
 fn cut_transfer() {

@@ -18,31 +18,39 @@ const CLAIM: &str = ".outernet.";
 const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// Dropping it removes it. All that it does blocks.
-pub(super) struct Unfinished(NamedTempFile);
+pub(super) struct Unfinished {
+    file: NamedTempFile,
+    size: u64,
+}
 
 impl Unfinished {
     pub(super) fn create(folder: &Path, node: &Name) -> io::Result<Self> {
-        Builder::new().prefix(&prefix(node)).suffix(SUFFIX).make_in(folder, create_locked).map(Self)
+        Builder::new()
+            .prefix(&prefix(node))
+            .suffix(SUFFIX)
+            .make_in(folder, create_locked)
+            .map(|file| Self { file, size: 0 })
     }
 
     pub(super) fn start_writeback(&self) {
-        self.0.as_file().start_writeback();
+        self.file.as_file().start_writeback();
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {
-        self.0.as_file().sync_all()
+        self.file.as_file().sync_all()
     }
 
     /// Gives it its final name, or gives it back if that is taken. Nothing is overwritten.
     pub(super) fn publish(self, folder: &Path, name: &str) -> io::Result<Option<Self>> {
-        let Err(PersistError { error, file }) = self.0.persist_noclobber(folder.join(name)) else {
+        let Err(PersistError { error, file }) = self.file.persist_noclobber(folder.join(name))
+        else {
             return Ok(None);
         };
         match error.kind() {
-            ErrorKind::AlreadyExists => Ok(Some(Self(file))),
+            ErrorKind::AlreadyExists => Ok(Some(Self { file, ..self })),
             // File systems have several ways to say that they lack hard links. Any other cause
             // fails again.
-            _ => Self(file).publish_by_claim(folder, name),
+            _ => Self { file, ..self }.publish_by_claim(folder, name),
         }
     }
 
@@ -59,7 +67,7 @@ impl Unfinished {
         match fs::symlink_metadata(&path) {
             Ok(_) => Ok(Some(self)),
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
-            Err(_) => self.0.persist(path).map(|_| None).map_err(|failure| failure.error),
+            Err(_) => self.file.persist(path).map(|_| None).map_err(|failure| failure.error),
         }
     }
 }
@@ -67,7 +75,9 @@ impl Unfinished {
 impl Write for Unfinished {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         // `NamedTempFile` would add the path to an error, and that is not for a sender to see.
-        self.0.as_file().write(bytes)
+        let written = self.file.as_file().write(bytes)?;
+        self.file.as_file().note_growth(&mut self.size, written);
+        Ok(written)
     }
 
     fn flush(&mut self) -> io::Result<()> {

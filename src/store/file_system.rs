@@ -64,6 +64,17 @@ pub(crate) trait StoreFile: Send + Sync {
     /// Sets the disk to work on what was written, so that a later sync has less to wait for.
     fn start_writeback(&self);
     fn sync(&self) -> io::Result<()>;
+
+    /// Adds `written` to `size`. Now and then it sets the disk to work, so that the sync of a large
+    /// file has little left to do.
+    fn note_growth(&self, size: &mut u64, written: usize) {
+        const STEP: u64 = 8 << 20;
+        let steps = *size / STEP;
+        *size += written as u64;
+        if *size / STEP != steps {
+            self.start_writeback();
+        }
+    }
 }
 
 impl StoreFile for File {

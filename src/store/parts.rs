@@ -24,8 +24,6 @@ use super::{
 use crate::protocol::Timestamp;
 
 const MOST_KEPT: usize = 1024;
-/// The disk is set to work each time that so many more bytes are written.
-const WRITEBACK_STEP: u64 = 8 << 20;
 
 /// The folder `parts`. Whatever touches a file there blocks.
 pub(crate) struct Parts {
@@ -199,11 +197,7 @@ impl Write for Part {
         let part = slot.as_mut().ok_or_else(taken_over)?;
         // A part must not keep a disk full.
         part.file.write_from(part.size, bytes).inspect_err(|_| part.key = None)?;
-        let before = part.size;
-        part.size += bytes.len() as u64;
-        if before / WRITEBACK_STEP != part.size / WRITEBACK_STEP {
-            part.file.start_writeback();
-        }
+        part.file.note_growth(&mut part.size, bytes.len());
         self.hasher.update(bytes);
         Ok(bytes.len())
     }
