@@ -130,7 +130,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let nodes = ["a", "a-b", "a_b", "a-"].map(|name| Name::parse(name.as_bytes()).unwrap());
         for node in &nodes {
-            Unfinished::create(folder.path(), node).unwrap().0.keep().unwrap();
+            Unfinished::create(folder.path(), node).unwrap().file.keep().unwrap();
         }
         let entries = || fs::read_dir(folder.path()).unwrap();
         for (node, left) in nodes.iter().zip([3, 2, 1, 0]) {
