@@ -112,7 +112,7 @@ fn the_codes_keep_their_numbers() {
     ] {
         assert_eq!(
             (code.number(), code as u16, code.is_accepted()),
-            (number, number, number < 200)
+            (number, number, matches!(number, 100 | 101))
         );
     }
 }
