@@ -1,7 +1,9 @@
 //! Tunnels: `tcp` applications, `connect` and forwards.
 
 use std::{
+    fs,
     io::{self, ErrorKind, Read},
+    net::{Shutdown, TcpStream},
     thread,
     time::Duration,
 };
@@ -37,7 +39,7 @@ fn is_reset(mut peer: Peer) {
 /// The reset may come before `connect` returns.
 #[track_caller]
 fn is_refused(lab: &Lab, forward: u16) {
-    let read = std::net::TcpStream::connect(lab.address(forward)).and_then(|mut socket| {
+    let read = TcpStream::connect(lab.address(forward)).and_then(|mut socket| {
         socket.set_read_timeout(Some(Duration::from_secs(60)))?;
         socket.read(&mut [0])
     });
@@ -116,6 +118,12 @@ fn a_reset_after_a_half_close_ends_the_stream() {
     }
 }
 
+fn is_in_fin_wait_2(socket: &TcpStream) -> bool {
+    let [own, far] = [socket.local_addr(), socket.peer_addr()].map(|end| end.unwrap().port());
+    let row = format!(":{own:04X} 0100007F:{far:04X} 05 ");
+    fs::read_to_string("/proc/net/tcp").unwrap().contains(&row)
+}
+
 #[test]
 fn a_slow_reader_gets_all_from_a_target_that_has_closed() {
     const SIZE: usize = 40_000_000;
@@ -124,8 +132,9 @@ fn a_slow_reader_gets_all_from_a_target_that_has_closed() {
     let [mut near, mut far] = joined(&lab, &target);
     let sending = thread::spawn(move || {
         far.say(vec![b'x'; SIZE]);
-        // The close returns when the node has acknowledged the end.
-        SockRef::from(far.stream()).set_linger(Some(Duration::from_secs(60))).unwrap();
+        // A lingering close would return too early while another test's fork has a copy of the socket.
+        far.stream().shutdown(Shutdown::Write).unwrap();
+        eventually("the node has acknowledged the end", || is_in_fin_wait_2(far.stream()));
     });
     let (mut piece, mut total) = ([0; 32 * 1024], 0);
     while !sending.is_finished() {
@@ -190,7 +199,7 @@ fn streams_count_as_connections_and_get_the_drain_timeout() {
     assert_eq!(lab.metric(r#"open_streams{node="B",port="1"}"#), 2);
     assert_eq!(lab.metric(r#"sent_bytes_total{node="A",port="0"}"#), 2 * "hello\n".len());
     nodes.signal(Signal::TERM);
-    eventually("the forward is closed", || std::net::TcpStream::connect(lab.address(60)).is_err());
+    eventually("the forward is closed", || TcpStream::connect(lab.address(60)).is_err());
     near.say("last words\n");
     far.hear(&["last words"]);
     nodes.wait().exits(0);
@@ -205,7 +214,7 @@ fn a_reload_adds_and_removes_forwards_and_cuts_only_what_it_forbids() {
     let moved = lab.read("net.toml").replace(&lab.fill("@60"), &lab.fill("@61"));
     lab.write("net.toml", &moved);
     nodes.reload(1);
-    assert!(std::net::TcpStream::connect(lab.address(60)).is_err());
+    assert!(TcpStream::connect(lab.address(60)).is_err());
     let _new = (lab.connect(61), target.accept());
     near.say("still here\n");
     far.hear(&["still here"]);
