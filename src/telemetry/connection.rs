@@ -28,7 +28,7 @@ pub(crate) struct ConnectionMetrics {
     destination: String,
     /// The next reply is a `TO`'s, and has had its event.
     is_routed: bool,
-    pub(crate) recorder: Option<ConnectionRecorder>,
+    pub(crate) recorder: Option<Box<ConnectionRecorder>>,
     asked: u64,
     answered: u64,
     /// The number of the command that is being timed, and when it came.
@@ -61,7 +61,7 @@ impl ConnectionMetrics {
         let for_it = |recorder| {
             ConnectionRecorder::new(recorder, node.clone(), port, connection, is_forwarder)
         };
-        self.recorder = self.telemetry.recorder.clone().map(for_it);
+        self.recorder = self.telemetry.recorder.clone().map(for_it).map(Box::new);
         self
     }
 

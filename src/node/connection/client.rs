@@ -37,7 +37,7 @@ impl Client {
     }
 
     pub(super) fn recorder(&mut self) -> Option<&mut ConnectionRecorder> {
-        self.metrics.as_mut()?.recorder.as_mut()
+        self.metrics.as_mut()?.recorder.as_deref_mut()
     }
 
     /// Whether the client is reading its replies.
