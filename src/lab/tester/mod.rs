@@ -1,6 +1,7 @@
 //! Tests somebody else's program or server against the engine: named rules from a statement, and
 //! then random cases. The first failure is shrunk to the few commands that show it.
 
+mod events;
 mod mta;
 mod outernet;
 mod portal;

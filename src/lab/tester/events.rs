@@ -1,0 +1,148 @@
+//! What a server under test does on its sockets: hearing it, predicting it, and matching the two.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use tokio::{
+    io::{AsyncBufReadExt, AsyncReadExt, BufReader},
+    net::tcp::OwnedReadHalf,
+    sync::mpsc,
+    task::JoinSet,
+};
+
+use crate::{
+    lab::neighbour::{Heard, serve},
+    protocol::{Codec, Command, Frame, Port, Reply},
+    replay::Observer,
+    text::printable,
+    transport::{Listener, tune},
+};
+
+pub(super) const LONGEST_REPLY: u64 = 4096;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Event {
+    /// On the port where its command went in.
+    Reply(Vec<u8>),
+    Closed,
+    Heard(Heard),
+}
+
+#[derive(Clone)]
+pub(super) struct Reporter {
+    pub(super) sender: mpsc::Sender<(u16, Event)>,
+    /// Counts the cases. A session that an earlier one has left open tells nothing of this one.
+    pub(super) case: Arc<AtomicU64>,
+}
+
+impl Reporter {
+    pub(super) async fn accept(self, port: u16, listener: Listener) {
+        const MOST_CONNECTIONS: usize = 256;
+        let mut connections = JoinSet::new();
+        while let Ok((stream, _)) = listener.accept().await {
+            while connections.try_join_next().is_some() {}
+            let (reporter, mut session_of) = (self.clone(), self.case.load(Relaxed));
+            let hear = move |heard: Heard| {
+                let case = reporter.case.load(Relaxed);
+                session_of = if let Heard::To(_) = heard { case } else { session_of };
+                if session_of == case || matches!(heard, Heard::Data { .. }) {
+                    // With the queue full, the case has failed already.
+                    _ = reporter.sender.try_send((port, Event::Heard(heard)));
+                }
+            };
+            if connections.len() < MOST_CONNECTIONS && tune(&stream).is_ok() {
+                connections.spawn(serve(stream, hear));
+            }
+        }
+    }
+
+    pub(super) async fn read_replies(self, port: u16, stream: OwnedReadHalf) {
+        let mut stream = BufReader::new(stream);
+        loop {
+            let mut line = Vec::new();
+            let event = match (&mut stream).take(LONGEST_REPLY).read_until(b'\n', &mut line).await {
+                Ok(1..) => Event::Reply(line.trim_ascii_end().into()),
+                _ => Event::Closed,
+            };
+            let is_last = event == Event::Closed;
+            if self.sender.send((port, event)).await.is_err() || is_last {
+                return;
+            }
+        }
+    }
+}
+
+/// What the engine does for a case's commands.
+#[derive(Default)]
+pub(super) struct Expected {
+    pub(super) events: Vec<(u16, Event)>,
+    /// The destination of the session on each outgoing port.
+    sessions: HashMap<u16, Vec<u8>>,
+}
+
+impl Observer for Expected {
+    fn sent_on(&mut self, port: Port, command: &[u8]) {
+        let (port, mut codec, mut rest) = (port.number(), Codec::new(command.len()), command);
+        let heard = match (codec.next(&mut rest), codec.next(&mut rest)) {
+            (Some(Frame::Command(Command::To(name))), _) => {
+                self.sessions.insert(port, name.into());
+                Heard::To(name.into())
+            }
+            (_, Some(Frame::Body { chunk, .. })) => {
+                Heard::Data { to: self.sessions.get(&port).cloned(), body: chunk.into() }
+            }
+            _ => Heard::Quit { to: self.sessions.remove(&port) },
+        };
+        self.events.push((port, Event::Heard(heard)));
+    }
+
+    fn replied(&mut self, port: Port, reply: &Reply) {
+        self.events.push((port.number(), Event::Reply(reply.code.to_string().into())));
+    }
+}
+
+/// Replies come in their order, and so do bodies. A server may answer before its next hop has
+/// anything, and may open a new session before it ends the old one.
+pub(super) fn position_of((port, event): &(u16, Event), due: &[(u16, Event)]) -> Option<usize> {
+    let first = |is_like: fn(&Event) -> bool| {
+        due.iter().position(|(at, other)| at == port && is_like(other))
+    };
+    match event {
+        // A reply may have words after its code.
+        Event::Reply(line) => first(|other| matches!(other, Event::Reply(_))).filter(|&at| {
+            line.split(|&byte| byte == b' ')
+                .next()
+                .is_some_and(|code| due[at].1 == Event::Reply(code.into()))
+        }),
+        Event::Heard(Heard::Data { .. }) => {
+            first(|other| matches!(other, Event::Heard(Heard::Data { .. })))
+                .filter(|&at| due[at].1 == *event)
+        }
+        _ => due.iter().position(|(at, other)| at == port && other == event),
+    }
+}
+
+pub(super) fn in_words(port: u16, event: &Event) -> String {
+    let text = |bytes: &[u8]| printable(bytes, 200);
+    let session = |to: &Option<Vec<u8>>| {
+        to.as_ref().map_or(" with no session".into(), |to| format!(" for {}", text(to)))
+    };
+    match event {
+        Event::Reply(line) => format!("reply on port {port}: {}", text(line)),
+        Event::Closed => format!("port {port} is closed"),
+        Event::Heard(Heard::To(name)) => format!("out of port {port}: TO:{}", text(name)),
+        Event::Heard(Heard::Data { to, body }) => {
+            format!("out of port {port}: DATA{}: {}.", session(to), text(body))
+        }
+        Event::Heard(Heard::Quit { to }) => format!("out of port {port}: QUIT{}", session(to)),
+        Event::Heard(Heard::CutOff { body }) => {
+            format!("out of port {port}: DATA with no end: {}", text(body))
+        }
+        Event::Heard(Heard::Nonsense(line)) => format!("out of port {port}: {}", text(line)),
+    }
+}
