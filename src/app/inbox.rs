@@ -18,15 +18,12 @@ use super::{
 };
 use crate::{
     protocol::{Name, Reply},
-    store::{Disk, DiskError, NOT_ANSWERING, make_folder},
+    store::{Disk, DiskError, MOST_OPEN, NOT_ANSWERING, make_folder},
     text::describe,
 };
 
 /// How long a start or a reload waits for the folder.
 const OPENING: Duration = Duration::from_secs(10);
-
-/// So many files are written before the first of them is synced.
-const MOST_OPEN: usize = 64;
 
 pub(crate) struct Inbox {
     folder: PathBuf,

@@ -77,6 +77,9 @@ pub(crate) trait StoreFile: Send + Sync {
     }
 }
 
+/// So many files are written before the first of them is synced.
+pub(crate) const MOST_OPEN: usize = 64;
+
 impl StoreFile for File {
     fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
         self.read_at(buffer, offset)

@@ -27,7 +27,7 @@ pub(crate) use disk::{Disk, DiskError, DropOnDisk, NOT_ANSWERING};
 pub(crate) use error::StoreError;
 #[cfg(test)]
 pub(crate) use file_system::Lock;
-pub(crate) use file_system::{FileSystem, Os, StoreFile, make_folder};
+pub(crate) use file_system::{FileSystem, MOST_OPEN, Os, StoreFile, make_folder};
 pub(crate) use forwarding::{Body as StoredBody, Head, Queued};
 pub(crate) use ids::Key;
 pub(crate) use operator::{Entry, Operator, Selection};

@@ -21,7 +21,7 @@ use super::{
     Store,
     content::Content,
     error::StoreError,
-    file_system::StoreFile,
+    file_system::{MOST_OPEN, StoreFile},
     ids::{Claim, Key, recall, remember},
 };
 use crate::{
@@ -31,8 +31,6 @@ use crate::{
 };
 
 const SUFFIX: &str = ".staged";
-/// So many files are written before the first of them is synced.
-const MOST_OPEN: usize = 64;
 
 /// A message for an inbox.
 pub(crate) struct NewFile {
