@@ -3,11 +3,12 @@
 use super::{
     mesh::{Mesh, Query},
     session::Route,
+    terms::Applications,
     walk::{Topology, walk},
 };
 use crate::{
     protocol::{Code, DownLinks, FailureKind, Hop, Mode, Name, Port, Reply, Via},
-    routing::Destination,
+    routing::{Destination, split_application},
 };
 
 /// When a node's store takes the messages of a session that is on its way elsewhere.
@@ -37,14 +38,14 @@ pub(crate) struct Custodian<'a, N> {
     pub(crate) node: usize,
 }
 
-impl<N: Topology + Mesh> Custodian<'_, N> {
+impl<N: Topology + Mesh + Applications> Custodian<'_, N> {
     fn walk_from(&self, node: usize, destination: &str) -> Reply {
         walk(self.network, node, Destination::parse_in_network(destination))
     }
 
     /// The node where the file's routes end for `destination`, and the path there. A refusal's path
     /// starts after this node.
-    pub(crate) fn find_end(&self, destination: &str) -> Result<(Name, Vec<Hop>), Reply> {
+    fn find_end(&self, destination: &str) -> Result<(Name, Vec<Hop>), Reply> {
         let mut walked = self.walk_from(self.node, destination);
         let last = walked.path.last().cloned();
         walked.path.drain(..walked.path.len().min(1));
@@ -61,6 +62,23 @@ impl<N: Topology + Mesh> Custodian<'_, N> {
         };
         refusal.path = walked.path;
         Err(refusal)
+    }
+
+    /// The node where `route` must end. The session's first node fixes that.
+    pub(crate) fn fix_end(&self, route: &mut Route) -> Result<Name, Reply> {
+        if let Some(end) = &route.with.custody().end {
+            return Ok(end.clone());
+        }
+        let (end, path) = self.find_end(&route.destination)?;
+        // A queue must not take what the file shows that the end will refuse.
+        if let Some(node) = self.network.position(end.as_str()).filter(|_| !path.is_empty()) {
+            let terms = self.network.terms(node, split_application(&route.destination).1);
+            if let Err(mut refusal) = terms.and_then(|terms| terms.check(&route.with)) {
+                refusal.path = path;
+                return Err(refusal);
+            }
+        }
+        Ok(route.with.custody_mut().end.insert(end).clone())
     }
 
     pub(crate) fn takeover(&self, route: &Route, arrived_on: Port) -> Takeover {

@@ -40,8 +40,8 @@ pub(crate) use once::{
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
-pub(crate) use terms::{Ability, Terms, only_messages};
-pub(crate) use timeouts::{Deadlines, Wait, check_interval, hop_timeout};
+pub(crate) use terms::{Ability, Applications, Terms, only_messages};
+pub(crate) use timeouts::{Deadlines, Timeouts, Wait, hop_timeout};
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
 pub(crate) use walk::{FarEnd, Topology, walk};

@@ -19,6 +19,12 @@ pub(crate) struct Terms<'a> {
     pub(crate) from: Option<&'a [Origin]>,
 }
 
+/// The applications of the numbered nodes of one network file.
+pub(crate) trait Applications {
+    /// Those of the application with this `name`, or of the node's main one.
+    fn terms(&self, node: usize, name: Option<&str>) -> Result<Terms<'_>, Reply>;
+}
+
 impl Terms<'_> {
     /// The reason that a session for messages gets at a `tcp` application.
     pub(crate) const ONLY_STREAMS: &'static str = "a `tcp` application takes streams, not messages";

@@ -9,7 +9,9 @@ use foldhash::HashMap;
 
 use super::{fault::Fault, limits::Limits, spec::NodeSpec};
 use crate::{
-    engine::{Ability, Dialect, FarEnd, Link, Member, Mesh, Place, Router, Topology},
+    engine::{
+        Ability, Applications, Dialect, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology,
+    },
     protocol::{Hop, Mode, Name, Origin, Port, Reply, With},
     routing::{RouteSource, split_application},
     text::{FileError, Source, quoted, some_of},
@@ -112,6 +114,12 @@ impl Mesh for Network {
 
     fn has_failover(&self) -> bool {
         self.failover
+    }
+}
+
+impl Applications for Network {
+    fn terms(&self, node: usize, name: Option<&str>) -> Result<Terms<'_>, Reply> {
+        self.nodes[node].terms(name)
     }
 }
 

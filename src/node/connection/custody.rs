@@ -10,7 +10,6 @@ use crate::{
     app::{App, Once, QueueTarget, Target},
     engine::{Route, Takeover, check_end, no_store, unknown_origin},
     protocol::{Mode, Reply},
-    routing::split_application,
     store::{QueueKey, Store},
 };
 
@@ -47,23 +46,7 @@ impl Opener {
     fn prepare(&self, route: &mut Route) -> Result<QueueKey, Reply> {
         let custodian = self.config.custodian().ok_or_else(|| no_store(self.config.name()))?;
         let origin = route.with.origin.clone().ok_or_else(unknown_origin)?;
-        let end = match &route.with.custody().end {
-            Some(end) => end.clone(),
-            None => {
-                let (end, path) = custodian.find_end(&route.destination)?;
-                // A queue must not take what the file shows that the end will refuse.
-                if let Some(spec) =
-                    custodian.network.node(end.as_str()).ok().filter(|_| !path.is_empty())
-                {
-                    let terms = spec.terms(split_application(&route.destination).1);
-                    terms.and_then(|terms| terms.check(&route.with)).map_err(|mut refusal| {
-                        refusal.path = path;
-                        refusal
-                    })?;
-                }
-                route.with.custody_mut().end.insert(end).clone()
-            }
-        };
+        let end = custodian.fix_end(route)?;
         let (destination, is_report) =
             (route.destination.to_string(), route.with.custody().is_report);
         Ok(QueueKey { destination, origin, end, is_report })
