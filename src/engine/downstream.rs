@@ -16,7 +16,7 @@ use super::{
     upstream::{Answer, Upstream},
 };
 use crate::protocol::{
-    BODY_END, Code, Codec, Command, DATA_LINE, FailureKind, Frame, Name, Notice, Port, Reply,
+    BODY_END, Code, Codec, Command, DATA_LINE, FailureKind, Frame, Mode, Name, Notice, Port, Reply,
 };
 
 /// Takes a connection's replies, in the order in which they must be written.
@@ -43,7 +43,7 @@ pub(crate) enum Event<'a> {
 pub(crate) enum Action<'a> {
     None,
     /// Offer the route to its port, and bring the answer to [`Downstream::opened`].
-    /// `same_outlet`: the open session goes to that port too.
+    /// `same_outlet`: the open session goes to that port too, and both are for plain messages.
     Open {
         route: Box<Route>,
         same_outlet: bool,
@@ -76,7 +76,7 @@ pub(crate) enum Opened {
     AdoptAndBegin,
     /// Close the old outlet, and from here on pass raw bytes between the client and the new one.
     Tunnel,
-    /// Keep the old outlet.
+    /// Keep the old outlet, or take it back from the offer.
     Refused,
     /// Close the old outlet.
     RefusedAndEnded,
@@ -173,6 +173,12 @@ impl Downstream {
     /// Whether the next reply is that of a `TO` which waits for its outlet.
     pub(crate) fn is_opening_for_to(&self) -> bool {
         matches!(self.state, State::Opening(OpenCause::To))
+    }
+
+    /// Whether the client has sent all of a command that is still to be answered. It has not waited
+    /// for the replies before that, so they may go out together with the next.
+    pub(crate) fn awaits_next_reply(&self) -> bool {
+        self.is_opening_for_to() || (!self.is_settled() && !self.is_in_body())
     }
 
     pub(crate) fn is_in_body(&self) -> bool {
@@ -333,7 +339,10 @@ impl Downstream {
     fn open(&mut self, node: &Name, route: Route, out: &mut impl Output) -> Action<'static> {
         self.state = State::Opening(OpenCause::To);
         if self.phase == Phase::Serving {
-            let same_outlet = self.outlet == OutletState::Ready(route.port);
+            let is_for_messages = |route: &Route| route.with.mode == Mode::Messages;
+            let same_outlet = self.outlet == OutletState::Ready(route.port)
+                && is_for_messages(&route)
+                && self.session.route().is_some_and(is_for_messages);
             return Action::Open { route: Box::new(route), same_outlet };
         }
         match self.opened(node, route, shutting_down(), out) {

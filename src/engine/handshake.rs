@@ -7,7 +7,7 @@ use bytes::BytesMut;
 
 use super::{failure::Failure, session::Route, timeouts::hop_timeout};
 use crate::protocol::{
-    Code, Command, FailureKind, Mode, Name, Reply, Via, Vocabulary, With, write_command,
+    Code, Command, FailureKind, Mode, Name, Notice, Reply, Via, Vocabulary, With, write_command,
 };
 
 /// A session as one node asks the next for it.
@@ -86,6 +86,7 @@ impl<'a> Offer<'a> {
             awaited: Awaited::Via { then_with: with.is_some() },
             vocabulary: Vocabulary::Statement,
             via_was_refused: false,
+            old_session: None,
         }
     }
 }
@@ -103,6 +104,15 @@ pub(crate) struct Handshake {
     vocabulary: Vocabulary,
     /// A 403 to `VIA` means a full node if the connection then ends, and else a long line.
     via_was_refused: bool,
+    old_session: Option<OldSession>,
+}
+
+/// A session that is open on the offer's connection, and that a refusal may leave open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct OldSession {
+    pub(crate) vocabulary: Vocabulary,
+    /// The peer has said meanwhile that its path has failed.
+    pub(crate) is_stale: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -120,6 +130,16 @@ pub(crate) enum Step {
 }
 
 impl Handshake {
+    /// The offer follows a session that is still open, at a peer with this `vocabulary`.
+    pub(crate) fn replacing(self, vocabulary: Option<Vocabulary>) -> Self {
+        let old_session = vocabulary.map(|vocabulary| OldSession { vocabulary, is_stale: false });
+        Self { old_session, ..self }
+    }
+
+    pub(crate) fn old_session(&self) -> Option<OldSession> {
+        self.old_session
+    }
+
     /// What the peer has shown that it knows.
     pub(crate) fn vocabulary(&self) -> Vocabulary {
         self.vocabulary
@@ -138,8 +158,14 @@ impl Handshake {
         input: &mut &[u8],
         limit: usize,
     ) -> Option<Result<Step, Failure>> {
-        let vocabulary = match self.awaited {
-            Awaited::With if self.vocabulary == Vocabulary::Via => Vocabulary::With,
+        let vocabulary = match (self.awaited, &mut self.old_session) {
+            (_, Some(OldSession { vocabulary: Vocabulary::With, is_stale })) => {
+                while let Some(notice) = Notice::decode(input) {
+                    *is_stale |= notice != Notice::Busy;
+                }
+                Vocabulary::With
+            }
+            (Awaited::With, _) if self.vocabulary == Vocabulary::Via => Vocabulary::With,
             _ => self.vocabulary,
         };
         let reply = vocabulary.decode(input, limit).transpose()?;

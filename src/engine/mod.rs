@@ -30,7 +30,7 @@ pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origi
 pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
-pub(crate) use handshake::{Handshake, Offer, Step};
+pub(crate) use handshake::{Handshake, Offer, OldSession, Step};
 pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
 pub(crate) use mesh::{Link, Member, Mesh, Place};

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::receiver::ReceiverState;
+
 /// How long a node that is `hops` links from the sender waits, out of `timeout`.
 ///
 /// Each hop waits less than the one before, so the node beside a fault is the one that reports
@@ -12,10 +14,43 @@ pub(crate) fn hop_timeout(timeout: Duration, hops: usize) -> Duration {
 
 /// How often a connection with work in hand looks at its sockets, and tells the node before it so.
 /// That is often enough to leave each hop's share of `stall_timeout` apart from the next one's.
-pub(crate) fn check_interval(stall_timeout: Duration, link_timeout: Duration) -> Duration {
+fn check_interval(stall_timeout: Duration, link_timeout: Duration) -> Duration {
     (stall_timeout / 32)
         .min(link_timeout / 4)
         .clamp(Duration::from_millis(10), Duration::from_secs(2))
+}
+
+/// The longest that a reply is kept back for [`Wait::NextReply`].
+const REPLY_DELAY: Duration = Duration::from_millis(1);
+
+/// How long a next hop may stand still once the client has gone, and nobody waits for its answer.
+const ORPHAN_STALL: Duration = Duration::from_secs(3);
+
+/// The limits that bound one connection's waits.
+#[derive(Clone, Copy)]
+pub(crate) struct Timeouts {
+    pub(crate) stall: Duration,
+    pub(crate) delivery: Duration,
+    pub(crate) link: Duration,
+    /// How far the session has come from its sender.
+    pub(crate) hops: usize,
+    /// The client has gone, and the next hop may be given up.
+    pub(crate) may_abandon: bool,
+}
+
+impl Timeouts {
+    pub(crate) fn of(&self, wait: Wait) -> Duration {
+        match wait {
+            Wait::FirstLine => ReceiverState::SILENCE,
+            Wait::BodyBytes | Wait::ClientToRead => self.stall,
+            Wait::PeerToRead if self.may_abandon => ORPHAN_STALL.min(self.stall),
+            Wait::PeerToRead => hop_timeout(self.stall, self.hops),
+            Wait::PeerToAnswer => hop_timeout(self.delivery, self.hops),
+            Wait::PeerToReport => self.link,
+            Wait::NextReply => REPLY_DELAY,
+            Wait::Check => check_interval(self.stall, self.link),
+        }
+    }
 }
 
 /// Something that a connection can be waiting for.
@@ -29,18 +64,21 @@ pub(crate) enum Wait {
     PeerToAnswer,
     /// For any bytes from a neighbour that owes an answer.
     PeerToReport,
+    /// For the reply to a pipelined command, so that those before it share its write.
+    NextReply,
     /// For the next look at the sockets of a connection that has work in hand.
     Check,
 }
 
 impl Wait {
-    pub(crate) const ALL: [Self; 7] = [
+    pub(crate) const ALL: [Self; 8] = [
         Self::FirstLine,
         Self::BodyBytes,
         Self::ClientToRead,
         Self::PeerToRead,
         Self::PeerToAnswer,
         Self::PeerToReport,
+        Self::NextReply,
         Self::Check,
     ];
 }

@@ -102,6 +102,20 @@ impl Upstream {
         self.vocabulary.is_none()
     }
 
+    /// What the peer knows, if the next `TO` may replace this session on its own connection.
+    ///
+    /// That spares a `QUIT` and its reply. The peer keeps this session after a 3xx, as this node
+    /// must, which only a peer that knows `VIA` is trusted to do.
+    pub(crate) fn replaceable(&self) -> Option<Vocabulary> {
+        let is_sound = self.is_open() && self.is_settled() && !self.is_stale;
+        self.vocabulary.filter(|&known| is_sound && known >= Vocabulary::Via)
+    }
+
+    /// The path has failed somewhere beyond the peer.
+    pub(crate) fn mark_stale(&mut self) {
+        self.is_stale = true;
+    }
+
     /// Whether it takes bodies.
     pub(crate) fn is_open(&self) -> bool {
         matches!(self.state, State::Open)

@@ -14,7 +14,9 @@ use super::{
     upstream::{Upstream, lost},
 };
 use crate::{
-    engine::{Dialect, Failure, Handshake, LinkState, Offer, Route, Step, only_messages},
+    engine::{
+        Dialect, Failure, Handshake, LinkState, Offer, OldSession, Route, Step, only_messages,
+    },
     network::Dials,
     protocol::{Reply, Vocabulary},
     telemetry::Topic,
@@ -26,24 +28,39 @@ pub(crate) struct Request<'a> {
     pub(crate) route: &'a Route,
     /// Tells the caller from others, so that its sessions on a plain link stay in order.
     pub(crate) client: u64,
-    /// The caller's last session on this plain link, whose connection the new one follows on.
+    /// The caller's open session at this peer, whose connection the new one follows on.
     pub(crate) follows: Option<Box<Upstream>>,
     /// The time that offers to other ports have taken.
     pub(crate) spent: Duration,
+}
+
+/// A connection that an offer can be written to.
+pub(super) struct Connection {
+    pub(super) stream: BufferedStream,
+    /// What the peer knows, if it has a session here that the offer is to replace.
+    pub(super) open_session: Option<Vocabulary>,
+}
+
+impl From<BufferedStream> for Connection {
+    fn from(stream: BufferedStream) -> Self {
+        Self { stream, open_session: None }
+    }
 }
 
 /// A connection on which an offer has been answered.
 struct Answered {
     reply: Reply,
     stream: BufferedStream,
-    vocabulary: Option<Vocabulary>,
+    /// `None` on a plain link.
+    handshake: Option<Handshake>,
 }
 
 impl Peer {
-    /// Offers a session. Gives the peer's answer, with the upstream if it has accepted.
+    /// Offers a session. Gives the peer's answer, with the upstream if it has accepted. A refusal
+    /// comes with that of the session which the offer was to follow, if its connection stands.
     pub(crate) async fn open(
         self: &Arc<Self>,
-        Request { route, client, follows, spent }: Request<'_>,
+        Request { route, client, mut follows, spent }: Request<'_>,
     ) -> Result<(Reply, Option<Box<Upstream>>), Failure> {
         let (config, key) = self.settings();
         let limits = &config.limits;
@@ -51,43 +68,58 @@ impl Peer {
         let mut attempt = Attempt { peer: self, config: &config, offer, start: Instant::now() };
         let half = attempt.offer.timeout / 2;
 
+        follows.take_if(|last| !last.has_key(key)).into_iter().for_each(|last| last.release());
         let mode = route.with.mode;
         let outcome = if config.spec.dialect == Dialect::Plain {
             if let Some(refusal) = only_messages(mode, "a plain link") {
-                follows.into_iter().for_each(|last| last.release());
-                return Ok((refusal, None));
+                return Ok((refusal, follows));
             }
             self.wait_for_last_session(client, half).await;
-            attempt.make(follows.and_then(|last| last.into_stream())).await
+            attempt.make(follows.and_then(|last| last.into_connection())).await
         } else if let Some(refusal) = attempt.offer.overflow(limits.line) {
-            return Ok((refusal, None));
+            return Ok((refusal, follows));
         } else {
             let most = limits.hops.min(limits.connections.div_ceil(4));
             match self.loop_guard.enter(&route.destination, most, half).await {
                 Ok(_pending) => {
+                    let idle = || match follows {
+                        Some(last) => last.into_connection(),
+                        None => self.node.pool.take(key).map(Connection::from),
+                    };
                     tokio::select! {
                         biased;
                         failure = self.health.until(LinkState::refusal) => Err(failure),
-                        outcome = async { attempt.make(self.node.pool.take(key)).await } => outcome,
+                        outcome = async { attempt.make(idle()).await } => outcome,
                     }
                 }
                 Err(refusal) => {
                     let event = refusal.reason().unwrap_or_default();
                     self.node.log.warn(Topic::Loop, self.port, event);
-                    return Ok((refusal, None));
+                    return Ok((refusal, follows));
                 }
             }
         };
 
-        let Answered { reply, stream, vocabulary } = outcome.inspect_err(|failure| {
+        let Answered { reply, stream, handshake } = outcome.inspect_err(|failure| {
             if attempt.offer.blames_link(failure) {
                 self.report_dial_failure(&config, failure);
             }
         })?;
+        let vocabulary = handshake.as_ref().map(Handshake::vocabulary);
         self.on_answer(vocabulary);
-        let upstream = match reply.code.is_accepted() {
-            true => Some(Box::new(Upstream::new(self.clone(), key, client, stream, vocabulary))),
-            false => {
+        let old = handshake.and_then(|handshake| handshake.old_session());
+        let session =
+            |stream, known| Box::new(Upstream::new(self.clone(), key, client, stream, known));
+        let upstream = match old {
+            _ if reply.code.is_accepted() => Some(session(stream, vocabulary)),
+            Some(OldSession { vocabulary, is_stale }) => {
+                let mut old = session(stream, Some(vocabulary));
+                if is_stale {
+                    old.state.mark_stale();
+                }
+                Some(old)
+            }
+            None => {
                 self.node.pool.put(key, stream);
                 None
             }
@@ -123,7 +155,7 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    async fn make(&mut self, idle: Option<BufferedStream>) -> Result<Answered, Failure> {
+    async fn make(&mut self, idle: Option<Connection>) -> Result<Answered, Failure> {
         let Self { peer, config, .. } = *self;
         let timeout = self.offer.timeout;
         let idle = match idle {
@@ -131,10 +163,10 @@ impl Attempt<'_> {
             None if config.spec.dials == Dials::FarEnd => Some(self.connect().await?),
             idle => idle,
         };
-        if let Some(mut stream) = idle {
-            stream.suffer(&peer.fault);
+        if let Some(mut idle) = idle {
+            idle.stream.suffer(&peer.fault);
             // A peer answers VIA at once, so silence means that it has gone or moved.
-            match self.exchange(stream, config.limits.connect_timeout.min(timeout / 2)).await {
+            match self.exchange(idle, config.limits.connect_timeout.min(timeout / 2)).await {
                 Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))
                 | Err(Stage::Later(Failure::Protocol(why))) => return Err(Failure::Protocol(why)),
                 Err(Stage::Later(failure @ Failure::OfferTimeout(_))) => return Err(failure),
@@ -146,25 +178,27 @@ impl Attempt<'_> {
         answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
     }
 
-    async fn connect(&self) -> Result<BufferedStream, Failure> {
+    async fn connect(&self) -> Result<Connection, Failure> {
         // A lookup or a spare that is too slow must be named before the offer's own time is up.
         let wait = self.offer.timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
-        self.by(self.start + self.offer.timeout, self.peer.connect(self.config, wait)).await
+        // Boxed, since most offers find a connection and need not carry a dial's state.
+        let dial = Box::pin(self.peer.connect(self.config, wait));
+        self.by(self.start + self.offer.timeout, dial).await.map(Connection::from)
     }
 
     async fn exchange(
         &self,
-        mut stream: BufferedStream,
+        Connection { mut stream, open_session }: Connection,
         sign_of_life: Duration,
     ) -> Result<Answered, Stage> {
         let (offer, spec) = (&self.offer, &self.config.spec);
         let (sent_at, deadline) = (Instant::now(), self.start + offer.timeout);
-        let mut handshake = match (spec.dialect, &spec.neighbour) {
+        let handshake = match (spec.dialect, &spec.neighbour) {
             (Dialect::Plain, _) => {
                 let reply = offer.write_plain(stream.queue());
                 let written = async { stream.flush().await.map_err(lost) };
                 self.by(deadline, written).await.map_err(Stage::BeforeSignOfLife)?;
-                return Ok(Answered { reply, stream, vocabulary: None });
+                return Ok(Answered { reply, stream, handshake: None });
             }
             (Dialect::Full, None) => offer.write_to_outsider(stream.queue()),
             (Dialect::Full, Some(_)) => {
@@ -172,13 +206,14 @@ impl Attempt<'_> {
             }
         };
 
+        let mut handshake = handshake.replacing(open_session);
         let first = self.step(&mut stream, &mut handshake);
         let first = self.by(deadline.min(sent_at + sign_of_life), first).await;
         let mut step = first.map_err(Stage::BeforeSignOfLife)?;
         self.peer.loop_guard.set_peer_hides_loops(handshake.hides_loops());
         loop {
             if let Step::Answered(reply) = step {
-                return Ok(Answered { reply, stream, vocabulary: Some(handshake.vocabulary()) });
+                return Ok(Answered { reply, stream, handshake: Some(handshake) });
             }
             let start =
                 if offer.restarts_timeout(handshake.vocabulary()) { sent_at } else { self.start };

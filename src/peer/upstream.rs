@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::{link::Peer, pool::PoolKey};
+use super::{link::Peer, open::Connection, pool::PoolKey};
 use crate::{
     engine::{self, Answer, Ending, Failure, Wait},
     protocol::Vocabulary,
@@ -147,11 +147,23 @@ impl Upstream {
         Poll::Ready(answer)
     }
 
-    /// The connection of a plain link, with `QUIT` queued, for the next `TO` to follow on.
-    pub(super) fn into_stream(mut self) -> Option<BufferedStream> {
-        let was_open = self.state.is_open();
-        self.quit();
-        was_open.then_some(self.stream)
+    /// Whether the next `TO` for this peer may follow on this connection.
+    pub(crate) fn may_be_followed(&self) -> bool {
+        self.state.is_plain() || (self.state.replaceable().is_some() && !self.is_suspect())
+    }
+
+    /// The connection, for the next `TO` to follow on. A plain link gets `QUIT` first.
+    pub(super) fn into_connection(mut self) -> Option<Connection> {
+        let (was_open, open_session) = (self.state.is_open(), self.state.replaceable());
+        if open_session.is_none() {
+            self.quit();
+        }
+        was_open.then_some(Connection { stream: self.stream, open_session })
+    }
+
+    /// Whether it was dialled under the settings that `key` stands for.
+    pub(super) fn has_key(&self, key: PoolKey) -> bool {
+        self.key == key
     }
 
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.

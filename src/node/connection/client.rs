@@ -27,6 +27,9 @@ pub(super) struct Client {
     pub(super) metrics: Option<Box<ConnectionMetrics>>,
     /// Writing has failed. What the client had already sent is still carried out.
     pub(super) write_closed: bool,
+    /// What is queued must not wait for another reply: it has the answer to a body, or a notice, or
+    /// has waited already.
+    pub(super) is_due: bool,
 }
 
 impl Client {
@@ -76,6 +79,7 @@ impl Client {
             self.stream.discard_unsent();
         }
         let failed = matches!(self.stream.poll_flush(cx), Poll::Ready(Err(_)));
+        self.is_due = !self.stream.is_flushed();
         let mut progress = Progress::made_if(failed);
         if let Some(receiver) = &mut self.receiver {
             if failed {
@@ -131,6 +135,7 @@ impl Output for Client {
 
     fn notice(&mut self, notice: Notice) {
         self.stream.queue().extend_from_slice(notice.line());
+        self.is_due = true;
     }
 
     fn event(&mut self, event: Event<'_>) {

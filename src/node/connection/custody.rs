@@ -14,11 +14,10 @@ use crate::{
 };
 
 impl Opener {
-    pub(super) async fn open_with_ids(&self, mut route: Box<Route>, last: Outlet) -> Offered {
+    pub(super) async fn open_with_ids(&self, mut route: Box<Route>) -> Offered {
         let queue = match self.prepare(&mut route) {
             Ok(queue) => queue,
             Err(answer) => {
-                { last }.release();
                 return Offered { route: *route, answer, outlet: Outlet::None, label: None };
             }
         };
@@ -27,9 +26,8 @@ impl Opener {
             .custodian()
             .map_or(Takeover::Never, |own| own.takeover(&route, self.arrived_on));
         let Some(store) = self.config.store.as_ref().filter(|_| takeover != Takeover::Never) else {
-            return self.try_ports(route, last).await;
+            return self.try_ports(route, Outlet::None).await;
         };
-        { last }.release();
         // A store that cannot tell takes the session, and then refuses its messages.
         if takeover == Takeover::AtOnce || store.has_waiting(queue.clone()).await.unwrap_or(true) {
             return self.open_queue(store, queue, *route).await;

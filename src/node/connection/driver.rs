@@ -124,6 +124,7 @@ impl Connection {
                 receiver,
                 metrics: metrics.map(Box::new),
                 write_closed: false,
+                is_due: false,
             },
             outlet: Outlet::None,
             hops: 0,
@@ -177,7 +178,7 @@ impl Connection {
             self.follow_path();
             progress |= self.poll_input(cx);
             progress |= self.outlet.poll_write(cx);
-            progress |= self.client.poll_write(cx);
+            progress |= self.poll_replies(cx, progress);
             self.reserve_last_read();
             if progress == Progress::Made {
                 continue;
@@ -190,10 +191,21 @@ impl Connection {
                 return Poll::Pending;
             }
         }
+        _ = self.poll_replies(cx, Progress::Stalled);
         // A flood in one direction must not hide a silence in the other.
         _ = self.poll_deadlines(cx);
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    /// Writes to the client, unless more replies are about to come: a write costs more than all
+    /// else that a command needs. `round` is what the rest of this round has done.
+    fn poll_replies(&mut self, cx: &mut Context<'_>, round: Progress) -> Progress {
+        let may_wait = !self.client.is_due && self.client.keeps_up();
+        match may_wait && (round == Progress::Made || self.holds_replies()) {
+            true => Progress::Stalled,
+            false => self.client.poll_write(cx),
+        }
     }
 
     /// Counts the last read against the outlet's port for as long as it may be kept somewhere.
@@ -384,7 +396,7 @@ impl Connection {
 
     fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
         let offered = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
-        let Some(Poll::Ready(Offered { route, answer, outlet, label })) = offered else {
+        let Some(Poll::Ready(Offered { route, answer, mut outlet, label })) = offered else {
             return Progress::Stalled;
         };
         self.opening = None;
@@ -415,8 +427,12 @@ impl Connection {
             .into_iter()
             .for_each(|recorder| recorder.add(Happening::Raw));
         match opened {
-            Opened::Refused => {}
-            Opened::RefusedAndEnded => self.close_session(),
+            Opened::Refused if matches!(outlet, Outlet::None) => {}
+            Opened::Refused => self.outlet = outlet,
+            Opened::RefusedAndEnded => {
+                outlet.release();
+                self.close_session();
+            }
             opened @ (Opened::Adopt | Opened::AdoptAndBegin | Opened::Tunnel) => {
                 self.outlet.release();
                 (self.outlet, self.hops) = (outlet, hops);
@@ -454,6 +470,7 @@ impl Connection {
             }
             progress = Progress::Made;
         }
+        client.is_due |= progress == Progress::Made && client.stream.unsent() > 0;
         progress
     }
 

@@ -36,7 +36,7 @@ pub(super) struct Opener {
 pub(super) struct Offered {
     pub(super) route: Route,
     pub(super) answer: Reply,
-    /// `None` unless the answer accepts.
+    /// After a refusal this is `None`, or the old session's if the offer has followed on it.
     pub(super) outlet: Outlet,
     /// Of the body that waits for the outlet.
     pub(super) label: Option<Box<[u8]>>,
@@ -60,7 +60,7 @@ impl Opener {
         label: Option<Box<[u8]>>,
     ) -> Offered {
         let offered = match route.with.mode.has_ids() {
-            true => Box::pin(self.open_with_ids(route, last)).await,
+            true => Box::pin(self.open_with_ids(route)).await,
             false => self.try_ports(route, last).await,
         };
         Offered { label, ..offered }
@@ -71,12 +71,13 @@ impl Opener {
             (Instant::now(), route.time_to_answer(self.config.limits.answer_timeout));
         let (mut tries, mut spent) = (Failover::new(*route), Duration::ZERO);
         let (answer, outlet) = loop {
-            let (answer, outlet) = self.offer(tries.route(), mem::take(&mut last), spent).await;
+            let (answer, mut outlet) = self.offer(tries.route(), mem::take(&mut last), spent).await;
             if let ControlFlow::Break(answer) =
                 tries.answered(&self.config.router(), self.arrived_on, answer)
             {
                 break (answer, outlet);
             }
+            outlet.release();
             spent = start.elapsed();
             if spent >= time {
                 break (tries.give_up(), outlet);
@@ -100,10 +101,7 @@ impl Opener {
                 }
             }
             Some(PortTarget::Terminal(terminal)) => match only_messages(mode, "a terminal") {
-                Some(refusal) => {
-                    { last }.release();
-                    Err(refusal)
-                }
+                Some(refusal) => Err(refusal),
                 None => self.deliver_to(App::Terminal(terminal.clone()), route, last).await,
             },
             None if mode == Mode::Status => Ok(Box::pin(self.report(route)).await),

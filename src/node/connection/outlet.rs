@@ -34,11 +34,11 @@ impl Outlet {
         if let Self::Upstream(upstream) = self { Some(upstream) } else { None }
     }
 
-    /// For a new session on the same port: takes an outlet that hears `QUIT` and the new `TO` on
-    /// one connection, as a plain link and a terminal do.
+    /// For a new session on the same port: takes an outlet that can hear the new `TO` on the old
+    /// session's connection.
     pub(super) fn take_shared(&mut self) -> Self {
         match self {
-            Self::Upstream(upstream) if !upstream.state.is_plain() => Self::None,
+            Self::Upstream(upstream) if !upstream.may_be_followed() => Self::None,
             _ => mem::take(self),
         }
     }

@@ -12,15 +12,12 @@ use super::{
     outlet::Outlet,
 };
 use crate::{
-    engine::{Failure, Output, ReceiverState, Wait, check_interval, hop_timeout},
+    engine::{Failure, Output, Timeouts, Wait},
     peer::Peer,
     protocol::{Code, Notice},
     telemetry::{Happening, Topic},
     transport::Progress,
 };
-
-/// How long a next hop may stand still once the client has gone, and nobody waits for its answer.
-const ORPHAN_STALL: Duration = Duration::from_secs(3);
 
 impl Connection {
     /// If the connection is in this wait: a counter that moves with progress.
@@ -43,11 +40,18 @@ impl Connection {
             Wait::PeerToRead | Wait::PeerToAnswer | Wait::PeerToReport => {
                 self.outlet.upstream()?.progress(wait).filter(|_| self.client.keeps_up())
             }
+            Wait::NextReply => self.holds_replies().then(|| stream.written()),
             Wait::Check => {
                 let has_work = self.is_at_work() || stream.unread() > 0 || !stream.is_flushed();
                 has_work.then(|| stream.written())
             }
         }
+    }
+
+    /// Whether the replies that are queued wait a moment for the next one.
+    pub(super) fn holds_replies(&self) -> bool {
+        let Client { stream, receiver, is_due, .. } = &self.client;
+        !is_due && stream.unsent() > 0 && receiver.is_none() && self.state.awaits_next_reply()
     }
 
     fn is_at_work(&self) -> bool {
@@ -64,17 +68,15 @@ impl Connection {
 
     /// Sets the timer for the first deadline, or acts on one that has passed.
     pub(super) fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> Progress {
-        let (limits, hops) = (&self.admitted.config.limits, self.hops);
-        let may_abandon = self.may_abandon_upstream();
-        let timeout = |wait| match wait {
-            Wait::FirstLine => ReceiverState::SILENCE,
-            Wait::BodyBytes | Wait::ClientToRead => limits.stall_timeout,
-            Wait::PeerToRead if may_abandon => ORPHAN_STALL.min(limits.stall_timeout),
-            Wait::PeerToRead => hop_timeout(limits.stall_timeout, hops),
-            Wait::PeerToAnswer => hop_timeout(limits.delivery_timeout, hops),
-            Wait::PeerToReport => limits.link_timeout,
-            Wait::Check => check_interval(limits.stall_timeout, limits.link_timeout),
+        let limits = &self.admitted.config.limits;
+        let timeouts = Timeouts {
+            stall: limits.stall_timeout,
+            delivery: limits.delivery_timeout,
+            link: limits.link_timeout,
+            hops: self.hops,
+            may_abandon: self.may_abandon_upstream(),
         };
+        let timeout = |wait| timeouts.of(wait);
         let progress = Wait::ALL.map(|wait| self.progress(wait));
         let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, timeout) else {
             return Progress::Stalled;
@@ -89,6 +91,7 @@ impl Connection {
             client.log.warn(Topic::Stall, client.port, event);
         };
         match wait {
+            Wait::NextReply => self.client.is_due = true,
             Wait::Check => self.check_sockets(),
             Wait::FirstLine => {
                 self.client.receiver.iter_mut().for_each(|receiver| receiver.on_silence(cx));
