@@ -48,6 +48,8 @@ const SETTLING: Duration = Duration::from_millis(10);
 pub(crate) struct Server {
     name: Name,
     routes: Routes,
+    /// The names that lead where we play nobody. No case asks for one.
+    unusable: HashSet<String>,
     /// Where it listens, by port.
     inputs: BTreeMap<u16, Endpoint>,
     /// Where it dials, by port.
@@ -96,13 +98,16 @@ impl Server {
             .iter()
             .chain(&automatic)
             .filter(|entry| matches!(entry.pattern, Pattern::Name(_)));
-        let (mut routes, mut seen) = (Routes::new(), HashSet::new());
+        let (mut routes, mut unusable, mut seen) = (Routes::new(), HashSet::new(), HashSet::new());
         for entry in named.filter(|entry| seen.insert(&entry.pattern)) {
             let port = entry.port.number();
             let is_usable = if port == 0 { takes_anybody } else { outputs.contains_key(&port) };
-            routes.push((entry.pattern.to_string(), if is_usable { port } else { UNUSABLE }));
+            match is_usable {
+                true => routes.push((entry.pattern.to_string(), port)),
+                false => _ = unusable.insert(entry.pattern.to_string()),
+            }
         }
-        Ok(Self { name: spec.name.clone(), routes, inputs, outputs })
+        Ok(Self { name: spec.name.clone(), routes, unusable, inputs, outputs })
     }
 
     /// `passed` is told of each rule that holds. The error says why there could be no test.
@@ -122,13 +127,7 @@ impl Server {
                 .into_iter()
                 .for_each(|listener| _ = neighbours.spawn(reporter.clone().accept(port, listener)));
         }
-        let usable = self
-            .routes
-            .iter()
-            .filter(|route| route.1 != UNUSABLE)
-            .take(MOST_NAMES)
-            .cloned()
-            .collect();
+        let usable = self.routes.iter().take(MOST_NAMES).cloned().collect();
         test(
             &mut Trial {
                 server: self,
@@ -144,9 +143,6 @@ impl Server {
         .await
     }
 }
-
-/// In place of the port of a name that leads where we play nobody. No case asks for it.
-const UNUSABLE: u16 = u16::MAX;
 
 /// How the commands of a case go out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -201,13 +197,10 @@ impl Trial {
         let (mut engine, mut expected, mut open) =
             (Offline::new(table), Expected::default(), BTreeMap::<u16, u16>::new());
         let mut step = |input: &Input, open: &mut BTreeMap<u16, u16>| {
-            let route = self
-                .server
-                .routes
-                .iter()
-                .find(|(name, _)| input.line.strip_prefix("TO:") == Some(name));
+            let to = input.line.strip_prefix("TO:");
+            let route = self.server.routes.iter().find(|(name, _)| to == Some(name));
             match route.map(|route| route.1) {
-                Some(UNUSABLE) => return None,
+                None if to.is_some_and(|to| self.server.unusable.contains(to)) => return None,
                 Some(out)
                     if out != 0
                         && open.iter().any(|(from, to)| *from != input.port && *to == out) =>
