@@ -157,6 +157,7 @@ impl Session {
         self.commands == Commands::NoMore
     }
 
+    #[inline]
     pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
         let is_full = self.ingress.dialect == Dialect::Full;
         Decision::Reply(match command {
@@ -248,6 +249,7 @@ impl Session {
         reply
     }
 
+    #[inline]
     fn to(&mut self, router: &Router<'_>, destination: &[u8]) -> Decision {
         let (via, mut with, may_stream) = match self.next.take().map(|next| *next) {
             None => (Via::default(), With::default(), false),
@@ -313,6 +315,7 @@ impl Session {
 
     /// Settles a [`Decision::Open`]. Gives the port of the session that this ends, if any, and
     /// the client's reply.
+    #[inline]
     pub(crate) fn opened(
         &mut self,
         node: &Name,
@@ -325,7 +328,11 @@ impl Session {
             if route.with.mode == Mode::Answer {
                 self.commands = Commands::ThisSession;
             }
-            self.route.replace(route).map(|old| old.port)
+            let ended = self.route.replace(route).map(|old| old.port);
+            if !self.has_sent_via {
+                return (ended, answer.code.into());
+            }
+            ended
         } else if answer.code.is_fault() || route.with.mode != Mode::Messages {
             self.close_if(route.with.mode == Mode::Stream);
             // An outage must not send a pipelined body to the old name.
@@ -337,6 +344,7 @@ impl Session {
     }
 
     /// The client's reply to a body that `port` has answered.
+    #[inline]
     pub(crate) fn carried(&self, node: &Name, port: Port, answer: Reply) -> Reply {
         match answer.code {
             code if code.is_accepted() => Self::confirmation(port).into(),
@@ -404,6 +412,7 @@ impl Session {
     }
 
     /// Ends the session, as `QUIT` does, and gives its port.
+    #[inline]
     pub(crate) fn close(&mut self) -> Option<Port> {
         self.has_ids = self.has_ids();
         self.route.take().map(|route| route.port)

@@ -40,15 +40,17 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
         (HashSet::with_hasher(FixedState::default()), None, 0);
     // The nodes after the first few of each list, so that a walk does not grow with its length squared.
     let mut later_nodes = HashSet::with_hasher(FixedState::default());
+    let mut first_nodes = [0; SHORT_LIST];
     let (mut node, mut arrived_on) = (start, Port::LOCAL);
     let mut reply = loop {
         let router = network.router(node);
         let via = &passed[via_start..];
-        let has_this_node = via.iter().take(SHORT_LIST).any(|hop| hop.node == *router.name)
+        let has_this_node = first_nodes[..via.len().min(SHORT_LIST)].contains(&node)
             || later_nodes.contains(&(via_start, node));
         let trail = Trail { has_this_node, hops: via.len(), last: via.last().map(Hop::node) };
-        if via.len() >= SHORT_LIST {
-            later_nodes.insert((via_start, node));
+        match first_nodes.get_mut(via.len()) {
+            Some(free) => *free = node,
+            None => _ = later_nodes.insert((via_start, node)),
         }
         let port = match router.decide_after(arrived_on, trail, to) {
             Ok(port) => port,

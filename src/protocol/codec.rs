@@ -156,9 +156,10 @@ impl Codec {
         limit: u64,
         on_end: impl FnMut(usize),
     ) {
-        /// A longer body would be scanned twice, and has little to gain.
+        /// A longer body would be scanned twice, and has little to gain. After one, more are likely.
         const SHORT: u64 = 512;
         if matches!(self.state, State::Line { .. })
+            && self.body_size <= SHORT
             && input.starts_with(DATA_LINE)
             && let end @ 1.. = short_messages(input, limit.min(SHORT) as usize, on_end)
         {
@@ -167,6 +168,7 @@ impl Codec {
         }
     }
 
+    #[inline(always)]
     fn next_line<'a>(
         &mut self,
         input: &mut &'a [u8],

@@ -34,4 +34,5 @@ pub(crate) use origin::Origin;
 pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{FailureKind, MalformedReply, Vocabulary};
 pub(crate) use report::{LinkReport, QueueSummary, Report};
+pub(crate) use scan::SIMD_LEVEL;
 pub(crate) use with::{Caller, Custody, Mode, With};

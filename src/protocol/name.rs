@@ -46,7 +46,7 @@ impl Name {
     pub(crate) const LONGEST: usize = 63;
 
     pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        Self::is_valid(bytes).then(|| Self(String::from_utf8_lossy(bytes).into()))
+        str::from_utf8(bytes).ok().filter(|_| Self::is_valid(bytes)).map(|name| Self(name.into()))
     }
 
     /// A name as the batch formats have it: letters and digits only.
@@ -88,7 +88,7 @@ pub(crate) struct Via(Box<str>);
 impl Via {
     pub(crate) fn parse(list: &[u8]) -> Option<Self> {
         let valid = list.is_empty() || list.split(|&byte| byte == b' ').all(Name::is_valid);
-        valid.then(|| Self(String::from_utf8_lossy(list).into()))
+        str::from_utf8(list).ok().filter(|_| valid).map(|list| Self(list.into()))
     }
 
     pub(crate) fn nodes(&self) -> impl DoubleEndedIterator<Item = &str> + Clone {
@@ -96,7 +96,7 @@ impl Via {
     }
 
     pub(crate) fn hops(&self) -> usize {
-        self.nodes().count()
+        self.0.bytes().filter(|&byte| byte == b' ').count() + usize::from(!self.0.is_empty())
     }
 
     /// The list that `node` sends on.

@@ -196,7 +196,9 @@ impl Hop {
 impl fmt::Display for Hop {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.port {
-            Some(port) => write!(f, "{}:{port}", self.node),
+            Some(port) => [self.node(), ":", itoa::Buffer::new().format(port.number())]
+                .into_iter()
+                .try_for_each(|part| f.write_str(part)),
             None => self.node.fmt(f),
         }
     }
@@ -375,7 +377,7 @@ impl From<Code> for Reply {
 impl fmt::Display for Reply {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.code.fmt(f)?;
-        self.path.iter().try_for_each(|hop| write!(f, " {hop}"))?;
+        self.path.iter().try_for_each(|hop| f.write_str(" ").and_then(|()| hop.fmt(f)))?;
         if !self.down.is_empty() {
             write!(f, " {}", self.down)?;
         }

@@ -12,7 +12,8 @@ use super::codec::{BODY_END, DATA_LINE};
 const BLOCK: usize = 64;
 const EVEN_BITS: u64 = 0x5555_5555_5555_5555;
 
-static LEVEL: LazyLock<Level> = LazyLock::new(Level::new);
+/// The best vector instructions that this processor has.
+pub(crate) static SIMD_LEVEL: LazyLock<Level> = LazyLock::new(Level::new);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Scan {
@@ -25,14 +26,14 @@ pub(super) struct Scan {
 /// `input` does not start inside an escape.
 #[inline]
 pub(super) fn scan(input: &[u8]) -> Scan {
-    dispatch!(*LEVEL, simd => scan_with(simd, input))
+    dispatch!(*SIMD_LEVEL, simd => scan_with(simd, input))
 }
 
 /// Tells `on_end` where whole `DATA` commands at the front of `input` end, and gives the last such
 /// offset. It stops at a body of over `longest` bytes with its escapes, and near the end of `input`.
 #[inline]
 pub(super) fn short_messages(input: &[u8], longest: usize, on_end: impl FnMut(usize)) -> usize {
-    dispatch!(*LEVEL, simd => short_messages_with(simd, input, longest, on_end))
+    dispatch!(*SIMD_LEVEL, simd => short_messages_with(simd, input, longest, on_end))
 }
 
 // Inlined, these take on the instruction set that `dispatch!` has found.
@@ -108,7 +109,11 @@ impl Scanner<'_> {
         let escapers = every_other_of_each_run(backslashes & !self.in_escape);
         let escaped = escapers << 1 | self.in_escape;
         let start = self.position;
-        (self.position, self.in_escape) = (start + BLOCK, escapers >> 63);
+        self.position += BLOCK;
+        // This is the top bit of `escapers`, found so that a block need not wait for the one before.
+        if backslashes != u64::MAX {
+            self.in_escape = u64::from(backslashes.leading_ones() % 2);
+        }
 
         // A sender that escapes every dot has no bare one but the last.
         let mut ends = dots & !escaped;

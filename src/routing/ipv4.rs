@@ -19,6 +19,11 @@ impl Subnet {
         (target & mask == target).then_some(Self { target: target.into(), mask: mask.into() })
     }
 
+    /// The one with this `mask` that has `address` in it.
+    pub(super) fn around(address: u32, mask: u32) -> Self {
+        Self { target: address & mask, mask }
+    }
+
     /// Reads `a.b.c.d/bits`, `a.b.c.d/m.m.m.m`, or one address.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let (target, mask) = text.split_once('/').unwrap_or((text, "32"));

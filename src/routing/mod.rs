@@ -42,13 +42,15 @@ impl<'a> Destination<'a> {
     pub(crate) fn parse_in_network(text: &'a str) -> Option<Self> {
         Self::parse(split_application(text).0)
     }
+
+    #[inline]
     pub(crate) fn parse(text: &'a str) -> Option<Self> {
         if Name::is_valid(text.as_bytes()) {
             Some(Self::Name(text))
-        } else if text.contains('=') {
-            X400Address::parse(text).ok().map(Self::X400)
+        } else if let Ok(address) = text.parse() {
+            Some(Self::Ipv4(address))
         } else {
-            text.parse().ok().map(Self::Ipv4)
+            text.contains('=').then(|| X400Address::parse(text).ok().map(Self::X400))?
         }
     }
 }

@@ -17,72 +17,86 @@ type Rank = (u32, usize);
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct SubnetIndex {
-    /// For each mask in use, the position of each of its targets.
-    masks: HashMap<u32, HashMap<u32, usize>>,
-    /// Made at the first lookup that needs it.
-    sieve: OnceLock<Box<Sieve>>,
+    positions: HashMap<Subnet, usize>,
+    /// Made at the first lookup.
+    search: OnceLock<Box<Search>>,
+}
+
+/// How an address is looked up.
+#[derive(Clone, Debug)]
+struct Search {
+    /// The masks that get a hash lookup each, those with the most bits first.
+    hashed: Vec<u32>,
+    /// The other routes.
+    sieve: Option<Sieve>,
 }
 
 impl SubnetIndex {
     pub(super) fn insert(&mut self, subnet: Subnet, position: usize) {
-        let targets = self.masks.entry(subnet.mask()).or_default();
-        targets.entry(subnet.first().into()).or_insert(position);
-        self.sieve.take();
+        self.positions.entry(subnet).or_insert(position);
+        self.search.take();
     }
 
     /// The first route to exactly `subnet`.
+    #[inline]
     pub(super) fn get(&self, subnet: Subnet) -> Option<usize> {
-        self.masks.get(&subnet.mask())?.get(&subnet.first().into()).copied()
+        self.positions.get(&subnet).copied()
     }
 
     /// Of the routes that match, the first with the most mask bits.
     pub(super) fn best(&self, address: u32) -> Option<usize> {
-        let rank = |(&mask, targets): (&u32, &HashMap<u32, usize>)| {
-            Some((mask.count_zeros(), *targets.get(&(address & mask))?))
-        };
-        let best = match self.sieve() {
-            None => self.masks.iter().filter_map(rank).min(),
-            Some(sieve) => {
-                let crowded = sieve.crowded.iter().map(|mask| (mask, &self.masks[mask]));
-                crowded.filter_map(rank).chain(sieve.best(address)).min()
+        let Search { hashed, sieve } = self.search();
+        let mut best = sieve.as_ref().and_then(|sieve| sieve.best(address));
+        for &mask in hashed {
+            if best.is_some_and(|(open_bits, _)| open_bits < mask.count_zeros()) {
+                break;
             }
-        };
+            if let Some(position) = self.get(Subnet::around(address, mask)) {
+                let rank = (mask.count_zeros(), position);
+                best = Some(best.map_or(rank, |best| best.min(rank)));
+            }
+        }
         best.map(|(_, position)| position)
     }
 
     /// What one lookup costs beyond that in a table of prefixes, in hash lookups.
     pub(super) fn extra_cost(&self) -> usize {
-        self.sieve().map_or(0, |sieve| sieve.crowded.len() + sieve.ranks.len() / ROUTES_FOR_A_HASH)
+        let Search { hashed, sieve } = self.search();
+        sieve.as_ref().map_or(0, |sieve| hashed.len() + sieve.ranks.len() / ROUTES_FOR_A_HASH)
     }
 
-    fn sieve(&self) -> Option<&Sieve> {
-        let make = || Box::new(Sieve::new(&self.masks));
-        (self.masks.len() > FEW_MASKS).then(|| &**self.sieve.get_or_init(make))
+    fn search(&self) -> &Search {
+        self.search.get_or_init(|| Box::new(Search::new(&self.positions)))
+    }
+}
+
+impl Search {
+    fn new(positions: &HashMap<Subnet, usize>) -> Self {
+        let mut targets = HashMap::<u32, usize>::default();
+        positions.keys().for_each(|subnet| *targets.entry(subnet.mask()).or_default() += 1);
+        let is_hashed = |mask| targets.len() <= FEW_MASKS || targets[&mask] >= ROUTES_FOR_A_HASH;
+        let mut hashed: Vec<_> = targets.keys().copied().filter(|&mask| is_hashed(mask)).collect();
+        hashed.sort_unstable_by_key(|mask| mask.count_zeros());
+        let sifted = positions.iter().filter(|(subnet, _)| !is_hashed(subnet.mask()));
+        Self { hashed, sieve: (targets.len() > FEW_MASKS).then(|| Sieve::new(sifted)) }
     }
 }
 
 /// Tries 64 routes at a time: the bit-vector scheme of packet classifiers.
 #[derive(Clone, Debug)]
 struct Sieve {
-    /// The masks with so many targets that they are left to their hash maps.
-    crowded: Vec<u32>,
-    /// The other routes, best first.
+    /// Its routes, best first.
     ranks: Vec<Rank>,
     /// For each value of each of the four octets, a bit for each route that lets it pass.
     passes: Vec<Vec<u64>>,
 }
 
 impl Sieve {
-    fn new(masks: &HashMap<u32, HashMap<u32, usize>>) -> Self {
-        let (mut crowded, mut routes) = (Vec::new(), Vec::new());
-        for (&mask, targets) in masks {
-            if targets.len() >= ROUTES_FOR_A_HASH {
-                crowded.push(mask);
-            } else {
-                let route = |(&target, &at)| ((mask.count_zeros(), at), target, mask);
-                routes.extend(targets.iter().map(route));
-            }
-        }
+    fn new<'a>(routes: impl Iterator<Item = (&'a Subnet, &'a usize)>) -> Self {
+        let route = |(subnet, &position): (&Subnet, _)| {
+            ((subnet.mask().count_zeros(), position), u32::from(subnet.first()), subnet.mask())
+        };
+        let mut routes: Vec<_> = routes.map(route).collect();
         routes.sort_unstable();
         let mut passes = vec![vec![0_u64; routes.len().div_ceil(64)]; 4 * 256];
         for (number, (_, target, mask)) in routes.iter().enumerate() {
@@ -96,7 +110,7 @@ impl Sieve {
                 }
             }
         }
-        Self { crowded, ranks: routes.into_iter().map(|(rank, ..)| rank).collect(), passes }
+        Self { ranks: routes.into_iter().map(|(rank, ..)| rank).collect(), passes }
     }
 
     fn best(&self, address: u32) -> Option<Rank> {

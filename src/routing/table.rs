@@ -1,6 +1,6 @@
 //! One node's routes, indexed so that a lookup does not grow with their number.
 
-use std::{hash::BuildHasher, net::Ipv4Addr, sync::Arc};
+use std::{hash::BuildHasher, iter, net::Ipv4Addr, sync::Arc};
 
 use foldhash::{HashMap, fast::RandomState};
 
@@ -85,6 +85,7 @@ impl Table {
         self.automatic = Some((index, ports));
     }
 
+    #[inline]
     pub(crate) fn lookup(&self, destination: Destination<'_>) -> Option<(Port, RouteSource)> {
         match (self.entry_for(destination), destination) {
             (Some(entry), _) => Some((entry.port, entry.source)),
@@ -105,6 +106,7 @@ impl Table {
     }
 
     /// The winning route, unless it is an automatic one.
+    #[inline]
     pub(crate) fn entry_for(&self, destination: Destination<'_>) -> Option<&Entry> {
         let position = match destination {
             Destination::Name(name) => self.names.get(name).copied(),
@@ -152,8 +154,8 @@ impl Table {
             Pattern::X400(pattern) => pattern.matches(address),
             _ => false,
         };
-        if self.entries.len() <= X400Index::WORTH_IT {
-            return (0..self.entries.len()).find(matches);
+        if let Some(mut candidates) = self.x400.few_candidates(address) {
+            return candidates.find(matches);
         }
         self.x400.candidates(address).filter_map(|found| found.iter().copied().find(matches)).min()
     }
@@ -172,6 +174,34 @@ impl Table {
 struct X400Index {
     hasher: RandomState,
     positions: HashMap<u64, Vec<usize>>,
+    /// The first routes, up to one more than [`Self::WORTH_IT`].
+    first: Vec<Filter>,
+}
+
+/// Rules out most of the addresses that one route does not match, with no look at their text.
+#[derive(Clone, Copy, Debug)]
+struct Filter {
+    position: usize,
+    fingerprint: u64,
+    /// The bits of the values that are not `*`.
+    mask: u64,
+}
+
+/// Sixteen bits for each value.
+#[inline(always)]
+fn fingerprint(address: X400Address<'_>, of_value: impl Fn(&str) -> u16) -> u64 {
+    let [a, b, c, d] = address.0;
+    let bits = |value, shift: u32| u64::from(of_value(value)) << shift;
+    bits(a, 0) | bits(b, 16) | bits(c, 32) | bits(d, 48)
+}
+
+#[inline(always)]
+fn ends_and_length(value: &str) -> u16 {
+    let ends = match *value.as_bytes() {
+        [first, .., last] | [first @ last] => [first, last],
+        [] => [0, 0],
+    };
+    u16::from_le_bytes(ends) ^ value.len() as u16
 }
 
 impl X400Index {
@@ -180,6 +210,26 @@ impl X400Index {
 
     fn insert(&mut self, pattern: X400Address<'_>, position: usize) {
         self.positions.entry(self.hasher.hash_one(pattern.0)).or_default().push(position);
+        if self.first.len() <= Self::WORTH_IT {
+            let mask = fingerprint(pattern, |value| if value == "*" { 0 } else { u16::MAX });
+            let fingerprint = fingerprint(pattern, ends_and_length) & mask;
+            self.first.push(Filter { position, fingerprint, mask });
+        }
+    }
+
+    /// The routes that may match, from the top, unless there are too many to try each.
+    #[inline]
+    fn few_candidates(&self, address: X400Address<'_>) -> Option<impl Iterator<Item = usize>> {
+        let few = Some(&self.first).filter(|first| first.len() <= Self::WORTH_IT)?;
+        let address = fingerprint(address, ends_and_length);
+        // All are tried at once, since a branch for each would be mispredicted.
+        let passes = |filter: &Filter| u64::from(address & filter.mask == filter.fingerprint);
+        let mut left = few.iter().rfold(0, |bits, filter| bits << 1 | passes(filter));
+        Some(iter::from_fn(move || {
+            let next = few.get(left.trailing_zeros() as usize)?;
+            left &= left - 1;
+            Some(next.position)
+        }))
     }
 
     fn candidates(&self, address: X400Address<'_>) -> impl Iterator<Item = &Vec<usize>> {

@@ -28,19 +28,20 @@ impl<'a> X400Address<'a> {
 
     /// Also gives the first label that takes no part in routing.
     fn read(text: &'a str) -> Result<(Self, Option<&'a str>), String> {
-        if text.chars().any(is_control) {
+        let is_printable_ascii =
+            text.bytes().fold(true, |all, byte| all & matches!(byte, b' '..=b'~'));
+        if !is_printable_ascii && text.chars().any(is_control) {
             return Err("an X.400 address cannot hold control characters".into());
         }
         let prefaces = ["X.400:", "X400:"];
         let text = prefaces.iter().find_map(|preface| after(text, preface)).unwrap_or(text);
         let text = text.trim_ascii_start();
-        let (fields, delimiter) = text.strip_prefix('/').map_or((text, ';'), |rest| (rest, '/'));
+        let (fields, delimiter) = text.strip_prefix('/').map_or((text, b';'), |rest| (rest, b'/'));
         let (mut values, mut carried) = ([None; 4], None);
         for field in split(fields, delimiter) {
-            let (label, value) = field
-                .split_once('=')
-                .ok_or_else(|| format!("{} is not LABEL=value", quoted(field)))?;
-            let label = label.trim_ascii();
+            let equals =
+                find(field, b'=').ok_or_else(|| format!("{} is not LABEL=value", quoted(field)))?;
+            let (label, value) = (field[..equals].trim_ascii(), &field[equals + 1..]);
             let is_label = |name: &&str| name.eq_ignore_ascii_case(label);
             let Some(index) = LABELS.iter().position(|names| names.iter().any(is_label)) else {
                 let is_family = |start: &&str| after(label, start).is_some();
@@ -53,7 +54,8 @@ impl<'a> X400Address<'a> {
                 carried.get_or_insert(label);
                 continue;
             };
-            if value.contains(delimiter) {
+            if find(value, delimiter).is_some() {
+                let delimiter = char::from(delimiter);
                 return Err(format!("the value of {} has a doubled `{delimiter}`", quoted(label)));
             }
             // A single space is X.400's own value for "no administrative domain".
@@ -72,13 +74,18 @@ fn after<'a>(text: &'a str, start: &str) -> Option<&'a str> {
     head.eq_ignore_ascii_case(start).then_some(rest)
 }
 
+/// `str::find` takes longer to start than a field takes to read.
+fn find(text: &str, ascii: u8) -> Option<usize> {
+    text.bytes().position(|byte| byte == ascii)
+}
+
 /// A doubled delimiter belongs to its value, and one after the last field is optional.
-fn split(text: &str, delimiter: char) -> impl Iterator<Item = &str> {
+fn split(text: &str, delimiter: u8) -> impl Iterator<Item = &str> {
     let mut rest = Some(text);
     iter::from_fn(move || {
         let (text, mut from) = (rest.take()?, 0);
-        while let Some(end) = text[from..].find(delimiter).map(|length| from + length) {
-            if !text[end + 1..].starts_with(delimiter) {
+        while let Some(end) = find(&text[from..], delimiter).map(|length| from + length) {
+            if text.as_bytes().get(end + 1) != Some(&delimiter) {
                 rest = Some(&text[end + 1..]).filter(|rest| !rest.trim_ascii().is_empty());
                 return Some(&text[..end]);
             }
@@ -91,10 +98,11 @@ fn split(text: &str, delimiter: char) -> impl Iterator<Item = &str> {
 impl fmt::Display for X400Address<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // Only the slash form can carry a value with a semicolon.
-        let slashes = self.0.iter().any(|value| value.contains(';'));
+        let slashes = self.0.iter().any(|value| find(value, b';').is_some());
         let (first, between) = if slashes { ("/", "/") } else { ("", ";") };
         for (index, ([label, _], value)) in LABELS.iter().zip(self.0).enumerate() {
-            write!(f, "{}{label}={value}", if index == 0 { first } else { between })?;
+            let before = if index == 0 { first } else { between };
+            [before, label, "=", value].into_iter().try_for_each(|part| f.write_str(part))?;
         }
         Ok(())
     }
