@@ -11,11 +11,15 @@ pub(super) struct Convert {
     #[arg(value_name = "BATCH")]
     file: PathBuf,
     /// The case to convert, counted from 1
-    #[arg(long, value_name = "N", default_value = "1")]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = case_number)]
     case: NonZero<usize>,
     /// The file's format [default: found from its content]
     #[arg(long, value_enum)]
     format: Option<Format>,
+}
+
+fn case_number(text: &str) -> Result<NonZero<usize>, &'static str> {
+    text.parse().map_err(|_| "cases are counted from 1")
 }
 
 impl Convert {
