@@ -8,6 +8,7 @@ mod check;
 mod connect;
 mod convert;
 mod deploy;
+mod early_output;
 mod graph;
 mod health;
 mod help;

@@ -4,6 +4,7 @@ use std::{
     fs,
     io::{self, IsTerminal},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use bytesize::ByteSize;
@@ -12,6 +13,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::{
     Failure, block_on,
+    early_output::EarlyOutput,
     log::{self, LogFormat},
     output::{self, Progress},
 };
@@ -68,23 +70,38 @@ impl Replay {
                 .error(0, "this looks like a recording; name its network with --network FILE")
                 .into());
         }
-        let batch = Batch::new(source, self.format)?;
+        let batch = Arc::new(Batch::new(source, self.format)?);
         let _log = log::start(LogFormat::Text, LevelFilter::ERROR, false);
 
         let progress = Progress::new(Some(batch.size() as u64));
-        let on_progress = move |offset| progress.reached(offset as u64);
+        let early = EarlyOutput::default();
+        // Offline, only the file itself can fail. The other formats keep every thread busy.
+        let is_only_written =
+            expected.is_none() && self.diagram.is_none() && !io::stdout().is_terminal();
+        if self.offline && is_only_written && batch.format() == Format::Outernet {
+            early.start(&batch);
+        }
+        let on_progress = |offset, transcript: &mut _| {
+            progress.reached(offset as u64);
+            early.take(transcript);
+        };
         let mut playback = Playback::new(&on_progress);
         playback.diagram = self.diagram.is_some().then(Sequence::default);
         let mode = if self.offline { Mode::Offline } else { Mode::Sockets };
-        // Commands go one at a time, so a second thread would only add wake-ups.
-        block_on(Builder::new_current_thread(), async {
+        // With only one node at work, a second thread would only add wake-ups.
+        let runtime = match (batch.format(), mode) {
+            (Format::Mta, Mode::Sockets) => Builder::new_multi_thread(),
+            _ => Builder::new_current_thread(),
+        };
+        block_on(runtime, async {
             batch.play(mode, &mut playback).await.map_err(|error| match error {
                 ReplayError::File(error) => error.into(),
                 error => Failure::negative(error),
             })
         })?;
         let Playback { transcript, note, diagram, .. } = playback;
-        drop(on_progress);
+        drop(progress);
+        early.finish()?;
 
         self.draw(diagram)?;
         note.into_iter().for_each(|note| output::note(format_args!("note: {note}")));
@@ -121,6 +138,9 @@ impl Replay {
         notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
         match difference {
             Some(difference) => Err(Failure::Negative(difference)),
+            None if replies == 0 => {
+                output::result(format!("{} has no reply to compare\n", recording.name()))
+            }
             None => output::result(format!(
                 "the replay matches {}, in {}\n",
                 recording.name(),

@@ -1,15 +1,12 @@
 //! What each format puts in a sequence diagram.
 
-use std::{net::Ipv4Addr, ptr};
+use std::ptr;
 
-use super::{
-    driver::{Observer, Request},
-    mesh::Mesh,
-};
+use super::{driver::Request, mesh::Mesh, scenario::Message};
 use crate::{
     engine::Verdict,
     protocol::{Code, Command, DATA_LINE, Port, Reply},
-    routing::{Destination, X400Address},
+    routing::Destination,
     view::{Lifeline, Sequence},
 };
 
@@ -32,37 +29,22 @@ pub(super) fn begin_case(diagram: &mut Sequence, number: usize) {
 /// More than a label can show.
 const ENOUGH: usize = 256;
 
-/// Passes on what a driver tells it, and draws that too if there is a diagram.
-pub(super) struct Drawn<'a, A> {
-    pub(super) observer: A,
-    pub(super) diagram: Option<&'a mut Sequence>,
+pub(super) fn draw_request(
+    diagram: &mut Sequence,
+    Request { port, command, wire, .. }: Request<'_>,
+) {
+    let is_blank = command != Command::Data && wire.trim_ascii().is_empty();
+    let label = if is_blank { b"(a blank line)".into() } else { label(wire) };
+    diagram.arrow(behind(port), node(), &label, None);
 }
 
-impl<A> Drawn<'_, A> {
-    pub(super) fn asked(&mut self, Request { port, command, wire, .. }: &Request<'_>) {
-        if let Some(diagram) = &mut self.diagram {
-            let is_blank = *command != Command::Data && wire.trim_ascii().is_empty();
-            let label = if is_blank { b"(a blank line)".into() } else { label(wire) };
-            diagram.arrow(behind(*port), node(), &label, None);
-        }
-    }
+pub(super) fn draw_onward(diagram: &mut Sequence, port: Port, command: &[u8]) {
+    diagram.arrow(node(), behind(port), &label(command), None);
 }
 
-impl<A: Observer> Observer for Drawn<'_, A> {
-    fn sent_on(&mut self, port: Port, command: &[u8]) {
-        if let Some(diagram) = &mut self.diagram {
-            diagram.arrow(node(), behind(port), &label(command), None);
-        }
-        self.observer.sent_on(port, command);
-    }
-
-    fn replied(&mut self, port: Port, reply: &Reply) {
-        if let Some(diagram) = &mut self.diagram {
-            let label = format!("{} {}", reply.code, reply.code.meaning());
-            diagram.arrow(node(), behind(port), label.as_bytes(), Some(reply.code));
-        }
-        self.observer.replied(port, reply);
-    }
+pub(super) fn draw_reply(diagram: &mut Sequence, port: Port, code: Code) {
+    let label = format!("{code} {}", code.meaning());
+    diagram.arrow(node(), behind(port), label.as_bytes(), Some(code));
 }
 
 /// A command on one line: `DATA` is followed by the start of its body.
@@ -75,27 +57,25 @@ fn label(command: &[u8]) -> Vec<u8> {
     }
 }
 
-/// One query, the port of the `row` that it went to, and its `answer` as the transcript has it.
+/// One query's `TO` line, the port of the `row` that it went to, and its `answer` as the transcript has it.
 pub(super) fn draw_query(
     diagram: &mut Sequence,
-    address: Ipv4Addr,
+    to: &[u8],
     row: Option<Port>,
     code: Code,
     answer: &[u8],
 ) {
-    let to = format!("TO:{address}");
-    diagram.arrow(sender(), node(), to.as_bytes(), None);
-    row.inspect(|&row| diagram.arrow(node(), behind(row), to.as_bytes(), None));
+    diagram.arrow(sender(), node(), to, None);
+    row.inspect(|&row| diagram.arrow(node(), behind(row), to, None));
     diagram.arrow(node(), sender(), format!("{code} {}", code.meaning()).as_bytes(), Some(code));
     diagram.note(answer);
 }
 
-/// A message's way through the MTAs, and its reply's way back. It has a number, a first MTA and an
-/// address.
+/// A message's way through the MTAs, and its reply's way back.
 pub(super) fn draw_message(
     diagram: &mut Sequence,
     Mesh(mtas): &Mesh,
-    (number, start, address): (usize, usize, X400Address<'_>),
+    &Message { number, start, address, .. }: &Message<'_>,
     reply: &Reply,
 ) {
     let (mut way, mut label, mut at) = (vec![sender()], format!("TO:{address}"), start);

@@ -5,12 +5,14 @@ use std::io;
 use bytes::BytesMut;
 use foldhash::HashMap;
 
+use super::ReplayError;
 use crate::{
     engine::{Decision, Dialect, Ingress, Router, Session},
     protocol::{
-        BODY_END, Caller, Command, DATA_LINE, Name, Port, Reply, write_chunk, write_command,
+        BODY_END, Caller, Code, Command, DATA_LINE, Name, Port, write_chunk, write_command,
     },
     routing::Table,
+    text::FileError,
 };
 
 /// One whole command of a batch file.
@@ -28,20 +30,20 @@ pub(crate) struct Request<'a> {
 pub(crate) trait Observer {
     /// A whole command.
     fn sent_on(&mut self, port: Port, command: &[u8]);
-    fn replied(&mut self, port: Port, reply: &Reply);
+    fn replied(&mut self, port: Port, code: Code);
 }
 
-pub(super) trait Driver: Sized {
-    fn start(table: Table) -> impl Future<Output = io::Result<Self>> + Send;
+/// The commands of one case. A copy reads on by itself, so that a driver can look ahead.
+pub(super) trait Script: Copy + Send {
+    /// The next command, and its offset in the file.
+    fn next(&mut self) -> Result<Option<(Request<'_>, usize)>, FileError>;
+}
 
-    fn ask(
-        &mut self,
-        request: Request<'_>,
-        observer: &mut (impl Observer + Send),
-    ) -> impl Future<Output = io::Result<()>> + Send;
-
-    /// Hangs up on every port, which no observer sees.
-    fn finish(self) -> impl Future<Output = io::Result<()>> + Send;
+/// Turns what is observed for each command of a [`Script`] into the transcript.
+pub(super) trait Transcriber: Observer + Send {
+    fn asked(&mut self, request: &Request<'_>, offset: usize);
+    /// All that the command has caused is observed.
+    fn answered(&mut self, request: &Request<'_>, offset: usize) -> io::Result<()>;
 }
 
 pub(super) fn proxy_name() -> Name {
@@ -49,39 +51,33 @@ pub(super) fn proxy_name() -> Name {
 }
 
 /// The engine with no sockets, where every port accepts what it is given.
-pub(crate) struct Offline {
+pub(crate) struct Offline<'a> {
     name: Name,
-    table: Table,
+    table: &'a Table,
     sessions: HashMap<Port, Session>,
     /// The command that is being sent on.
     onward: BytesMut,
 }
 
-impl Driver for Offline {
-    async fn start(table: Table) -> io::Result<Self> {
-        Ok(Self::new(table))
-    }
-
-    async fn ask(
-        &mut self,
-        request: Request<'_>,
-        observer: &mut (impl Observer + Send),
-    ) -> io::Result<()> {
-        self.answer(request, observer);
-        Ok(())
-    }
-
-    async fn finish(self) -> io::Result<()> {
-        Ok(())
-    }
-}
-
-impl Offline {
-    pub(crate) fn new(table: Table) -> Self {
+impl<'a> Offline<'a> {
+    pub(crate) fn new(table: &'a Table) -> Self {
         Self { name: proxy_name(), table, sessions: HashMap::default(), onward: BytesMut::new() }
     }
 
-    #[inline]
+    pub(super) fn play(
+        mut self,
+        script: &mut impl Script,
+        transcriber: &mut impl Transcriber,
+    ) -> Result<(), ReplayError> {
+        while let Some((request, offset)) = script.next()? {
+            transcriber.asked(&request, offset);
+            self.answer(request, transcriber);
+            transcriber.answered(&request, offset)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
     pub(crate) fn answer(&mut self, request: Request<'_>, observer: &mut impl Observer) {
         let Self { name, table, sessions, onward } = self;
         let Request { port: from, command, body, wire } = request;
@@ -108,27 +104,28 @@ impl Offline {
             }
             observer.sent_on(port, onward);
         };
-        let reply =
-            match session.command(&Router { name, table, hop_limit: 0, place: None }, command) {
-                Decision::Reply(reply) | Decision::DropBody(reply) => reply,
-                Decision::Open(route) => {
-                    let port = route.port;
-                    let (ended, reply) =
-                        session.opened(name, route, Session::confirmation(port).into());
-                    ended.into_iter().for_each(|old| send_on(old, Command::Quit));
-                    let destination = session.route().map_or("", |route| &route.destination);
-                    send_on(port, Command::To(destination));
-                    reply
-                }
-                Decision::Carry(port) => {
-                    send_on(port, Command::Data);
-                    session.carried(name, port, Session::confirmation(port).into())
-                }
-                Decision::End(port, reply) => {
-                    send_on(port, Command::Quit);
-                    reply
-                }
-            };
-        observer.replied(from, &reply);
+        let router = Router { name, table, hop_limit: 0, place: None };
+        // A plain port's replies are no more than their codes.
+        let code = match session.command(&router, command) {
+            Decision::Reply(ref reply) | Decision::DropBody(ref reply) => reply.code,
+            Decision::Open(route) => {
+                let port = route.port;
+                let (ended, reply) =
+                    session.opened(name, route, Session::confirmation(port).into());
+                ended.into_iter().for_each(|old| send_on(old, Command::Quit));
+                let destination = session.route().map_or("", |route| &route.destination);
+                send_on(port, Command::To(destination));
+                reply.code
+            }
+            Decision::Carry(port) => {
+                send_on(port, Command::Data);
+                session.carried(name, port, Session::confirmation(port).into()).code
+            }
+            Decision::End(port, ref reply) => {
+                send_on(port, Command::Quit);
+                reply.code
+            }
+        };
+        observer.replied(from, code);
     }
 }

@@ -2,7 +2,7 @@
 
 use memchr::memmem;
 
-use super::mta;
+use super::scenario;
 use crate::text::Source;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,7 +31,7 @@ impl Format {
             return Self::Portal;
         }
         let has_address = text.split(|&byte| byte == b'\n').any(|line| words(line).count() > 3);
-        if has_address || mta::starts(source) { Self::Mta } else { Self::Outernet }
+        if has_address || scenario::starts(source) { Self::Mta } else { Self::Outernet }
     }
 }
 

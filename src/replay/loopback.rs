@@ -3,7 +3,10 @@
 use std::{io, net::Ipv4Addr, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::Mutex as AsyncMutex,
+};
 
 use crate::{
     app::App,
@@ -25,7 +28,8 @@ pub(super) const TIMEOUT: Duration = Duration::from_secs(300);
 pub(super) const MOST_IDLE: usize = 64;
 
 pub(crate) struct Loopback {
-    listener: TcpListener,
+    /// Locked for each pair, so that no dial takes another's connection for a stranger's.
+    listener: AsyncMutex<TcpListener>,
     address: Endpoint,
     /// A node tells its client only 400, so the cause is kept here.
     failure: Mutex<Option<io::Error>>,
@@ -36,16 +40,17 @@ impl Loopback {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         Ok(Arc::new(Self {
             address: listener.local_addr()?.into(),
-            listener,
+            listener: listener.into(),
             failure: Mutex::default(),
         }))
     }
 
     /// The two ends of a new connection. Closing the second first ties up no local port.
     pub(crate) async fn pair(&self) -> io::Result<(TcpStream, TcpStream)> {
-        let dialled = TcpStream::connect(self.listener.local_addr()?).await?;
+        let listener = self.listener.lock().await;
+        let dialled = TcpStream::connect(listener.local_addr()?).await?;
         loop {
-            let (accepted, from) = self.listener.accept().await?;
+            let (accepted, from) = listener.accept().await?;
             // Any program on this machine could connect as well.
             if from == dialled.local_addr()? {
                 dialled.set_nodelay(true)?;

@@ -8,17 +8,18 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+use tokio::task::JoinSet;
+
 use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
 use crate::{
     engine::{Dialect, FarEnd, Router, Topology},
     node::{Node, Running, attach},
     peer::poll_reply,
     protocol::{Command, Name, Port, Reply, Vocabulary, write_command},
-    routing::{Table, X400Address},
+    routing::Table,
     transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
 
-#[derive(Clone)]
 pub(super) struct Mesh(pub(super) Vec<(Name, Table)>);
 
 impl Mesh {
@@ -54,6 +55,16 @@ pub(super) struct LiveMesh {
     clients: HashMap<usize, BufferedStream>,
 }
 
+/// A `TO` for port 0 of a node: that node, and the address.
+type Message = (usize, String);
+
+/// The replies that are held at once have at most so many hops, which bounds their memory.
+const MOST_HOPS_HELD: usize = 64 * 1024;
+
+/// Bounds the descriptors: the sessions that are open at once have at most so many hops, unless
+/// there is only one.
+const MOST_HOPS_OPEN: usize = 128;
+
 #[derive(Clone)]
 struct MeshDialler {
     from: usize,
@@ -75,7 +86,7 @@ impl Dialler for MeshDialler {
 }
 
 impl LiveMesh {
-    pub(super) async fn start(Mesh(mtas): Mesh) -> io::Result<Self> {
+    pub(super) async fn start(Mesh(mtas): &Mesh) -> io::Result<Self> {
         let mut links = vec![BTreeSet::new(); mtas.len()];
         for (near, (_, table)) in mtas.iter().enumerate() {
             for far in table.entries().iter().filter_map(|entry| Mesh::node_behind(entry.port)) {
@@ -89,39 +100,78 @@ impl LiveMesh {
                 MeshDialler { from, nodes: directory.clone(), loopback: loopback.clone() };
             Running(loopback.node(name, table, links.into_iter(), Dialect::Full, dialler))
         };
-        let nodes: Vec<_> = mtas.into_iter().zip(links).enumerate().map(start).collect();
+        let nodes: Vec<_> = mtas.iter().cloned().zip(links).enumerate().map(start).collect();
         directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.0)).collect());
         Ok(Self { nodes, loopback, clients: HashMap::new() })
     }
 
-    /// The reply of node `start` to a `TO` at its port 0.
-    pub(super) async fn trace(
-        &mut self,
-        start: usize,
-        address: X400Address<'_>,
-    ) -> io::Result<Reply> {
-        let mut stream = match self.clients.remove(&start) {
-            Some(stream) => stream,
-            None => {
-                let (theirs, ours) = self.loopback.pair().await?;
-                attach(&self.nodes[start].0, Port::LOCAL, Box::new(theirs), None);
-                BufferedStream::new(Box::new(ours))
-            }
-        };
-        for command in [Command::Via(""), Command::To(&address.to_string()), Command::Quit] {
-            write_command(command, stream.queue());
-        }
-        let exchange = async {
-            stream.flush().await?;
-            let limit = 16 * LONGEST_LINE;
-            let mut reply =
-                async || poll_fn(|cx| poll_reply(&mut stream, cx, Vocabulary::Via, limit)).await;
-            Ok([reply().await?, reply().await?, reply().await?])
-        };
-        let [_via, to, _quit] = within(TIMEOUT, "no answer", exchange).await?;
-        if self.clients.len() < MOST_IDLE {
-            self.clients.insert(start, stream);
-        }
-        self.loopback.expect_no_fault(to)
+    /// How many messages [`Self::trace_all`] may be given.
+    pub(super) fn most_at_once(&self) -> usize {
+        MOST_HOPS_HELD / self.nodes.len().max(1)
     }
+
+    /// The reply to each of the `messages` that is there.
+    ///
+    /// Several nodes are asked at once. Each gets its addresses in sorted order, since like ones take
+    /// like paths, and a `TO` is cheapest where it can follow the last.
+    pub(super) async fn trace_all(
+        &mut self,
+        messages: &[Option<Message>],
+    ) -> io::Result<Vec<Option<Reply>>> {
+        let mut sorted: Vec<_> = messages
+            .iter()
+            .zip(0..)
+            .filter_map(|(message, at)| Some((message.as_ref()?, at)))
+            .collect();
+        sorted.sort_unstable();
+        let mut by_node = sorted.chunk_by(|((a, _), _), ((b, _), _)| a == b);
+        let (mut replies, mut exchanges) = (vec![None; messages.len()], JoinSet::new());
+        loop {
+            while exchanges.len() < (MOST_HOPS_OPEN / self.nodes.len()).max(1)
+                && let Some(group @ &[(&(node, _), _), ..]) = by_node.next()
+            {
+                let mut stream = self.client(node).await?;
+                write_command(Command::Via(""), stream.queue());
+                for ((_, address), _) in group {
+                    write_command(Command::To(address), stream.queue());
+                }
+                write_command(Command::Quit, stream.queue());
+                let places: Vec<usize> = group.iter().map(|&(_, at)| at).collect();
+                exchanges.spawn(async move {
+                    let replies = exchange(&mut stream, places.len() + 2).await;
+                    (node, stream, places, replies)
+                });
+            }
+            let Some(done) = exchanges.join_next().await else { return Ok(replies) };
+            let (node, stream, places, heard) = done?;
+            for (at, reply) in places.into_iter().zip(heard?.into_iter().skip(1)) {
+                replies[at] = Some(self.loopback.expect_no_fault(reply)?);
+            }
+            if self.clients.len() < MOST_IDLE {
+                self.clients.insert(node, stream);
+            }
+        }
+    }
+
+    async fn client(&mut self, node: usize) -> io::Result<BufferedStream> {
+        if let Some(stream) = self.clients.remove(&node) {
+            return Ok(stream);
+        }
+        let (theirs, ours) = self.loopback.pair().await?;
+        attach(&self.nodes[node].0, Port::LOCAL, Box::new(theirs), None);
+        Ok(BufferedStream::new(Box::new(ours)))
+    }
+}
+
+/// Sends the `count` commands that are queued on `stream`, and gives their replies.
+async fn exchange(stream: &mut BufferedStream, count: usize) -> io::Result<Vec<Reply>> {
+    let mut replies = Vec::with_capacity(count);
+    while replies.len() < count {
+        let reply = poll_fn(|cx| {
+            _ = stream.poll_flush(cx)?;
+            poll_reply(stream, cx, Vocabulary::Via, 16 * LONGEST_LINE)
+        });
+        replies.push(within(TIMEOUT, "no answer", reply).await?);
+    }
+    Ok(replies)
 }

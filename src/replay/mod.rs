@@ -1,21 +1,25 @@
 //! The three batch formats: parse, play, render.
 //!
 //! Each format's file reads it and says what to ask of a [`driver`]. A driver is the protocol's
-//! engine, either behind real sockets or called directly. The transcript is given out only once the whole
-//! file has been played.
+//! engine, either behind real sockets or called directly. A broken file gives no part of a transcript.
 
 mod diagram;
 mod driver;
 #[cfg(feature = "cli")]
 mod expect;
+mod fields;
 mod format;
 mod harness;
 mod loopback;
 mod mesh;
 mod mta;
+mod numbers;
+mod onward;
 mod outernet;
+mod parts;
 mod portal;
 mod reader;
+mod scenario;
 #[cfg(test)]
 mod tests;
 
@@ -39,7 +43,7 @@ pub(crate) use {
 use crate::{
     protocol::{Name, Port},
     routing::Table,
-    text::{FileError, Source, describe},
+    text::{FileError, Source, describe, large_buffer},
     transport::is_out_of_descriptors,
     view::Sequence,
 };
@@ -83,10 +87,15 @@ pub(crate) struct Playback<'a> {
     pub(crate) note: Option<String>,
     /// Drawn on, if the caller puts one here.
     pub(crate) diagram: Option<Sequence>,
-    progress: Progress<'a>,
+    on_progress: OnProgress<'a>,
+    steps: usize,
     /// An offset in the transcript to look out for, and the place in the file that gave it.
     watched: (usize, Option<Place>),
 }
+
+/// Is called now and then with the offset in the file, and with the transcript so far, which it may
+/// take away.
+type OnProgress<'a> = &'a (dyn Fn(usize, &mut Vec<u8>) + Sync);
 
 /// A command, message or query of a batch file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -109,37 +118,31 @@ pub(crate) enum Case {
 const EXAMPLES: usize = 5;
 
 impl<'a> Playback<'a> {
-    /// `on_progress` gets the offset in the file, now and then.
-    pub(crate) fn new(on_progress: &'a (dyn Fn(usize) + Sync)) -> Self {
+    pub(crate) fn new(on_progress: OnProgress<'a>) -> Self {
         Self {
             transcript: Vec::new(),
             note: None,
             diagram: None,
-            progress: Progress { on_progress, steps: 0 },
+            on_progress,
+            steps: 0,
             watched: (usize::MAX, None),
         }
+    }
+
+    /// Whether something besides the transcript follows each item in its turn.
+    fn needs_one_pass(&self) -> bool {
+        self.diagram.is_some() || self.watched.0 != usize::MAX
     }
 
     /// The transcript has all that comes of the file up to the item at `offset`, in this `case`.
     #[inline]
     fn reached(&mut self, source: &Source, case: usize, offset: usize) {
-        self.progress.reached(offset);
-        if self.transcript.len() > self.watched.0 {
-            self.watched = (usize::MAX, Some(Place { case, line: source.line_of(offset) }));
-        }
-    }
-}
-
-struct Progress<'a> {
-    on_progress: &'a (dyn Fn(usize) + Sync),
-    steps: usize,
-}
-
-impl Progress<'_> {
-    fn reached(&mut self, offset: usize) {
         self.steps += 1;
         if self.steps.is_multiple_of(256) {
-            (self.on_progress)(offset);
+            (self.on_progress)(offset, &mut self.transcript);
+        }
+        if self.transcript.len() > self.watched.0 {
+            self.watched = (usize::MAX, Some(Place { case, line: source.line_of(offset) }));
         }
     }
 }
@@ -159,10 +162,7 @@ impl Batch {
 
     pub(crate) fn new(mut source: Source, format: Option<Format>) -> Result<Self, FileError> {
         if source.bytes().trim_ascii().is_empty() {
-            return Err(FileError::whole_file(
-                source.name(),
-                "is empty, so there is nothing to replay",
-            ));
+            return Err(FileError::whole_file(source.name(), "is empty"));
         }
         let format = format.or_else(|| Format::has_headers(&source).then_some(Format::Outernet));
         // In an outernet case, every byte is the protocol's.
@@ -174,14 +174,14 @@ impl Batch {
 
     /// Plays the file through real nodes on loopback sockets, and gives the transcript.
     pub async fn replay(&self) -> Result<Vec<u8>, ReplayError> {
-        let mut playback = Playback::new(&|_| {});
+        let mut playback = Playback::new(&|_, _| {});
         self.play(Mode::Sockets, &mut playback).await?;
         Ok(playback.transcript)
     }
 
     /// Gives the same transcript from the same engine, with no sockets and no runtime.
     pub fn replay_offline(&self) -> Result<Vec<u8>, ReplayError> {
-        let mut playback = Playback::new(&|_| {});
+        let mut playback = Playback::new(&|_, _| {});
         self.play_offline(&mut playback).map(|()| playback.transcript)
     }
 
@@ -194,7 +194,7 @@ impl Batch {
 
     /// What gives the byte at `offset` of the transcript. `None` past its end.
     pub(crate) fn place_of(&self, offset: usize) -> Option<Place> {
-        let mut playback = Playback { watched: (offset, None), ..Playback::new(&|_| {}) };
+        let mut playback = Playback { watched: (offset, None), ..Playback::new(&|_, _| {}) };
         self.play_offline(&mut playback).ok().and(playback.watched.1)
     }
 
@@ -222,36 +222,17 @@ impl Batch {
     ) -> Result<(), ReplayError> {
         if mode == Mode::Sockets {
             // This finds a fault near the end of the file in a hundredth of the time.
-            self.play_once(Mode::Offline, &mut Playback::new(&|_| {})).await?;
+            self.play_once(Mode::Offline, &mut Playback::new(&|_, _| {})).await?;
         }
         self.play_once(mode, playback).await
     }
 
     async fn play_once(&self, mode: Mode, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
-        use harness::Harness;
-        let source = &self.source;
-        match (self.format, mode) {
-            (Format::Outernet, Mode::Sockets) => outernet::play::<Harness>(source, playback).await,
-            (Format::Outernet, Mode::Offline) => outernet::play::<Offline>(source, playback).await,
-            (Format::Portal, Mode::Sockets) => portal::play::<Harness>(source, playback).await,
-            (Format::Portal, Mode::Offline) => portal::play::<Offline>(source, playback).await,
-            (Format::Mta, _) => mta::play(source, mode, playback).await,
-        }
-    }
-}
-
-/// Appends `numbers` with `gap` between them, and a line end. It is much quicker than `write!`.
-#[inline]
-fn write_numbers(text: &mut Vec<u8>, numbers: &[impl Copy + Into<u16>], gap: u8) {
-    for (&number, after) in numbers.iter().zip((0..numbers.len()).rev()) {
-        let (number, end) = (number.into(), if after == 0 { b'\n' } else { gap });
-        let digit = |place: u16| b'0' + (number / place % 10) as u8;
-        // Copies of a fixed length need no call.
-        match number {
-            0..10 => text.extend_from_slice(&[digit(1), end]),
-            10..100 => text.extend_from_slice(&[digit(10), digit(1), end]),
-            100..1000 => text.extend_from_slice(&[digit(100), digit(10), digit(1), end]),
-            _ => text.extend(itoa::Buffer::new().format(number).bytes().chain([end])),
+        playback.transcript = large_buffer(self.size());
+        match self.format {
+            Format::Outernet => outernet::play(&self.source, mode, playback).await,
+            Format::Portal => portal::play(&self.source, mode, playback).await,
+            Format::Mta => mta::play(&self.source, mode, playback).await,
         }
     }
 }

@@ -1,46 +1,41 @@
 //! The outernet format: a routing table, then protocol bytes under `#port` headers.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, io};
 
 use bytesize::ByteSize;
 
 use super::{
-    Case, Playback, ReplayError,
-    diagram::{Drawn, begin_case},
-    driver::{Driver, Observer, Request},
+    Case, Mode, Playback, ReplayError,
+    diagram::{begin_case, draw_onward, draw_reply, draw_request},
+    driver::{Observer, Offline, Request, Script, Transcriber},
+    harness::Harness,
     loopback::LONGEST_LINE,
     reader::Reader,
-    write_numbers,
 };
 use crate::{
-    protocol::{Codec, Command, Frame, Name, Port, Reply},
+    protocol::{Code, Codec, Command, Frame, Name, Port},
     routing::{Destination, Pattern, RouteSource, Table},
     text::{FileError, Pasted, Source, quoted},
 };
 
-pub(super) async fn play<S: Driver>(
+pub(super) async fn play(
     source: &Source,
+    mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let (mut reader, mut number) = (Reader::new(source), 0);
+    let (mut reader, mut case) = (Reader::new(source), 0);
     while let Some(table) = next_table(source, &mut reader)? {
-        number += 1;
-        let (mut driver, mut shown) = (S::start(table).await?, None);
-        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, number));
-        let mut script = Script { reader: &mut reader, port: None };
-        while let Some(request) = script.next()? {
-            if playback.note.is_none() {
-                playback.note = note_on_command(source, script.reader.mark, &request);
-            }
-            let observer = Transcriber { text: &mut playback.transcript, shown: &mut shown };
-            let mut observer = Drawn { observer, diagram: playback.diagram.as_mut() };
-            observer.asked(&request);
-            driver.ask(request, &mut observer).await?;
-            playback.reached(source, number, script.reader.mark);
+        case += 1;
+        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, case));
+        let mut script = Commands { reader, port: None };
+        let mut output = Output { source, playback, case, shown: None };
+        match mode {
+            Mode::Sockets => Harness::start(table).await?.play(&mut script, &mut output).await?,
+            Mode::Offline => Offline::new(&table).play(&mut script, &mut output)?,
         }
-        driver.finish().await?;
+        reader = script.reader;
         playback.transcript.extend_from_slice(b"#-1\n");
-        playback.reached(source, number, reader.mark);
+        playback.reached(source, case, reader.mark);
     }
     Ok(())
 }
@@ -48,11 +43,12 @@ pub(super) async fn play<S: Driver>(
 pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
     let mut reader = Reader::new(source);
     while let Some(table) = next_table(source, &mut reader)? {
-        let (mut script, mut inputs) =
-            (Script { reader: &mut reader, port: None }, BTreeSet::new());
-        while let Some(request) = script.next()? {
-            inputs.insert(request.port);
+        let (mut script, mut inputs) = (Commands { reader, port: None }, BTreeSet::new());
+        let mut last = None;
+        while let Some((Request { port, .. }, _)) = script.next()? {
+            inputs.extend(Some(port).filter(|_| last.replace(port) != Some(port)));
         }
+        reader = script.reader;
         take(Case::Outernet { table, inputs: inputs.into_iter().collect() });
     }
     Ok(())
@@ -68,17 +64,19 @@ fn next_table(source: &Source, reader: &mut Reader<'_>) -> Result<Option<Table>,
     }
 }
 
+/// Whether a line ends in a blank, is empty, or has more than ASCII.
+#[inline]
+fn may_look_right(Request { command, wire, .. }: &Request<'_>) -> bool {
+    !matches!(command, Command::Data | Command::Quit)
+        && (matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']) || !wire.is_ascii())
+}
+
 /// For a command that looks right and is not.
-fn note_on_command(
-    source: &Source,
-    offset: usize,
-    Request { command, wire, .. }: &Request<'_>,
-) -> Option<String> {
+#[cold]
+fn note_on_command(source: &Source, offset: usize, wire: &[u8]) -> Option<String> {
     let what = match wire {
-        _ if *command == Command::Data => return None,
-        [b'\n'] | [.., b' ' | b'\t', b'\n'] if wire.trim_ascii().is_empty() => "is blank".into(),
+        _ if wire.trim_ascii().is_empty() => "is blank".into(),
         [.., b' ' | b'\t', b'\n'] => "ends in a blank".into(),
-        _ if wire.is_ascii() => return None,
         _ => format!("has {}", Pasted::all_in(wire).next()?.1),
     };
     Some(
@@ -125,15 +123,16 @@ fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result
 }
 
 /// The part of a case from its first header to `#-1`.
-struct Script<'r, 'a> {
-    reader: &'r mut Reader<'a>,
+#[derive(Clone, Copy)]
+struct Commands<'a> {
+    reader: Reader<'a>,
     port: Option<Port>,
 }
 
-impl<'a> Script<'_, 'a> {
-    /// The next command; `None` at `#-1`.
-    fn next(&mut self) -> Result<Option<Request<'a>>, FileError> {
-        let reader = &mut *self.reader;
+impl Script for Commands<'_> {
+    #[inline(always)]
+    fn next(&mut self) -> Result<Option<(Request<'_>, usize)>, FileError> {
+        let reader = &mut self.reader;
         while reader.rest.starts_with(b"#") {
             let header = reader.line().trim_ascii_end();
             if header == b"#-1" {
@@ -174,34 +173,65 @@ impl<'a> Script<'_, 'a> {
                 );
             }
         };
-        Ok(Some(Request { port, command, body, wire: &start[..start.len() - reader.rest.len()] }))
+        let wire = &start[..start.len() - reader.rest.len()];
+        Ok(Some((Request { port, command, body, wire }, reader.mark)))
     }
 }
 
 /// Writes a header wherever the output port changes.
-struct Transcriber<'a> {
-    text: &'a mut Vec<u8>,
-    shown: &'a mut Option<Port>,
+struct Output<'a, 'p> {
+    source: &'a Source,
+    playback: &'a mut Playback<'p>,
+    case: usize,
+    shown: Option<Port>,
 }
 
-impl Transcriber<'_> {
-    #[inline]
+impl Output<'_, '_> {
+    #[inline(always)]
     fn under(&mut self, port: Port) -> &mut Vec<u8> {
-        let text = &mut *self.text;
+        let text = &mut self.playback.transcript;
         if self.shown.replace(port) != Some(port) {
-            text.push(b'#');
-            write_numbers(text, &[port.number()], b' ');
+            let digit = |place: u16| b'0' + (port.number() / place % 10) as u8;
+            // Copies of a fixed length need no call.
+            match port.number() {
+                0..10 => text.extend_from_slice(&[b'#', digit(1), b'\n']),
+                10..100 => text.extend_from_slice(&[b'#', digit(10), digit(1), b'\n']),
+                number => {
+                    text.push(b'#');
+                    text.extend(itoa::Buffer::new().format(number).bytes().chain([b'\n']));
+                }
+            }
         }
         text
     }
 }
 
-impl Observer for Transcriber<'_> {
+impl Observer for Output<'_, '_> {
+    #[inline(always)]
     fn sent_on(&mut self, port: Port, command: &[u8]) {
+        self.playback.diagram.iter_mut().for_each(|diagram| draw_onward(diagram, port, command));
         self.under(port).extend_from_slice(command);
     }
 
-    fn replied(&mut self, port: Port, reply: &Reply) {
-        self.under(port).extend_from_slice(&reply.code.line());
+    #[inline(always)]
+    fn replied(&mut self, port: Port, code: Code) {
+        self.playback.diagram.iter_mut().for_each(|diagram| draw_reply(diagram, port, code));
+        self.under(port).extend_from_slice(&code.line());
+    }
+}
+
+impl Transcriber for Output<'_, '_> {
+    #[inline(always)]
+    fn asked(&mut self, request: &Request<'_>, offset: usize) {
+        if self.playback.note.is_none() && may_look_right(request) {
+            self.playback.note = note_on_command(self.source, offset, request.wire);
+        }
+        self.playback.diagram.iter_mut().for_each(|diagram| draw_request(diagram, *request));
+    }
+
+    #[inline(always)]
+    fn answered(&mut self, _: &Request<'_>, offset: usize) -> io::Result<()> {
+        self.playback.reached(self.source, self.case, offset);
+        Ok(())
     }
 }

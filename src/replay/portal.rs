@@ -2,105 +2,161 @@
 //!
 //! Row `n` is port `n` of one node, and a query's answer is the port that its `TO` came out of.
 
-use std::{fmt, io, net::Ipv4Addr};
+use std::{io, net::Ipv4Addr};
 
 use super::{
-    Case, EXAMPLES, Playback, ReplayError,
+    Case, EXAMPLES, Mode, Playback, ReplayError,
     diagram::{begin_case, draw_query},
-    driver::{Driver, Observer, Request},
+    driver::{Observer, Offline, Request, Script, Transcriber},
+    harness::Harness,
+    numbers::{Line, Numbers},
+    parts::{Items, play_in_parts},
     reader::Reader,
-    write_numbers,
 };
 use crate::{
-    protocol::{Code, Command, Port, Reply},
+    protocol::{Code, Command, Port},
     routing::{Pattern, RouteSource, Subnet, Table},
-    text::{FileError, Source, counted},
+    text::{FileError, Source, quoted},
 };
 
+/// One case, up to its queries.
 struct Portal {
     table: Table,
     /// The next hop of each row.
     hops: Vec<Ipv4Addr>,
-    /// With their offsets in the file.
-    queries: Vec<(Ipv4Addr, usize)>,
+    queries: usize,
 }
 
-pub(super) async fn play<S: Driver>(
+pub(super) async fn play(
     source: &Source,
+    mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let mut wire = b"TO:".to_vec();
-    for (Portal { table, hops, queries }, number) in parse(source)?.into_iter().zip(1..) {
-        let mut driver = S::start(table).await?;
-        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, number));
-        for (address, offset) in queries {
-            wire.truncate(3);
-            write_numbers(&mut wire, &address.octets(), b'.');
-            let command = Command::To(&wire[3..wire.len() - 1]);
-            let request = Request { port: Port::LOCAL, command, body: &[], wire: &wire };
-            let mut seen = Seen::default();
-            driver.ask(request, &mut seen).await?;
-            let hop = seen.last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
-            let (start, text) = (playback.transcript.len(), &mut playback.transcript);
-            match (seen.code, hop.map(Ipv4Addr::octets)) {
-                (Some(Code::Delivered), _) => text.extend_from_slice(b"direct delivery\n"),
-                (Some(Code::NoRoute), _) => text.extend_from_slice(b"null\n"),
-                (Some(Code::Forwarded), Some(octets)) => write_numbers(text, &octets, b' '),
-                _ => {
-                    return Err(io::Error::other(format!(
-                        "the node gave no verdict for {address}"
-                    ))
-                    .into());
-                }
+    let mut numbers = Numbers(Reader::new(source));
+    let count = numbers.next("the number of cases")?;
+    for case in 1..=count {
+        let Portal { table, hops, queries } = read_case(&mut numbers)?;
+        playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, case));
+        let hops: Vec<_> =
+            hops.into_iter().map(|hop| *Line::default().set(b"", hop, b' ')).collect();
+        let mut script = Queries { numbers, left: queries, line: Line::default() };
+        match mode {
+            Mode::Sockets => {
+                let mut answers = Answers::new(source, playback, case, &hops);
+                Harness::start(table).await?.play(&mut script, &mut answers).await?;
             }
-            if let Some((diagram, code)) = playback.diagram.as_mut().zip(seen.code) {
-                let row = seen.last_port.filter(|_| code == Code::Forwarded);
-                draw_query(diagram, address, row, code, text[start..].trim_ascii_end());
-            }
-            playback.reached(source, number, offset);
+            Mode::Offline => play_in_parts(&mut script, playback, |part, playback| {
+                Offline::new(&table).play(part, &mut Answers::new(source, playback, case, &hops))
+            })?,
         }
-        driver.finish().await?;
+        numbers = script.numbers;
     }
-    Ok(())
+    Ok(numbers.expect_end(count)?)
 }
 
 pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
-    for Portal { table, hops, queries } in parse(source)? {
-        take(Case::Portal {
-            table,
-            hops,
-            queries: queries.iter().take(EXAMPLES).map(|query| query.0).collect(),
-        });
+    let mut numbers = Numbers(Reader::new(source));
+    let count = numbers.next("the number of cases")?;
+    for _ in 0..count {
+        let Portal { table, hops, queries } = read_case(&mut numbers)?;
+        let mut examples = Vec::new();
+        for number in 0..queries {
+            let address = numbers.address("a query")?;
+            examples.extend((number < EXAMPLES).then_some(address));
+        }
+        take(Case::Portal { table, hops, queries: examples });
     }
-    Ok(())
+    numbers.expect_end(count)
 }
 
-/// A `TO` is the last thing to go out before its reply.
-#[derive(Default)]
-struct Seen {
+#[derive(Clone, Copy)]
+struct Queries<'a> {
+    numbers: Numbers<'a>,
+    left: usize,
+    line: Line,
+}
+
+impl Script for Queries<'_> {
+    #[inline(always)]
+    fn next(&mut self) -> Result<Option<(Request<'_>, usize)>, FileError> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        let wire = self.line.set(b"TO:", self.numbers.address("a query")?, b'.').bytes();
+        let command = Command::To(&wire["TO:".len()..wire.len() - 1]);
+        Ok(Some((Request { port: Port::LOCAL, command, body: &[], wire }, self.numbers.0.mark)))
+    }
+}
+
+impl Items for Queries<'_> {
+    fn left(&self) -> usize {
+        self.left
+    }
+
+    fn part(mut self, skipped: usize, count: usize) -> Self {
+        _ = (0..skipped).try_for_each(|_| self.numbers.address("a query").map(drop));
+        Self { left: count, ..self }
+    }
+}
+
+struct Answers<'a, 'p> {
+    source: &'a Source,
+    playback: &'a mut Playback<'p>,
+    case: usize,
+    hops: &'a [Line],
+    /// A `TO` is the last thing to go out before its reply.
     last_port: Option<Port>,
     code: Option<Code>,
 }
 
-impl Observer for Seen {
+impl<'a, 'p> Answers<'a, 'p> {
+    fn new(
+        source: &'a Source,
+        playback: &'a mut Playback<'p>,
+        case: usize,
+        hops: &'a [Line],
+    ) -> Self {
+        Self { source, playback, case, hops, last_port: None, code: None }
+    }
+}
+
+impl Observer for Answers<'_, '_> {
     fn sent_on(&mut self, port: Port, _: &[u8]) {
         self.last_port = Some(port);
     }
 
-    fn replied(&mut self, _: Port, reply: &Reply) {
-        self.code = Some(reply.code);
+    fn replied(&mut self, _: Port, code: Code) {
+        self.code = Some(code);
     }
 }
 
-fn parse(source: &Source) -> Result<Vec<Portal>, FileError> {
-    let mut numbers = Numbers(Reader::new(source));
-    let count = numbers.next("the number of cases")?;
-    let cases = (0..count).map(|_| read_case(&mut numbers)).collect::<Result<_, _>>()?;
-    match numbers.word() {
-        None => Ok(cases),
-        Some(_) => Err(numbers
-            .0
-            .error(format_args!("the file promises {}, but more follows", counted(count, "case")))),
+impl Transcriber for Answers<'_, '_> {
+    fn asked(&mut self, _: &Request<'_>, _: usize) {
+        (self.last_port, self.code) = (None, None);
+    }
+
+    #[inline(always)]
+    fn answered(&mut self, request: &Request<'_>, offset: usize) -> io::Result<()> {
+        let Self { source, playback, case, hops, last_port, code } = self;
+        let hop = last_port.and_then(|port| hops.get(usize::from(port.number()) - 1));
+        let (start, text) = (playback.transcript.len(), &mut playback.transcript);
+        let to = || request.wire.trim_ascii_end();
+        match (*code, hop) {
+            (Some(Code::Delivered), _) => text.extend_from_slice(b"direct delivery\n"),
+            (Some(Code::NoRoute), _) => text.extend_from_slice(b"null\n"),
+            (Some(Code::Forwarded), Some(hop)) => text.extend_from_slice(hop.bytes()),
+            _ => {
+                return Err(io::Error::other(format!(
+                    "the node gave no verdict for {}",
+                    quoted(to())
+                )));
+            }
+        }
+        if let Some((diagram, code)) = playback.diagram.as_mut().zip(*code) {
+            let row = last_port.filter(|_| code == Code::Forwarded);
+            draw_query(diagram, to(), row, code, text[start..].trim_ascii_end());
+        }
+        playback.reached(source, *case, offset);
+        Ok(())
     }
 }
 
@@ -133,66 +189,5 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Portal, FileError> {
         .into_iter()
         .for_each(|(port, origin)| table.push(Pattern::Ipv4(Subnet::EVERYTHING), port, origin));
 
-    let count = numbers.next("the number of queries")?;
-    let queries = (0..count).map(|_| Ok((numbers.address("a query")?, numbers.0.mark)));
-    Ok(Portal { table, hops, queries: queries.collect::<Result<_, FileError>>()? })
-}
-
-/// Numbers split by any blanks, line ends or dots.
-struct Numbers<'a>(Reader<'a>);
-
-impl<'a> Numbers<'a> {
-    #[inline]
-    fn word(&mut self) -> Option<&'a [u8]> {
-        let splits = |byte: &u8| byte.is_ascii_whitespace() || *byte == b'.';
-        let Self(reader) = self;
-        reader.rest = &reader.rest[reader.rest.iter().position(|byte| !splits(byte))?..];
-        reader.mark = reader.offset();
-        let (word, rest) =
-            reader.rest.split_at(reader.rest.iter().position(splits).unwrap_or(reader.rest.len()));
-        reader.rest = rest;
-        Some(word)
-    }
-
-    #[inline]
-    fn next(&mut self, wanted: impl fmt::Display) -> Result<usize, FileError> {
-        let word = self.word().ok_or_else(|| self.0.ends_early(&wanted))?;
-        self.0.number(word, wanted)
-    }
-
-    /// The quick way for an octet of up to three digits, with one separator on each side.
-    #[inline]
-    fn usual_octet(&mut self) -> Option<u8> {
-        let (Self(reader), digit) = (self, |byte: u8| u16::from(byte - b'0'));
-        let [b' ' | b'\n' | b'.', digits @ ..] = reader.rest else { return None };
-        let (number, length) = match *digits {
-            [a @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => (digit(a), 1),
-            [a @ b'0'..=b'9', b @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => {
-                (10 * digit(a) + digit(b), 2)
-            }
-            [a @ b'0'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', b' ' | b'\n' | b'.', ..] => {
-                (100 * digit(a) + 10 * digit(b) + digit(c), 3)
-            }
-            _ => return None,
-        };
-        let octet = number.try_into().ok()?;
-        (reader.mark, reader.rest) = (reader.offset() + 1, &digits[length..]);
-        Some(octet)
-    }
-
-    fn address(&mut self, what: &str) -> Result<Ipv4Addr, FileError> {
-        let mut octets = [0; 4];
-        for octet in &mut octets {
-            if let Some(number) = self.usual_octet() {
-                *octet = number;
-                continue;
-            }
-            let number = self.next(format_args!("an octet of {what}"))?;
-            let too_large = |_| {
-                self.0.error(format_args!("{number} in {what} is no octet: they run from 0 to 255"))
-            };
-            *octet = number.try_into().map_err(too_large)?;
-        }
-        Ok(octets.into())
-    }
+    Ok(Portal { table, hops, queries: numbers.next("the number of queries")? })
 }

@@ -4,8 +4,10 @@ use std::fmt;
 
 use memchr::memchr;
 
+use super::fields::split_line;
 use crate::text::{FileError, Source, counted, quoted};
 
+#[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
     source: &'a Source,
     pub(super) rest: &'a [u8],
@@ -22,6 +24,11 @@ impl<'a> Reader<'a> {
         self.source.bytes().len() - self.rest.len()
     }
 
+    /// What was read last.
+    pub(super) fn since_mark(&self) -> &'a [u8] {
+        &self.source.bytes()[self.mark..self.offset()]
+    }
+
     pub(super) fn error(&self, cause: impl fmt::Display) -> FileError {
         self.source.error(self.mark, cause)
     }
@@ -36,6 +43,7 @@ impl<'a> Reader<'a> {
         self.rest.is_empty()
     }
 
+    #[inline]
     pub(super) fn line(&mut self) -> &'a [u8] {
         self.mark = self.offset();
         let (line, rest) = self.rest.split_at(memchr(b'\n', self.rest).unwrap_or(self.rest.len()));
@@ -44,6 +52,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The next line that is not empty, which must have `N` fields.
+    #[inline]
     pub(super) fn record<const N: usize>(
         &mut self,
         wanted: impl fmt::Display,
@@ -51,14 +60,14 @@ impl<'a> Reader<'a> {
         if self.is_at_end() {
             return Err(self.ends_early(wanted));
         }
-        let (mut fields, mut found, mut line) = ([&[][..]; N], 0, self.line());
-        while !line.is_empty() {
-            let length = line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len());
-            if let Some(field) = fields.get_mut(found) {
-                *field = &line[..length];
+        let (mut fields, mut found) = ([&[][..]; N], 0);
+        self.mark = self.offset();
+        self.rest = split_line(self.rest, |field| {
+            if let Some(free) = fields.get_mut(found) {
+                *free = field;
             }
-            (found, line) = (found + 1, line[length..].trim_ascii_start());
-        }
+            found += 1;
+        });
         if found != N {
             let (due, found) = (counted(N, "field"), counted(found, "field"));
             return Err(self

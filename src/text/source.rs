@@ -12,11 +12,17 @@ use bytesize::ByteSize;
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::{Pasted, describe, printable};
+use super::{Pasted, describe, large_buffer, printable};
 
 /// A network file or batch file that cannot be used. It displays the place and the cause.
 #[derive(Debug, thiserror::Error)]
-pub struct FileError {
+pub struct FileError(
+    /// Boxed, so that the result of reading one line stays small.
+    Box<Details>,
+);
+
+#[derive(Debug)]
+struct Details {
     file: String,
     line: Option<usize>,
     excerpt: String,
@@ -25,18 +31,19 @@ pub struct FileError {
 
 impl FileError {
     pub(crate) fn whole_file(file: &str, cause: impl fmt::Display) -> Self {
-        Self { file: file.into(), line: None, excerpt: String::new(), cause: cause.to_string() }
+        let (file, cause) = (file.into(), cause.to_string());
+        Self(Box::new(Details { file, line: None, excerpt: String::new(), cause }))
     }
 
     /// The line at fault, counted from 1, unless the fault is with the whole file.
     pub fn line(&self) -> Option<usize> {
-        self.line
+        self.0.line
     }
 }
 
 impl fmt::Display for FileError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { file, line, excerpt, cause } = self;
+        let Details { file, line, excerpt, cause } = &*self.0;
         match line {
             None => write!(f, "{file}: {cause}"),
             Some(line) if excerpt.is_empty() => write!(f, "{file}:{line}: {cause}"),
@@ -57,11 +64,20 @@ impl Source {
     pub(crate) fn open(path: &Path, limit: ByteSize) -> Result<Self, FileError> {
         let name = printable(path.as_os_str().as_encoded_bytes(), 4096);
         let file = File::open(path).map_err(|error| unreadable(&name, &error))?;
-        Self::read(&name, file, limit)
+        let size = file.metadata().map_or(0, |file| file.len().min(limit.as_u64()));
+        Self::read_into(large_buffer(size as usize + 1), &name, file, limit)
     }
 
     pub(crate) fn read(name: &str, reader: impl Read, limit: ByteSize) -> Result<Self, FileError> {
-        let mut bytes = Vec::new();
+        Self::read_into(Vec::new(), name, reader, limit)
+    }
+
+    fn read_into(
+        mut bytes: Vec<u8>,
+        name: &str,
+        reader: impl Read,
+        limit: ByteSize,
+    ) -> Result<Self, FileError> {
         let read = reader.take(limit.as_u64() + 1).read_to_end(&mut bytes);
         if read.map_err(|error| unreadable(name, &error))? as u64 > limit.as_u64() {
             return Err(FileError::whole_file(name, format!("larger than the limit of {limit}")));
@@ -136,11 +152,8 @@ impl Source {
         } else if let Some(suspect) = suspect(line, offset - start, &cause) {
             cause = format!("{cause}; {suspect}");
         }
-        FileError {
-            line: Some(self.line_of(offset)),
-            excerpt: format!("{lead}{shown}"),
-            ..FileError::whole_file(&self.name, cause)
-        }
+        let (file, line) = (self.name.clone(), Some(self.line_of(offset)));
+        FileError(Box::new(Details { file, line, excerpt: format!("{lead}{shown}"), cause }))
     }
 
     /// A remark on the line of `offset`, about something that is no error.

@@ -39,9 +39,7 @@ pub(crate) use progress::Progress;
 pub(crate) use read_budget::{ReadBudget, Reservation};
 pub(crate) use refusal::describe_failure;
 pub(crate) use shutdown::Shutdown;
-#[cfg(test)]
-pub(crate) use stream::Duplex;
-pub(crate) use stream::{BoxFuture, Dialler, Stream};
+pub(crate) use stream::{BoxFuture, Dialler, Duplex, Stream};
 pub(crate) use system::{
     is_out_of_descriptors, original_descriptor_limit, raise_descriptor_limit, within,
 };

@@ -17,7 +17,7 @@ use tokio::{
 
 use crate::{
     lab::neighbour::{Heard, serve},
-    protocol::{Codec, Command, Frame, Port, Reply},
+    protocol::{Code, Codec, Command, Frame, Port},
     replay::Observer,
     text::printable,
     transport::{Listener, tune},
@@ -101,8 +101,8 @@ impl Observer for Expected {
         self.events.push((port, Event::Heard(heard)));
     }
 
-    fn replied(&mut self, port: Port, reply: &Reply) {
-        self.events.push((port.number(), Event::Reply(reply.code.to_string().into())));
+    fn replied(&mut self, port: Port, code: Code) {
+        self.events.push((port.number(), Event::Reply(code.to_string().into())));
     }
 }
 

@@ -195,7 +195,7 @@ impl Trial {
             }
         }
         let (mut engine, mut expected, mut open) =
-            (Offline::new(table), Expected::default(), BTreeMap::<u16, u16>::new());
+            (Offline::new(&table), Expected::default(), BTreeMap::<u16, u16>::new());
         let mut step = |input: &Input, open: &mut BTreeMap<u16, u16>| {
             let to = input.line.strip_prefix("TO:");
             let route = self.server.routes.iter().find(|(name, _)| to == Some(name));
