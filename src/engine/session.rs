@@ -288,7 +288,8 @@ impl Session {
         };
         self.close_if(may_stream);
         let reply = self.with_kind(reply);
-        if with.mode == Mode::Messages { Decision::Reply(reply) } else { self.end_with(reply) }
+        let keeps_session = with.mode == Mode::Messages && !reply.code.is_fault();
+        if keeps_session { Decision::Reply(reply) } else { self.end_with(reply) }
     }
 
     /// A plain port, and a node with no network file, is the statement's proxy: it has no `NAME/APP`.

@@ -96,6 +96,16 @@ fn the_last_refusal_names_the_failure_on_the_preferred_path() {
 }
 
 #[test]
+fn a_to_with_no_path_left_ends_the_old_session() {
+    let lab = diamond("");
+    let _nodes = lab.start("exec outernet up net.toml --node R --node Z");
+    let mut neighbour = lab.connect(11);
+    neighbour.ask("VIA:A\nWITH:within=5000\nTO:Z\n", &["100", "100", "100 R:2 Z:0"]);
+    let to = "VIA:A\nWITH:within=5000 down=R:2\nTO:Z\nDATA\nastray.\n";
+    neighbour.ask(to, &["100", "100", "400 R -- every path*", "302*"]);
+}
+
+#[test]
 fn only_the_paths_that_the_file_allows_are_taken() {
     let refused = "400 A:1 -- connection refused (next hop R)";
     for (more, reply) in [
