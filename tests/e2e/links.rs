@@ -72,6 +72,63 @@ fn a_stock_proxy_that_does_not_know_via_works_as_a_peer() {
 }
 
 #[test]
+fn a_new_to_replaces_the_session_on_its_connection_and_a_3xx_leaves_it_open() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(0);
+    client.say("TO:X\nTO:Y\nDATA\nfor X.\nTO:Y\nTO:X\nDATA\nfor nobody.\n");
+    let mut far = mock.accept_session();
+    far.hear(&["VIA:A B", "TO:Y"]);
+    far.ask("100\n301\n", &["DATA", "for X."]);
+    far.ask("101\n", &["VIA:A B", "TO:Y"]);
+    far.ask("100\n101\n", &["VIA:A B", "TO:X"]);
+    far.ask("100\n402\n", &["QUIT"]);
+    client.hear(&["100", "301", "100", "100", "402", "302"]);
+}
+
+#[test]
+fn a_to_that_finds_the_old_connection_closed_dials_again_and_so_does_the_old_session() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(10);
+    client.say("TO:X\nTO:Y\nDATA\nfor X.\n");
+    mock.accept_session().hear(&["VIA:B", "TO:Y"]);
+    let mut far = mock.accept();
+    far.hear(&["VIA:B", "TO:Y"]);
+    far.ask("100\n301\n", &["VIA:B", "TO:X"]);
+    far.ask("100\n101\n", &["DATA", "for X."]);
+    far.say("101\n");
+    client.hear(&["100", "301", "100"]);
+}
+
+#[test]
+fn a_peer_that_does_not_know_via_gets_quit_and_a_new_connection_for_a_new_to() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(10);
+    client.say("TO:X\nTO:Y\n");
+    let accept = |to| {
+        let mut far = mock.accept();
+        far.hear(&["VIA:B", to]);
+        far.say("300\n101\n");
+        far
+    };
+    let [mut first, _second] = ["TO:X", "TO:Y"].map(accept);
+    first.hear(&["QUIT"]);
+    client.hear(&["100", "100"]);
+}
+
+#[test]
+fn a_reply_does_not_wait_for_a_later_one_that_is_slow() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(10);
+    client.ask("VIA:\nTO:X\nDATA\nunanswered.\n", &["100"]);
+    let _far = mock.accept_session();
+    client.hear(&["100 B:2"]);
+}
+
+#[test]
 fn a_plain_link_gets_three_commands_on_one_connection_and_need_not_answer() {
     let lab = chain_to_mock("nodes.B.ports.2.plain = true");
     let (mock, _nodes) = (lab.mock(50), lab.up());

@@ -83,3 +83,21 @@ fn only_the_first_node_waits_afresh_for_a_released_peer() {
     assert!(restarts("", Vocabulary::Via));
     assert!(!restarts("A", Vocabulary::Via) && !restarts("", Vocabulary::With));
 }
+
+#[test]
+fn notices_about_the_old_session_may_come_among_the_replies() {
+    for (replies, is_stale) in [
+        ("+busy\n100\n100\n301 FAR\n", false),
+        ("+stale\n100\n100\n301 FAR\n", true),
+        ("100\n100\n+stale\n301 FAR\n", true),
+    ] {
+        let route = route("", With::default());
+        let handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+        let (mut handshake, mut input) =
+            (handshake.replacing(Some(Vocabulary::With)), replies.as_bytes());
+        assert!(handshake.decode(&mut &b"+sta"[..], 99).is_none());
+        let [.., last] = [(); 3].map(|()| handshake.decode(&mut input, 99).unwrap().unwrap());
+        assert!(matches!(last, Step::Answered(reply) if reply.to_string() == "301 FAR"));
+        assert_eq!(handshake.old_session().unwrap().is_stale, is_stale, "{replies}");
+    }
+}

@@ -319,7 +319,8 @@ impl Connection {
         let length = input.bytes().len();
         let needs_input = input.parse(|rest| {
             loop {
-                if !self.outlet.is_open() {
+                // An opening may have the outlet, and bring it back.
+                if !self.outlet.is_open() && self.opening.is_none() {
                     self.state.mark_stale();
                 }
                 let wire = *rest;
