@@ -85,6 +85,67 @@ fn a_body_larger_than_the_sockets_buffers_gets_through() {
     assert!(over_sockets(&file) == offline(&file).unwrap());
 }
 
+/// Enough to be played in parts.
+const MANY: usize = 70_001;
+
+fn each(line: impl Fn(usize) -> String) -> String {
+    (1..=MANY).map(line).collect()
+}
+
+#[test]
+fn a_long_case_keeps_its_order_and_the_next_case_follows_it() {
+    let messages = each(|n| format!("A {} x y z\n{}", n % 3, "\n".repeat(n % 2)));
+    let verdict =
+        |n: usize| if n.is_multiple_of(3) { "delivered to" } else { "unable to route at" };
+    let verdicts = each(|n| format!("{n} -- {} A\n", verdict(n)));
+    let file = format!("1\nA 1\nA 0 * * *\n{MANY}\n{messages}");
+    let due = format!("Scenario # 1\n{verdicts}\nScenario # 2\n{verdicts}\n");
+    assert!(offline(&file.repeat(2)).unwrap() == due);
+
+    let queries = each(|n| format!("{} 0 0 {}\n", n % 3, n % 256));
+    let answers = each(|n| ["direct delivery\n", "9 99 0 255\n", "null\n"][n % 3].into());
+    let case = format!("0 0 0 0 255 0 0 0\n1\n1 0 0 0 255 0 0 0 9 99 0 255\n{MANY}\n{queries}");
+    assert!(offline(&format!("2\n{case}{case}")).unwrap() == answers.repeat(2));
+}
+
+#[test]
+fn a_long_case_gives_its_first_fault() {
+    let formats =
+        [("1\nA 1\nA * * * *\n", "A w x y z\n"), ("1\n0 0 0 0 0 0 0 0\n0\n", "1 2 3 4\n")];
+    for (head, sound) in formats {
+        for broken in [&[MANY][..], &[5, MANY - 5], &[MANY / 2 + 1, MANY]] {
+            let items = each(|n| if broken.contains(&n) { "?\n" } else { sound }.into());
+            let Err(ReplayError::File(error)) = offline(&format!("{head}{MANY}\n{items}")) else {
+                panic!("{broken:?} was accepted")
+            };
+            assert_eq!(error.line(), Some(4 + broken[0]), "{error}");
+        }
+        let short = format!("{head}{}\n{}", usize::MAX, sound.repeat(MANY));
+        assert!(offline(&short).unwrap_err().to_string().contains("the file ends here"));
+    }
+}
+
+#[test]
+fn more_commands_than_are_sent_at_once_all_get_their_replies() {
+    let random = &mut Rng::with_seed(1);
+    let steps = ["TO:A\n", "TO:B\n", "TO:C\n", "TO:D\n", "QUIT\n", "DATA\nsome words.\n"];
+    let commands: String = (0..10_000).map(|_| pick(random, &steps)).collect();
+    let file = format!("3\nA 0\nB 2\nC 3\n#1\n{commands}#-1\n");
+    assert!(over_sockets(&file) == offline(&file).unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn connections_that_are_made_at_once_do_not_take_each_others_ends() {
+    let (loopback, mut pairs) = (Loopback::new().await.unwrap(), tokio::task::JoinSet::new());
+    for loopback in vec![loopback; 50] {
+        pairs.spawn(async move { loopback.pair().await.unwrap() });
+    }
+    let pairs = tokio::time::timeout(std::time::Duration::from_secs(60), pairs.join_all());
+    for (dialled, accepted) in pairs.await.unwrap() {
+        assert_eq!(dialled.local_addr().unwrap(), accepted.peer_addr().unwrap());
+    }
+}
+
 #[test]
 fn expect_forgives_only_what_it_promises_to() {
     let check = |format, expected: &str, got: &str| {

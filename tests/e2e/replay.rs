@@ -44,6 +44,21 @@ fn expect_shows_a_diff_and_a_broken_file_gives_no_transcript() {
 }
 
 #[test]
+fn a_long_transcript_is_written_whole_or_not_at_all() {
+    let (lab, body) = (Lab::new(), format!("DATA\n{}.\n", "words\n".repeat(30)));
+    let commands = format!("1\nA 2\n#1\nTO:A\n{}", body.repeat(60_000));
+    lab.write("sound", format!("{commands}#-1\n"));
+    let due = format!("#2\nTO:A\n#1\n100\n{}#-1\n", format!("#2\n{body}#1\n100\n").repeat(60_000));
+    assert!(lab.run("outernet replay --offline sound").exits(0) == due);
+    lab.run("outernet replay --offline sound > /dev/full")
+        .fails(1, &["cannot write to standard output"]);
+
+    lab.write("broken", commands);
+    lab.run("outernet replay --offline broken > out").fails(2, &["before the #-1"]);
+    assert_eq!(lab.read("out"), "");
+}
+
+#[test]
 fn every_port_in_turn_needs_few_descriptors() {
     let each = |line: &dyn Fn(u32) -> String| (1..=32767).map(line).collect::<String>();
     let next = |port| port % 32767 + 1;
