@@ -57,6 +57,8 @@ fn escapes_next(before: &[u8]) -> bool {
 
 /// Appends `plain` to `wire` with every dot and backslash escaped.
 pub(crate) fn escape(plain: &[u8], wire: &mut BytesMut) {
+    // Enough for random bytes, so that it seldom has to grow and be copied.
+    wire.reserve(plain.len() + plain.len() / 64);
     let mut from = 0;
     for at in memchr2_iter(b'.', b'\\', plain) {
         wire.extend_from_slice(&plain[from..at]);
