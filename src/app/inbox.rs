@@ -121,7 +121,7 @@ impl Inbox {
             }
             // A rename between two syncs would give the second more to write.
             let synced =
-                files.into_iter().map(|file| file.and_then(|file| file.sync().map(|()| file)));
+                files.into_iter().map(|file| file.and_then(|mut file| file.sync().map(|()| file)));
             let synced: Vec<_> = synced.collect();
             names.extend(synced.into_iter().map(|file| self.publish(file?, envelope)));
         }

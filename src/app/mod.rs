@@ -9,6 +9,7 @@ mod batch;
 mod budget;
 mod console;
 mod deliveries;
+mod early_sync;
 mod exec;
 mod held;
 mod inbox;

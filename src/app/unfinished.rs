@@ -9,6 +9,7 @@ use std::{
 
 use tempfile::{Builder, NamedTempFile, PersistError};
 
+use super::early_sync::EarlySync;
 use crate::{protocol::Name, store::StoreFile};
 
 const SUFFIX: &str = ".part";
@@ -21,6 +22,7 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 pub(super) struct Unfinished {
     file: NamedTempFile,
     size: u64,
+    early_sync: EarlySync,
 }
 
 impl Unfinished {
@@ -29,14 +31,15 @@ impl Unfinished {
             .prefix(&prefix(node))
             .suffix(SUFFIX)
             .make_in(folder, create_locked)
-            .map(|file| Self { file, size: 0 })
+            .map(|file| Self { file, size: 0, early_sync: EarlySync::default() })
     }
 
     pub(super) fn start_writeback(&self) {
         self.file.as_file().start_writeback();
     }
 
-    pub(super) fn sync(&self) -> io::Result<()> {
+    pub(super) fn sync(&mut self) -> io::Result<()> {
+        self.early_sync.wait()?;
         self.file.as_file().sync_all()
     }
 
@@ -77,6 +80,7 @@ impl Write for Unfinished {
         // `NamedTempFile` would add the path to an error, and that is not for a sender to see.
         let written = self.file.as_file().write(bytes)?;
         self.file.as_file().note_growth(&mut self.size, written);
+        self.early_sync.note_size(self.file.as_file(), self.size)?;
         Ok(written)
     }
 
