@@ -8,6 +8,7 @@ use std::{
     sync::{Arc, OnceLock, Weak},
 };
 
+use rustix::process::{Resource, getrlimit};
 use tokio::task::JoinSet;
 
 use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
@@ -61,9 +62,13 @@ type Message = (usize, String);
 /// The replies that are held at once have at most so many hops, which bounds their memory.
 const MOST_HOPS_HELD: usize = 64 * 1024;
 
-/// Bounds the descriptors: the sessions that are open at once have at most so many hops, unless
-/// there is only one.
-const MOST_HOPS_OPEN: usize = 128;
+/// The most hops that the sessions which are open at once may have, unless there is only one.
+///
+/// A hop takes two descriptors, and each node keeps the connections that it has had open at once.
+fn most_hops_open() -> usize {
+    let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (descriptors / 32).min(128) as usize
+}
 
 #[derive(Clone)]
 struct MeshDialler {
@@ -126,8 +131,9 @@ impl LiveMesh {
         sorted.sort_unstable();
         let mut by_node = sorted.chunk_by(|((a, _), _), ((b, _), _)| a == b);
         let (mut replies, mut exchanges) = (vec![None; messages.len()], JoinSet::new());
+        let at_once = (most_hops_open() / self.nodes.len()).max(1);
         loop {
-            while exchanges.len() < (MOST_HOPS_OPEN / self.nodes.len()).max(1)
+            while exchanges.len() < at_once
                 && let Some(group @ &[(&(node, _), _), ..]) = by_node.next()
             {
                 let mut stream = self.client(node).await?;

@@ -78,6 +78,16 @@ fn every_port_in_turn_needs_few_descriptors() {
 }
 
 #[test]
+fn fewer_messages_go_at_once_where_descriptors_are_few() {
+    let lab = Lab::new();
+    let tables: String = (0..20).map(|n| format!("M{n} 1\nM{} * * * *\n", 19.min(n + 1))).collect();
+    let messages: String = (0..120).map(|n| format!("M{} w x y z\n", n % 20)).collect();
+    lab.write("in", format!("20\n{tables}120\n{messages}"));
+    let transcript = lab.run("ulimit -n 128; outernet replay in").exits(0);
+    assert_eq!(transcript.matches("delivered to M19").count(), 120);
+}
+
+#[test]
 fn running_out_of_descriptors_names_the_way_out() {
     let lab = Lab::new();
     lab.write(
