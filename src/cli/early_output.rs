@@ -31,17 +31,25 @@ impl EarlyOutput {
         }
     }
 
-    /// Takes the transcript so far, if that may go out.
+    /// Takes the transcript so far, if it is long enough and may go out.
     pub(super) fn take(&self, transcript: &mut Vec<u8>) {
-        if transcript.len() >= PIECE && self.is_sound.get() == Some(&true) {
+        if transcript.len() >= PIECE {
+            self.write(transcript);
+        }
+    }
+
+    /// Takes the rest, if its start may have gone out, so that no note lands in the middle.
+    pub(super) fn finish(self, transcript: &mut Vec<u8>) -> Result<(), Failure> {
+        self.write(transcript);
+        self.failure.into_inner().map_or(Ok(()), Err)
+    }
+
+    fn write(&self, transcript: &mut Vec<u8>) {
+        if self.is_sound.get() == Some(&true) {
             if self.failure.get().is_none() {
                 _ = output::result(&transcript).map_err(|failure| self.failure.set(failure));
             }
             transcript.clear();
         }
-    }
-
-    pub(super) fn finish(self) -> Result<(), Failure> {
-        self.failure.into_inner().map_or(Ok(()), Err)
     }
 }

@@ -75,9 +75,10 @@ impl Replay {
 
         let progress = Progress::new(Some(batch.size() as u64));
         let early = EarlyOutput::default();
-        // Offline, only the file itself can fail. The other formats keep every thread busy.
         let is_only_written =
             expected.is_none() && self.diagram.is_none() && !io::stdout().is_terminal();
+        // Sockets could fail after the file is checked. The other formats have shorter transcripts,
+        // and no core to spare for the check.
         if self.offline && is_only_written && batch.format() == Format::Outernet {
             early.start(&batch);
         }
@@ -99,12 +100,13 @@ impl Replay {
                 error => Failure::negative(error),
             })
         })?;
-        let Playback { transcript, note, diagram, .. } = playback;
+        let Playback { mut transcript, note, diagram, .. } = playback;
         drop(progress);
-        early.finish()?;
+        let written = early.finish(&mut transcript);
 
         self.draw(diagram)?;
         note.into_iter().for_each(|note| output::note(format_args!("note: {note}")));
+        written?;
         match expected {
             Some(expected) => {
                 report(compare(batch.format(), &expected, &transcript), &batch, expected.name())

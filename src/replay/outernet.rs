@@ -66,7 +66,7 @@ fn next_table(source: &Source, reader: &mut Reader<'_>) -> Result<Option<Table>,
 
 /// Whether a line ends in a blank, is empty, or has more than ASCII.
 #[inline]
-fn may_look_right(Request { command, wire, .. }: &Request<'_>) -> bool {
+fn may_need_note(Request { command, wire, .. }: &Request<'_>) -> bool {
     !matches!(command, Command::Data | Command::Quit)
         && (matches!(wire, [b'\n'] | [.., b' ' | b'\t', b'\n']) || !wire.is_ascii())
 }
@@ -223,7 +223,7 @@ impl Observer for Output<'_, '_> {
 impl Transcriber for Output<'_, '_> {
     #[inline(always)]
     fn asked(&mut self, request: &Request<'_>, offset: usize) {
-        if self.playback.note.is_none() && may_look_right(request) {
+        if self.playback.note.is_none() && may_need_note(request) {
             self.playback.note = note_on_command(self.source, offset, request.wire);
         }
         self.playback.diagram.iter_mut().for_each(|diagram| draw_request(diagram, *request));

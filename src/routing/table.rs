@@ -204,6 +204,9 @@ fn ends_and_length(value: &str) -> u16 {
     u16::from_le_bytes(ends) ^ value.len() as u16
 }
 
+// `few_candidates` has one bit for each route.
+const _: () = assert!(X400Index::WORTH_IT <= u64::BITS as usize);
+
 impl X400Index {
     /// Up to this many routes, trying each is quicker than sixteen hashes.
     const WORTH_IT: usize = 64;
