@@ -43,10 +43,10 @@ pub(crate) enum Event<'a> {
 pub(crate) enum Action<'a> {
     None,
     /// Offer the route to its port, and bring the answer to [`Downstream::opened`].
-    /// `same_outlet`: the open session goes to that port too, and both are for plain messages.
+    /// `may_follow`: the open session goes to that port too, and both are for plain messages.
     Open {
         route: Box<Route>,
-        same_outlet: bool,
+        may_follow: bool,
     },
     /// Close the outlet, and then do as for `Open`, for a body with this label.
     Reopen(Box<Route>, Option<&'a [u8]>),
@@ -340,10 +340,10 @@ impl Downstream {
         self.state = State::Opening(OpenCause::To);
         if self.phase == Phase::Serving {
             let is_for_messages = |route: &Route| route.with.mode == Mode::Messages;
-            let same_outlet = self.outlet == OutletState::Ready(route.port)
+            let may_follow = self.outlet == OutletState::Ready(route.port)
                 && is_for_messages(&route)
                 && self.session.route().is_some_and(is_for_messages);
-            return Action::Open { route: Box::new(route), same_outlet };
+            return Action::Open { route: Box::new(route), may_follow };
         }
         match self.opened(node, route, shutting_down(), out) {
             Opened::RefusedAndEnded => Action::Close,

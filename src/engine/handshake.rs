@@ -130,9 +130,8 @@ pub(crate) enum Step {
 }
 
 impl Handshake {
-    /// The offer follows a session that is still open, at a peer with this `vocabulary`.
-    pub(crate) fn replacing(self, vocabulary: Option<Vocabulary>) -> Self {
-        let old_session = vocabulary.map(|vocabulary| OldSession { vocabulary, is_stale: false });
+    /// With the session that is still open on the offer's connection, if there is one.
+    pub(crate) fn following(self, old_session: Option<OldSession>) -> Self {
         Self { old_session, ..self }
     }
 

@@ -288,8 +288,11 @@ impl Session {
         };
         self.close_if(may_stream);
         let reply = self.with_kind(reply);
-        let keeps_session = with.mode == Mode::Messages && !reply.code.is_fault();
-        if keeps_session { Decision::Reply(reply) } else { self.end_with(reply) }
+        if ends_old_session(reply.code, with.mode) {
+            self.end_with(reply)
+        } else {
+            Decision::Reply(reply)
+        }
     }
 
     /// A plain port, and a node with no network file, is the statement's proxy: it has no `NAME/APP`.
@@ -334,9 +337,8 @@ impl Session {
                 return (ended, answer.code.into());
             }
             ended
-        } else if answer.code.is_fault() || route.with.mode != Mode::Messages {
+        } else if ends_old_session(answer.code, route.with.mode) {
             self.close_if(route.with.mode == Mode::Stream);
-            // An outage must not send a pipelined body to the old name.
             self.close()
         } else {
             None
@@ -452,6 +454,12 @@ impl Session {
             answer.without_path()
         }
     }
+}
+
+/// Whether the `refusal` of a `TO` ends the session before it. An outage must not send a pipelined
+/// body to the old name.
+fn ends_old_session(refusal: Code, mode: Mode) -> bool {
+    refusal.is_fault() || mode != Mode::Messages
 }
 
 fn too_long(line: &str) -> Reply {

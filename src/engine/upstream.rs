@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use bytes::BytesMut;
 
-use super::{failure::Failure, timeouts::Wait};
+use super::{failure::Failure, handshake::OldSession, timeouts::Wait};
 use crate::protocol::{
     Code, Command, Name, Notice, Reply, Vocabulary, write_chunk, write_command, write_data,
 };
@@ -26,6 +26,8 @@ pub(crate) struct Upstream {
     notices: u64,
     /// The path has failed somewhere beyond the peer.
     is_stale: bool,
+    /// The peer has answered a body as if there were no session.
+    is_forgotten: bool,
     /// Where in the stream the next byte will stand.
     queued: u64,
     /// Where in the stream each queued body ends, for those not yet sent.
@@ -93,6 +95,7 @@ impl Upstream {
             answered: 0,
             notices: 0,
             is_stale: false,
+            is_forgotten: false,
             queued: position,
             ends,
         }
@@ -102,13 +105,19 @@ impl Upstream {
         self.vocabulary.is_none()
     }
 
-    /// What the peer knows, if the next `TO` may replace this session on its own connection.
+    /// Whether the next `TO` for this peer may follow on this connection.
+    pub(crate) fn may_be_followed(&self) -> bool {
+        self.is_plain() || self.as_old_session().is_some()
+    }
+
+    /// This session, if a `TO` that follows needs no `QUIT` before it.
     ///
-    /// That spares a `QUIT` and its reply. The peer keeps this session after a 3xx, as this node
-    /// must, which only a peer that knows `VIA` is trusted to do.
-    pub(crate) fn replaceable(&self) -> Option<Vocabulary> {
-        let is_sound = self.is_open() && self.is_settled() && !self.is_stale;
-        self.vocabulary.filter(|&known| is_sound && known >= Vocabulary::Via)
+    /// The peer must then keep this session after a 3xx, which only one that knows `VIA` is trusted
+    /// to do.
+    pub(crate) fn as_old_session(&self) -> Option<OldSession> {
+        let is_sound = self.is_open() && self.is_settled() && !self.is_stale();
+        let vocabulary = self.vocabulary.filter(|&known| is_sound && known >= Vocabulary::Via)?;
+        Some(OldSession { vocabulary, is_stale: false })
     }
 
     /// The path has failed somewhere beyond the peer.
@@ -128,7 +137,12 @@ impl Upstream {
 
     /// Whether the next body should look for another path.
     pub(crate) fn is_stale(&self) -> bool {
-        self.is_stale || self.failure().is_some()
+        self.is_stale || self.is_lost()
+    }
+
+    /// Whether the connection has failed, or the peer no longer has the session.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.is_forgotten || self.failure().is_some()
     }
 
     /// Whether the peer owes an answer, and sends notices meanwhile.
@@ -298,6 +312,7 @@ impl Upstream {
         }
         self.answered += 1;
         self.is_stale |= matches!(reply.code, Code::Unreachable | Code::Unconfirmed);
+        self.is_forgotten |= reply.code == Code::NoSession;
         if is_early && self.is_settled() {
             // The rest of that body would only be dropped.
             self.leave_open(State::Cutting);

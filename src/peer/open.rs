@@ -37,13 +37,12 @@ pub(crate) struct Request<'a> {
 /// A connection that an offer can be written to.
 pub(super) struct Connection {
     pub(super) stream: BufferedStream,
-    /// What the peer knows, if it has a session here that the offer is to replace.
-    pub(super) open_session: Option<Vocabulary>,
+    pub(super) old_session: Option<OldSession>,
 }
 
 impl From<BufferedStream> for Connection {
     fn from(stream: BufferedStream) -> Self {
-        Self { stream, open_session: None }
+        Self { stream, old_session: None }
     }
 }
 
@@ -188,7 +187,7 @@ impl Attempt<'_> {
 
     async fn exchange(
         &self,
-        Connection { mut stream, open_session }: Connection,
+        Connection { mut stream, old_session }: Connection,
         sign_of_life: Duration,
     ) -> Result<Answered, Stage> {
         let (offer, spec) = (&self.offer, &self.config.spec);
@@ -206,7 +205,7 @@ impl Attempt<'_> {
             }
         };
 
-        let mut handshake = handshake.replacing(open_session);
+        let mut handshake = handshake.following(old_session);
         let first = self.step(&mut stream, &mut handshake);
         let first = self.by(deadline.min(sent_at + sign_of_life), first).await;
         let mut step = first.map_err(Stage::BeforeSignOfLife)?;

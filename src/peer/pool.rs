@@ -62,7 +62,8 @@ impl Pool {
             stream.flush().await?;
             stream.decode(|input| vocabulary.decode(input, limits.reply_line()).transpose()).await
         };
-        if let Ok(Ok(Ok(Reply { code: Code::SessionEnded, .. }))) =
+        // A refused `TO` may have ended the session already.
+        if let Ok(Ok(Ok(Reply { code: Code::SessionEnded | Code::NoSession, .. }))) =
             timeout(limits.answer_timeout, answer).await
         {
             self.put(key, stream);

@@ -51,7 +51,7 @@ impl Upstream {
     pub(crate) fn is_stale(&self) -> bool {
         match self.breaks {
             Some(_) => self.state.is_stale() || self.is_suspect(),
-            None => self.state.failure().is_some(),
+            None => self.state.is_lost(),
         }
     }
 
@@ -149,16 +149,16 @@ impl Upstream {
 
     /// Whether the next `TO` for this peer may follow on this connection.
     pub(crate) fn may_be_followed(&self) -> bool {
-        self.state.is_plain() || (self.state.replaceable().is_some() && !self.is_suspect())
+        self.state.may_be_followed() && (self.state.is_plain() || !self.is_suspect())
     }
 
     /// The connection, for the next `TO` to follow on. A plain link gets `QUIT` first.
     pub(super) fn into_connection(mut self) -> Option<Connection> {
-        let (was_open, open_session) = (self.state.is_open(), self.state.replaceable());
-        if open_session.is_none() {
+        let (was_open, old_session) = (self.state.is_open(), self.state.as_old_session());
+        if old_session.is_none() {
             self.quit();
         }
-        was_open.then_some(Connection { stream: self.stream, open_session })
+        was_open.then_some(Connection { stream: self.stream, old_session })
     }
 
     /// Whether it was dialled under the settings that `key` stands for.

@@ -87,6 +87,20 @@ fn a_new_to_replaces_the_session_on_its_connection_and_a_3xx_leaves_it_open() {
 }
 
 #[test]
+fn a_peer_that_has_lost_the_session_gets_a_new_one_for_the_next_body() {
+    let lab = chain_to_mock("");
+    let (mock, _nodes) = (lab.mock(50), lab.up());
+    let mut client = lab.connect(10);
+    client.say("TO:X\nDATA\n1.\n");
+    let mut far = mock.accept_session();
+    far.hear(&["DATA", "1."]);
+    far.say("302\n");
+    client.hear(&["100", "302"]);
+    client.say("DATA\n2.\n");
+    mock.accept_session().hear(&["DATA", "2."]);
+}
+
+#[test]
 fn a_to_that_finds_the_old_connection_closed_dials_again_and_so_does_the_old_session() {
     let lab = chain_to_mock("");
     let (mock, _nodes) = (lab.mock(50), lab.up());

@@ -3,7 +3,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 
 use crate::{
-    engine::{Failure, Offer, Route, Step},
+    engine::{Failure, Offer, OldSession, Route, Step},
     protocol::{Name, Port, Via, Vocabulary, With},
 };
 
@@ -92,9 +92,9 @@ fn notices_about_the_old_session_may_come_among_the_replies() {
         ("100\n100\n+stale\n301 FAR\n", true),
     ] {
         let route = route("", With::default());
+        let old = OldSession { vocabulary: Vocabulary::With, is_stale: false };
         let handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
-        let (mut handshake, mut input) =
-            (handshake.replacing(Some(Vocabulary::With)), replies.as_bytes());
+        let (mut handshake, mut input) = (handshake.following(Some(old)), replies.as_bytes());
         assert!(handshake.decode(&mut &b"+sta"[..], 99).is_none());
         let [.., last] = [(); 3].map(|()| handshake.decode(&mut input, 99).unwrap().unwrap());
         assert!(matches!(last, Step::Answered(reply) if reply.to_string() == "301 FAR"));

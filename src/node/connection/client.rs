@@ -27,7 +27,7 @@ pub(super) struct Client {
     pub(super) metrics: Option<Box<ConnectionMetrics>>,
     /// Writing has failed. What the client had already sent is still carried out.
     pub(super) write_closed: bool,
-    /// What is queued must not wait for another reply: it has the answer to a body, or a notice, or
+    /// What is queued must not wait for another reply: it has an outlet's answer or a notice, or
     /// has waited already.
     pub(super) is_due: bool,
 }

@@ -372,8 +372,8 @@ impl Connection {
     fn act(&mut self, action: Action<'_>) {
         match action {
             Action::None => {}
-            Action::Open { route, same_outlet } => {
-                let last = if same_outlet { self.outlet.take_shared() } else { Outlet::None };
+            Action::Open { route, may_follow } => {
+                let last = if may_follow { self.outlet.take_to_follow() } else { Outlet::None };
                 self.open(route, last, None);
             }
             Action::Reopen(route, label) => {

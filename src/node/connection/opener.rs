@@ -52,7 +52,7 @@ impl Opener {
         }
     }
 
-    /// `last` is what [`Outlet::take_shared`] gave.
+    /// `last` is what [`Outlet::take_to_follow`] gave.
     pub(super) async fn open(
         self,
         route: Box<Route>,

@@ -36,7 +36,7 @@ impl Outlet {
 
     /// For a new session on the same port: takes an outlet that can hear the new `TO` on the old
     /// session's connection.
-    pub(super) fn take_shared(&mut self) -> Self {
+    pub(super) fn take_to_follow(&mut self) -> Self {
         match self {
             Self::Upstream(upstream) if !upstream.may_be_followed() => Self::None,
             _ => mem::take(self),
