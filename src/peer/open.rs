@@ -68,6 +68,7 @@ impl Peer {
         let half = attempt.offer.timeout / 2;
 
         follows.take_if(|last| !last.has_key(key)).into_iter().for_each(|last| last.release());
+        let follows_bodies = follows.as_ref().is_some_and(|last| last.has_carried_bodies());
         let mode = route.with.mode;
         let outcome = if config.spec.dialect == Dialect::Plain {
             if let Some(refusal) = only_messages(mode, "a plain link") {
@@ -107,8 +108,11 @@ impl Peer {
         let vocabulary = handshake.as_ref().map(Handshake::vocabulary);
         self.on_answer(vocabulary);
         let old = handshake.and_then(|handshake| handshake.old_session());
-        let session =
-            |stream, known| Box::new(Upstream::new(self.clone(), key, client, stream, known));
+        let session = |stream, known| {
+            let mut upstream = Box::new(Upstream::new(self.clone(), key, client, stream, known));
+            upstream.follows_bodies = follows_bodies;
+            upstream
+        };
         let upstream = match old {
             _ if reply.code.is_accepted() => Some(session(stream, vocabulary)),
             Some(OldSession { vocabulary, is_stale }) => {

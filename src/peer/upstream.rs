@@ -23,6 +23,8 @@ pub(crate) struct Upstream {
     client: u64,
     /// The link's count of breaks when the session was opened, if the peer is a neighbour.
     breaks: Option<u32>,
+    /// A session before it on the same connection has sent bodies.
+    pub(super) follows_bodies: bool,
 }
 
 pub(crate) fn lost(error: io::Error) -> Failure {
@@ -39,7 +41,7 @@ impl Upstream {
     ) -> Self {
         let state = engine::Upstream::new(vocabulary, stream.written());
         let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
-        Self { state, stream, peer, key, client, breaks }
+        Self { state, stream, peer, key, client, breaks, follows_bodies: false }
     }
 
     /// Puts its connection under a fault that a reload has brought.
@@ -161,6 +163,11 @@ impl Upstream {
         was_open.then_some(Connection { stream: self.stream, old_session })
     }
 
+    /// Whether its connection has carried a body, which a later one must not overtake.
+    pub(super) fn has_carried_bodies(&self) -> bool {
+        self.follows_bodies || self.state.has_sent_bodies()
+    }
+
     /// Whether it was dialled under the settings that `key` stands for.
     pub(super) fn has_key(&self, key: PoolKey) -> bool {
         self.key == key
@@ -169,9 +176,9 @@ impl Upstream {
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
     pub(crate) fn release(mut self) {
         self.quit();
-        let is_suspect = self.is_suspect();
+        let (is_suspect, has_carried_bodies) = (self.is_suspect(), self.has_carried_bodies());
         let Self { state, mut stream, peer, key, client, .. } = self;
-        let client = state.has_sent_bodies().then_some(client);
+        let client = has_carried_bodies.then_some(client);
         match state.into_ending() {
             Ending::Reuse(_) if is_suspect => stream.flush_now(),
             Ending::Reuse(vocabulary) => peer.recycle(stream, vocabulary, key),

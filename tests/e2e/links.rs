@@ -156,6 +156,14 @@ fn a_plain_link_gets_three_commands_on_one_connection_and_need_not_answer() {
 }
 
 #[test]
+fn a_plain_link_is_waited_for_even_if_only_an_earlier_session_on_the_connection_had_a_body() {
+    let lab = chain_to_mock("nodes.B.ports.2.plain = true\nlimits.answer_timeout = '2s'");
+    let (_never_closes, nodes) = (lab.mock(50), lab.up());
+    lab.connect(10).ask("TO:X\nDATA\n1.\nTO:Y\nQUIT\nTO:X\n", &["100", "100", "100", "200", "100"]);
+    nodes.log.wait_for("the plain peer has not closed a session that has ended");
+}
+
+#[test]
 fn a_failed_link_tells_what_cannot_have_arrived_from_what_may_have() {
     let lab = chain_to_mock("");
     let (mock, _nodes) = (lab.mock(50), lab.up());

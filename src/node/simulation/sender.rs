@@ -130,7 +130,7 @@ impl Conversation {
                         };
                         assert!(
                             last_confirmed.insert(order, found[0]) < Some(found[0]),
-                            "step {index} overtook another"
+                            "step {index} overtook another at {end}: {self}"
                         );
                     }
                     explained += found.len();
