@@ -221,13 +221,9 @@ impl Batch {
         playback: &mut Playback<'_>,
     ) -> Result<(), ReplayError> {
         if mode == Mode::Sockets {
-            // This finds a fault near the end of the file in a hundredth of the time.
-            self.play_once(Mode::Offline, &mut Playback::new(&|_, _| {})).await?;
+            // A fault near the end of the file need not wait for all the traffic before it.
+            self.read_cases(&mut drop)?;
         }
-        self.play_once(mode, playback).await
-    }
-
-    async fn play_once(&self, mode: Mode, playback: &mut Playback<'_>) -> Result<(), ReplayError> {
         playback.transcript = large_buffer(self.size());
         match self.format {
             Format::Outernet => outernet::play(&self.source, mode, playback).await,

@@ -7,8 +7,7 @@ use super::{
     diagram::draw_message,
     mesh::{LiveMesh, Mesh},
     parts::{Items, play_in_parts},
-    reader::Reader,
-    scenario::{Message, Messages, read_tables},
+    scenario::{Message, Messages, Scenario},
 };
 use crate::{
     engine::{Verdict, walk},
@@ -25,26 +24,24 @@ pub(super) async fn play(
     mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let (mut reader, mut case) = (Reader::new(source), 0);
+    let (mut messages, mut case) = (Messages::new(source), 0);
     playback.note = note_on_pasted(source);
-    while !reader.is_at_end() {
-        let (mesh, positions) = read_tables(source, &mut reader)?;
-        let mut messages = Messages::new(reader, &positions)?;
+    while let Some(scenario) = &messages.next_scenario()? {
         case += 1;
         writeln!(playback.transcript, "Scenario # {case}")?;
         playback.diagram.iter_mut().for_each(|diagram| diagram.heading(format!("Scenario {case}")));
         playback.reached(source, case, messages.reader.mark);
         match mode {
             Mode::Sockets => {
-                Verdicts { source, playback, case, mesh: &mesh }.over_sockets(&mut messages).await?
+                Verdicts { source, playback, case, scenario }.over_sockets(&mut messages).await?
             }
             Mode::Offline => play_in_parts(&mut messages, playback, |part, playback| {
-                Verdicts { source, playback, case, mesh: &mesh }.offline(part)
+                Verdicts { source, playback, case, scenario }.offline(part)
             })?,
         }
-        reader = messages.reader;
+
         playback.transcript.push(b'\n');
-        playback.reached(source, case, reader.mark);
+        playback.reached(source, case, messages.reader.mark);
     }
     Ok(())
 }
@@ -54,35 +51,36 @@ struct Verdicts<'a, 'p> {
     source: &'a Source,
     playback: &'a mut Playback<'p>,
     case: usize,
-    mesh: &'a Mesh,
+    scenario: &'a Scenario<'a>,
 }
 
 impl Verdicts<'_, '_> {
-    fn offline(&mut self, messages: &mut Messages<'_, '_>) -> Result<(), ReplayError> {
+    fn offline(&mut self, messages: &mut Messages<'_>) -> Result<(), ReplayError> {
         let mut escaped = String::new();
-        while let Some(message) = messages.next(&mut escaped)? {
-            self.write(&message, &route_offline(self.mesh, &message))?;
+        while let Some(message) = messages.next(self.scenario, &mut escaped)? {
+            self.write(&message, &route_offline(&self.scenario.mesh, &message))?;
         }
         Ok(())
     }
 
-    async fn over_sockets(&mut self, messages: &mut Messages<'_, '_>) -> Result<(), ReplayError> {
-        let (mut live, mut escaped) = (LiveMesh::start(self.mesh).await?, String::new());
+    async fn over_sockets(&mut self, messages: &mut Messages<'_>) -> Result<(), ReplayError> {
+        let (mut live, mut escaped) = (LiveMesh::start(&self.scenario.mesh).await?, String::new());
         while messages.left() > 0 {
             let count = messages.left().min(live.most_at_once());
             let (mut ahead, mut asked) = (messages.part(0, count), Vec::new());
-            while let Some(message) = ahead.next(&mut escaped)? {
+            while let Some(message) = ahead.next(self.scenario, &mut escaped)? {
                 let ask = || (message.start, message.address.to_string());
-                asked.push(fits_sockets(self.mesh, &message).then(ask));
+                asked.push(fits_sockets(&self.scenario.mesh, &message).then(ask));
             }
             for reply in live.trace_all(&asked).await? {
-                let message = messages.next(&mut escaped)?.expect("a copy has just read it");
+                let message =
+                    messages.next(self.scenario, &mut escaped)?.expect("a copy has just read it");
                 let reply = reply.unwrap_or_else(|| {
                     self.playback.note.get_or_insert_with(|| {
                         let what = format!("this message passes over {LONGEST_LIVE_PATH} MTAs, so it was routed offline");
                         self.source.note(message.offset, what)
                     });
-                    route_offline(self.mesh, &message)
+                    route_offline(&self.scenario.mesh, &message)
                 });
                 self.write(&message, &reply)?;
             }
@@ -98,7 +96,7 @@ impl Verdicts<'_, '_> {
         write!(text, "{}", Verdict(reply))?;
         text.push(b'\n');
         if let Some(diagram) = &mut self.playback.diagram {
-            draw_message(diagram, self.mesh, message, reply);
+            draw_message(diagram, &self.scenario.mesh, message, reply);
         }
         self.playback.reached(self.source, self.case, message.offset);
         Ok(())
@@ -115,15 +113,15 @@ fn fits_sockets(mesh: &Mesh, message: &Message<'_>) -> bool {
 }
 
 pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
-    let (mut reader, mut escaped) = (Reader::new(source), String::new());
-    while !reader.is_at_end() {
-        let (Mesh(mtas), positions) = read_tables(source, &mut reader)?;
-        let (mut all, mut messages) = (Messages::new(reader, &positions)?, Vec::new());
-        while let Some(Message { number, start, address, .. }) = all.next(&mut escaped)? {
+    let (mut all, mut escaped) = (Messages::new(source), String::new());
+    while let Some(scenario) = all.next_scenario()? {
+        let mut messages = Vec::new();
+        while let Some(Message { number, start, address, .. }) =
+            all.next(&scenario, &mut escaped)?
+        {
             messages.extend((number <= EXAMPLES).then(|| (start, address.to_string())));
         }
-        reader = all.reader;
-        take(Case::Mta { mtas, messages });
+        take(Case::Mta { mtas: scenario.mesh.0, messages });
     }
     Ok(())
 }

@@ -23,45 +23,32 @@ pub(super) async fn play(
     mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let (mut reader, mut case) = (Reader::new(source), 0);
-    while let Some(table) = next_table(source, &mut reader)? {
+    let (mut script, mut case) = (Commands::new(source), 0);
+    while let Some(table) = script.next_case()? {
         case += 1;
         playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, case));
-        let mut script = Commands { reader, port: None };
+
         let mut output = Output { source, playback, case, shown: None };
         match mode {
             Mode::Sockets => Harness::start(table).await?.play(&mut script, &mut output).await?,
             Mode::Offline => Offline::new(&table).play(&mut script, &mut output)?,
         }
-        reader = script.reader;
         playback.transcript.extend_from_slice(b"#-1\n");
-        playback.reached(source, case, reader.mark);
+        playback.reached(source, case, script.reader.mark);
     }
     Ok(())
 }
 
 pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
-    let mut reader = Reader::new(source);
-    while let Some(table) = next_table(source, &mut reader)? {
-        let (mut script, mut inputs) = (Commands { reader, port: None }, BTreeSet::new());
-        let mut last = None;
+    let mut script = Commands::new(source);
+    while let Some(table) = script.next_case()? {
+        let (mut inputs, mut last) = (BTreeSet::new(), None);
         while let Some((Request { port, .. }, _)) = script.next()? {
             inputs.extend(Some(port).filter(|_| last.replace(port) != Some(port)));
         }
-        reader = script.reader;
         take(Case::Outernet { table, inputs: inputs.into_iter().collect() });
     }
     Ok(())
-}
-
-/// The table of the next case, with `reader` at its first header.
-fn next_table(source: &Source, reader: &mut Reader<'_>) -> Result<Option<Table>, FileError> {
-    let routes = if reader.is_at_end() { 0 } else { reader.count("the number of routes")? };
-    let table = (routes > 0).then(|| read_table(source, reader, routes)).transpose()?;
-    match reader.is_at_end() || table.is_some() {
-        true => Ok(table),
-        false => Err(reader.error("0 ends the file, but more text follows it")),
-    }
 }
 
 /// Whether a line ends in a blank, is empty, or has more than ASCII.
@@ -87,8 +74,8 @@ fn note_on_command(source: &Source, offset: usize, wire: &[u8]) -> Option<String
     )
 }
 
-fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result<Table, FileError> {
-    let (mut table, count_at) = (Table::default(), reader.mark);
+fn read_table(reader: &mut Reader<'_>, routes: usize) -> Result<Table, FileError> {
+    let (mut table, count_at, source) = (Table::default(), reader.mark, reader.source);
     for found in 0..routes {
         if !reader.is_at_end() && reader.rest.starts_with(b"#") {
             let header = source.line_of(reader.offset());
@@ -122,11 +109,29 @@ fn read_table(source: &Source, reader: &mut Reader<'_>, routes: usize) -> Result
     Ok(table)
 }
 
-/// The part of a case from its first header to `#-1`.
+/// Reads a file case by case. As a script, it is the current case from its first header to `#-1`.
 #[derive(Clone, Copy)]
 struct Commands<'a> {
     reader: Reader<'a>,
     port: Option<Port>,
+}
+
+impl<'a> Commands<'a> {
+    fn new(source: &'a Source) -> Self {
+        Self { reader: Reader::new(source), port: None }
+    }
+
+    /// Gives the next case's table. All the commands before it must have been taken.
+    fn next_case(&mut self) -> Result<Option<Table>, FileError> {
+        let reader = &mut self.reader;
+        let routes = if reader.is_at_end() { 0 } else { reader.count("the number of routes")? };
+        let table = (routes > 0).then(|| read_table(reader, routes)).transpose()?;
+        self.port = None;
+        match reader.is_at_end() || table.is_some() {
+            true => Ok(table),
+            false => Err(reader.error("0 ends the file, but more text follows it")),
+        }
+    }
 }
 
 impl Script for Commands<'_> {

@@ -24,7 +24,6 @@ struct Portal {
     table: Table,
     /// The next hop of each row.
     hops: Vec<Ipv4Addr>,
-    queries: usize,
 }
 
 pub(super) async fn play(
@@ -32,14 +31,13 @@ pub(super) async fn play(
     mode: Mode,
     playback: &mut Playback<'_>,
 ) -> Result<(), ReplayError> {
-    let mut numbers = Numbers(Reader::new(source));
-    let count = numbers.next("the number of cases")?;
-    for case in 1..=count {
-        let Portal { table, hops, queries } = read_case(&mut numbers)?;
+    let mut script = Queries::new(source)?;
+    while let Some(Portal { table, hops }) = script.next_case()? {
+        let case = script.case;
         playback.diagram.iter_mut().for_each(|diagram| begin_case(diagram, case));
         let hops: Vec<_> =
             hops.into_iter().map(|hop| *Line::default().set(b"", hop, b' ')).collect();
-        let mut script = Queries { numbers, left: queries, line: Line::default() };
+
         match mode {
             Mode::Sockets => {
                 let mut answers = Answers::new(source, playback, case, &hops);
@@ -49,39 +47,63 @@ pub(super) async fn play(
                 Offline::new(&table).play(part, &mut Answers::new(source, playback, case, &hops))
             })?,
         }
-        numbers = script.numbers;
     }
-    Ok(numbers.expect_end(count)?)
+    Ok(())
 }
 
 pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<(), FileError> {
-    let mut numbers = Numbers(Reader::new(source));
-    let count = numbers.next("the number of cases")?;
-    for _ in 0..count {
-        let Portal { table, hops, queries } = read_case(&mut numbers)?;
-        let mut examples = Vec::new();
-        for number in 0..queries {
-            let address = numbers.address("a query")?;
-            examples.extend((number < EXAMPLES).then_some(address));
+    let mut script = Queries::new(source)?;
+    while let Some(Portal { table, hops }) = script.next_case()? {
+        let mut queries = Vec::new();
+        while let Some(address) = script.next_address()? {
+            queries.extend((queries.len() < EXAMPLES).then_some(address));
         }
-        take(Case::Portal { table, hops, queries: examples });
+        take(Case::Portal { table, hops, queries });
     }
-    numbers.expect_end(count)
+    Ok(())
 }
 
+/// Reads a file case by case. As a script, it is the queries of the current case.
 #[derive(Clone, Copy)]
 struct Queries<'a> {
     numbers: Numbers<'a>,
+    cases: usize,
+    /// Counted from 1.
+    case: usize,
     left: usize,
     line: Line,
+}
+
+impl<'a> Queries<'a> {
+    fn new(source: &'a Source) -> Result<Self, FileError> {
+        let mut numbers = Numbers(Reader::new(source));
+        let cases = numbers.next("the number of cases")?;
+        Ok(Self { numbers, cases, case: 0, left: 0, line: Line::default() })
+    }
+
+    /// All the queries before it must have been taken.
+    fn next_case(&mut self) -> Result<Option<Portal>, FileError> {
+        if self.case == self.cases {
+            return self.numbers.expect_end(self.cases).map(|()| None);
+        }
+        let portal = read_portal(&mut self.numbers)?;
+        (self.case, self.left) = (self.case + 1, self.numbers.next("the number of queries")?);
+        Ok(Some(portal))
+    }
+
+    #[inline(always)]
+    fn next_address(&mut self) -> Result<Option<Ipv4Addr>, FileError> {
+        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
+        self.left = left;
+        self.numbers.address("a query").map(Some)
+    }
 }
 
 impl Script for Queries<'_> {
     #[inline(always)]
     fn next(&mut self) -> Result<Option<(Request<'_>, usize)>, FileError> {
-        let Some(left) = self.left.checked_sub(1) else { return Ok(None) };
-        self.left = left;
-        let wire = self.line.set(b"TO:", self.numbers.address("a query")?, b'.').bytes();
+        let Some(address) = self.next_address()? else { return Ok(None) };
+        let wire = self.line.set(b"TO:", address, b'.').bytes();
         let command = Command::To(&wire["TO:".len()..wire.len() - 1]);
         Ok(Some((Request { port: Port::LOCAL, command, body: &[], wire }, self.numbers.0.mark)))
     }
@@ -93,7 +115,7 @@ impl Items for Queries<'_> {
     }
 
     fn part(mut self, skipped: usize, count: usize) -> Self {
-        _ = (0..skipped).try_for_each(|_| self.numbers.address("a query").map(drop));
+        _ = (0..skipped).try_for_each(|_| self.next_address().map(drop));
         Self { left: count, ..self }
     }
 }
@@ -160,7 +182,7 @@ impl Transcriber for Answers<'_, '_> {
     }
 }
 
-fn read_case(numbers: &mut Numbers<'_>) -> Result<Portal, FileError> {
+fn read_portal(numbers: &mut Numbers<'_>) -> Result<Portal, FileError> {
     let mut table = Table::default();
     let own = Subnet::new(
         numbers.address("the portal's own address")?,
@@ -189,5 +211,5 @@ fn read_case(numbers: &mut Numbers<'_>) -> Result<Portal, FileError> {
         .into_iter()
         .for_each(|(port, origin)| table.push(Pattern::Ipv4(Subnet::EVERYTHING), port, origin));
 
-    Ok(Portal { table, hops, queries: numbers.next("the number of queries")? })
+    Ok(Portal { table, hops })
 }

@@ -9,7 +9,7 @@ use crate::text::{FileError, Source, counted, quoted};
 
 #[derive(Clone, Copy)]
 pub(super) struct Reader<'a> {
-    source: &'a Source,
+    pub(super) source: &'a Source,
     pub(super) rest: &'a [u8],
     /// The offset of what was read last, which is where an error points.
     pub(super) mark: usize,

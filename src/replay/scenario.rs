@@ -1,4 +1,4 @@
-//! Reading one scenario of the mta format.
+//! Reading the scenarios of the mta format.
 
 use std::collections::hash_map::Entry;
 
@@ -17,18 +17,18 @@ const LONGEST_FIELD: usize = 255;
 
 /// Whether the file starts with the tables of a scenario.
 pub(super) fn starts(source: &Source) -> bool {
-    let mut reader = Reader::new(source);
-    read_tables(source, &mut reader)
-        .is_ok_and(|(_, positions)| Messages::new(reader, &positions).is_ok())
+    matches!(Messages::new(source).next_scenario(), Ok(Some(_)))
 }
 
-pub(super) type Positions<'a> = HashMap<&'a [u8], usize>;
+/// The MTAs that a scenario's messages pass.
+pub(super) struct Scenario<'a> {
+    pub(super) mesh: Mesh,
+    /// Of each MTA in the mesh, by its name.
+    positions: HashMap<&'a [u8], usize>,
+}
 
-pub(super) fn read_tables<'a>(
-    source: &Source,
-    reader: &mut Reader<'a>,
-) -> Result<(Mesh, Positions<'a>), FileError> {
-    let (mut mtas, mut positions, mut escaped) = (Vec::new(), Positions::default(), String::new());
+fn read_tables<'a>(reader: &mut Reader<'a>) -> Result<Scenario<'a>, FileError> {
+    let (mut mtas, mut positions, mut escaped) = (Vec::new(), HashMap::default(), String::new());
     let count = reader.count("the number of MTAs")?;
     for number in 1..=count {
         let [field, entries] =
@@ -70,13 +70,14 @@ pub(super) fn read_tables<'a>(
     for (own, (name, rows)) in mtas.into_iter().enumerate() {
         let mut table = Table::default();
         for (next, pattern, offset) in rows {
-            let next = *positions.get(next).ok_or_else(|| source.error(offset, unknown(next)))?;
+            let next =
+                *positions.get(next).ok_or_else(|| reader.source.error(offset, unknown(next)))?;
             let port = if next == own { Port::LOCAL } else { Mesh::port_to(next) };
             table.push(Pattern::X400(pattern), port, RouteSource::Written(offset));
         }
         mesh.0.push((name, table));
     }
-    Ok((mesh, positions))
+    Ok(Scenario { mesh, positions })
 }
 
 fn unknown(name: &[u8]) -> String {
@@ -92,36 +93,43 @@ pub(super) struct Message<'a> {
     pub(super) address: X400Address<'a>,
 }
 
-/// The messages of one scenario.
+/// Reads a file scenario by scenario, and gives the messages of the current one.
 #[derive(Clone, Copy)]
-pub(super) struct Messages<'p, 'a> {
+pub(super) struct Messages<'a> {
     pub(super) reader: Reader<'a>,
-    positions: &'p Positions<'a>,
     count: usize,
     taken: usize,
     /// The number of the last one to take.
     last: usize,
 }
 
-impl<'p, 'a> Messages<'p, 'a> {
-    pub(super) fn new(
-        mut reader: Reader<'a>,
-        positions: &'p Positions<'a>,
-    ) -> Result<Self, FileError> {
-        let count = reader.count("the number of messages")?;
-        Ok(Self { reader, positions, count, taken: 0, last: count })
+impl<'a> Messages<'a> {
+    pub(super) fn new(source: &'a Source) -> Self {
+        Self { reader: Reader::new(source), count: 0, taken: 0, last: 0 }
+    }
+
+    /// All the messages before it must have been taken.
+    pub(super) fn next_scenario(&mut self) -> Result<Option<Scenario<'a>>, FileError> {
+        if self.reader.is_at_end() {
+            return Ok(None);
+        }
+        let scenario = read_tables(&mut self.reader)?;
+        let count = self.reader.count("the number of messages")?;
+        *self = Self { reader: self.reader, count, taken: 0, last: count };
+        Ok(Some(scenario))
     }
 
     /// `escaped` holds the values of an address that cannot stand as it is.
     #[inline(always)]
     pub(super) fn next<'v>(
         &mut self,
+        Scenario { positions, .. }: &Scenario<'_>,
         escaped: &'v mut String,
     ) -> Result<Option<Message<'v>>, FileError>
     where
         'a: 'v,
     {
-        let Self { reader, positions, count, taken, last } = self;
+        let Self { reader, count, taken, last } = self;
         if taken == last {
             return Ok(None);
         }
@@ -134,7 +142,7 @@ impl<'p, 'a> Messages<'p, 'a> {
     }
 }
 
-impl Items for Messages<'_, '_> {
+impl Items for Messages<'_> {
     fn left(&self) -> usize {
         self.last - self.taken
     }
