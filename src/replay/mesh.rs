@@ -57,7 +57,7 @@ pub(super) struct LiveMesh {
 }
 
 /// A `TO` for port 0 of a node: that node, and the address.
-type Message = (usize, String);
+type Trace = (usize, String);
 
 /// The replies that are held at once have at most so many hops, which bounds their memory.
 const MOST_HOPS_HELD: usize = 64 * 1024;
@@ -110,27 +110,24 @@ impl LiveMesh {
         Ok(Self { nodes, loopback, clients: HashMap::new() })
     }
 
-    /// How many messages [`Self::trace_all`] may be given.
+    /// How many traces [`Self::trace_all`] may be given.
     pub(super) fn most_at_once(&self) -> usize {
         MOST_HOPS_HELD / self.nodes.len().max(1)
     }
 
-    /// The reply to each of the `messages` that is there.
+    /// The reply to each of the `traces` that is there.
     ///
     /// Several nodes are asked at once. Each gets its addresses in sorted order, since like ones take
     /// like paths, and a `TO` is cheapest where it can follow the last.
     pub(super) async fn trace_all(
         &mut self,
-        messages: &[Option<Message>],
+        traces: &[Option<Trace>],
     ) -> io::Result<Vec<Option<Reply>>> {
-        let mut sorted: Vec<_> = messages
-            .iter()
-            .zip(0..)
-            .filter_map(|(message, at)| Some((message.as_ref()?, at)))
-            .collect();
+        let mut sorted: Vec<_> =
+            traces.iter().zip(0..).filter_map(|(trace, at)| Some((trace.as_ref()?, at))).collect();
         sorted.sort_unstable();
         let mut by_node = sorted.chunk_by(|((a, _), _), ((b, _), _)| a == b);
-        let (mut replies, mut exchanges) = (vec![None; messages.len()], JoinSet::new());
+        let (mut replies, mut exchanges) = (vec![None; traces.len()], JoinSet::new());
         let at_once = (most_hops_open() / self.nodes.len()).max(1);
         loop {
             while exchanges.len() < at_once

@@ -43,10 +43,10 @@ pub(super) struct OnwardDialler {
 struct Dials {
     /// Those that the harness has yet to take, oldest first.
     dialled: VecDeque<Onward>,
-    idle: Vec<Connection>,
+    idle: Vec<SocketPair>,
 }
 
-struct Connection {
+struct SocketPair {
     node_end: TcpStream,
     harness_end: Arc<Mutex<Incoming>>,
 }
@@ -72,16 +72,16 @@ impl OnwardDialler {
         self.take().map_or(Ok(()), |onward| Err(stray(onward.port)))
     }
 
-    async fn connection(&self) -> io::Result<Connection> {
+    async fn socket_pair(&self) -> io::Result<SocketPair> {
         let idle = self.state.lock().idle.pop();
-        if let Some(connection) = idle {
-            return Ok(connection);
+        if let Some(pair) = idle {
+            return Ok(pair);
         }
         let (node_end, stream) = self.loopback.pair_for_node().await?;
         // This spares the node's end its minute in TIME_WAIT.
         stream.reset_on_close(true);
         let harness_end = Arc::new(Mutex::new(Incoming { stream, heard: BytesMut::new() }));
-        Ok(Connection { node_end, harness_end })
+        Ok(SocketPair { node_end, harness_end })
     }
 }
 
@@ -89,11 +89,11 @@ impl Dialler for OnwardDialler {
     fn dial(&self, port: Port, _: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
         let dialler = self.clone();
         Box::pin(async move {
-            let (connection, (ended, end)) = (dialler.connection().await?, oneshot::channel());
-            let incoming = connection.harness_end.clone();
+            let (pair, (ended, end)) = (dialler.socket_pair().await?, oneshot::channel());
+            let incoming = pair.harness_end.clone();
             let onward = Onward { port, incoming, reported: 0, end, length: None };
             dialler.state.lock().dialled.push_back(onward);
-            let open = Some((connection, ended));
+            let open = Some((pair, ended));
             Ok(Box::new(Dialled { open, written: 0, dials: dialler.state }) as Stream)
         })
     }
@@ -102,18 +102,18 @@ impl Dialler for OnwardDialler {
 /// The node's end of one dial. Its peer never answers, and closes as soon as the node does.
 struct Dialled {
     /// With the way to tell the harness how many bytes were written.
-    open: Option<(Connection, oneshot::Sender<usize>)>,
+    open: Option<(SocketPair, oneshot::Sender<usize>)>,
     written: usize,
     dials: Arc<Mutex<Dials>>,
 }
 
 impl Dialled {
     fn end(&mut self) {
-        let Some((connection, ended)) = self.open.take() else { return };
+        let Some((pair, ended)) = self.open.take() else { return };
         _ = ended.send(self.written);
         let idle = &mut self.dials.lock().idle;
         if idle.len() < MOST_IDLE {
-            idle.push(connection);
+            idle.push(pair);
         }
     }
 }
@@ -143,8 +143,8 @@ impl AsyncWrite for Dialled {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let (connection, _) = self.open.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
-        let count = ready!(Pin::new(&mut connection.node_end).poll_write(cx, bytes))?;
+        let (pair, _) = self.open.as_mut().ok_or(io::ErrorKind::BrokenPipe)?;
+        let count = ready!(Pin::new(&mut pair.node_end).poll_write(cx, bytes))?;
         self.written += count;
         Poll::Ready(Ok(count))
     }
