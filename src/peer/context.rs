@@ -27,7 +27,7 @@ pub(crate) struct NodeContext {
     pub(crate) started: Instant,
     /// Ends the forwarder's pauses: a link has come up, or the node has changed.
     pub(crate) retry: Notify,
-    pub(crate) dialler: Box<dyn Dialler>,
+    pub(super) dialler: Box<dyn Dialler>,
     pub(super) lingering: Arc<Semaphore>,
 }
 

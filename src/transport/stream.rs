@@ -65,7 +65,7 @@ pub(crate) trait Dialler: Send + Sync {
         Box::pin(async { Ok(Vec::new()) })
     }
 
-    /// The node bounds the wait.
+    /// Nothing happens until it is polled. The node bounds the wait.
     fn dial(&self, port: Port, addresses: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>>;
 }
 

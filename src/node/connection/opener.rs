@@ -1,6 +1,6 @@
 //! Opening a session's outlet: its port, and then each other one that the engine finds.
 
-use std::{io::Cursor, mem, ops::ControlFlow, sync::Arc, time::Duration};
+use std::{convert::identity, io::Cursor, mem, ops::ControlFlow, sync::Arc, time::Duration};
 
 use tokio::{
     io::{join, sink},
@@ -143,16 +143,12 @@ impl Opener {
     ) -> Result<(Reply, Outlet), Reply> {
         let (context, limits) = (&self.node.context, &self.config.limits);
         let time = route.time_to_answer(limits.answer_timeout);
-        let dialling = async {
-            let addresses = context.dialler.look_up(target, time.mul_f32(0.9)).await?;
-            let dial = context.dialler.dial(Port::LOCAL, addresses);
-            within(limits.connect_timeout, "no connection", dial).await
-        };
+        let dialling = context.dial(Port::LOCAL, target, time.mul_f32(0.9), limits, identity);
         let stream = within(time, "no connection", dialling).await.map_err(|error| {
             let why = format!("cannot reach {target}: {}", describe(&error));
             self.log_refusal(route, Reply::from(Code::ApplicationFailed).because(why))
         })?;
-        let stream = context.metered(Port::LOCAL, BufferedStream::new(stream));
+        let stream = context.metered(Port::LOCAL, stream);
         Ok((Code::Delivered.into(), Outlet::Tunnel(Box::new(stream))))
     }
 
