@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     link::{Peer, PeerConfig},
-    upstream::{Upstream, lost},
+    upstream::{LinkConnection, Upstream, lost},
 };
 use crate::{
     engine::{
@@ -34,22 +34,10 @@ pub(crate) struct Request<'a> {
     pub(crate) spent: Duration,
 }
 
-/// A connection that an offer can be written to.
-pub(super) struct Connection {
-    pub(super) stream: BufferedStream,
-    pub(super) old_session: Option<OldSession>,
-}
-
-impl From<BufferedStream> for Connection {
-    fn from(stream: BufferedStream) -> Self {
-        Self { stream, old_session: None }
-    }
-}
-
 /// A connection on which an offer has been answered.
 struct Answered {
     reply: Reply,
-    stream: BufferedStream,
+    connection: LinkConnection,
     /// `None` on a plain link.
     handshake: Option<Handshake>,
 }
@@ -68,11 +56,11 @@ impl Peer {
         let half = attempt.offer.timeout / 2;
 
         follows.take_if(|last| !last.has_key(key)).into_iter().for_each(|last| last.release());
-        let follows_bodies = follows.as_ref().is_some_and(|last| last.has_carried_bodies());
+
         let mode = route.with.mode;
         let outcome = if config.spec.dialect == Dialect::Plain {
             if let Some(refusal) = only_messages(mode, "a plain link") {
-                return Ok((refusal, follows));
+                return Ok((refusal, None));
             }
             self.wait_for_last_session(client, half).await;
             attempt.make(follows.and_then(|last| last.into_connection())).await
@@ -84,7 +72,7 @@ impl Peer {
                 Ok(_pending) => {
                     let idle = || match follows {
                         Some(last) => last.into_connection(),
-                        None => self.node.pool.take(key).map(Connection::from),
+                        None => self.node.pool.take(key).map(LinkConnection::from),
                     };
                     tokio::select! {
                         biased;
@@ -100,7 +88,7 @@ impl Peer {
             }
         };
 
-        let Answered { reply, stream, handshake } = outcome.inspect_err(|failure| {
+        let Answered { reply, connection, handshake } = outcome.inspect_err(|failure| {
             if attempt.offer.blames_link(failure) {
                 self.report_dial_failure(&config, failure);
             }
@@ -108,22 +96,20 @@ impl Peer {
         let vocabulary = handshake.as_ref().map(Handshake::vocabulary);
         self.on_answer(vocabulary);
         let old = handshake.and_then(|handshake| handshake.old_session());
-        let session = |stream, known| {
-            let mut upstream = Box::new(Upstream::new(self.clone(), key, client, stream, known));
-            upstream.follows_bodies = follows_bodies;
-            upstream
+        let session = |connection, known| {
+            Box::new(Upstream::new(self.clone(), key, client, connection, known))
         };
         let upstream = match old {
-            _ if reply.code.is_accepted() => Some(session(stream, vocabulary)),
+            _ if reply.code.is_accepted() => Some(session(connection, vocabulary)),
             Some(OldSession { vocabulary, is_stale }) => {
-                let mut old = session(stream, Some(vocabulary));
+                let mut old = session(connection, Some(vocabulary));
                 if is_stale {
                     old.state.mark_stale();
                 }
                 Some(old)
             }
             None => {
-                self.node.pool.put(key, stream);
+                self.node.pool.put(key, connection.stream);
                 None
             }
         };
@@ -158,7 +144,7 @@ struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    async fn make(&mut self, idle: Option<Connection>) -> Result<Answered, Failure> {
+    async fn make(&mut self, idle: Option<LinkConnection>) -> Result<Answered, Failure> {
         let Self { peer, config, .. } = *self;
         let timeout = self.offer.timeout;
         let idle = match idle {
@@ -181,27 +167,27 @@ impl Attempt<'_> {
         answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
     }
 
-    async fn connect(&self) -> Result<Connection, Failure> {
+    async fn connect(&self) -> Result<LinkConnection, Failure> {
         // A lookup or a spare that is too slow must be named before the offer's own time is up.
         let wait = self.offer.timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
         // Boxed, since most offers find a connection and need not carry a dial's state.
         let dial = Box::pin(self.peer.connect(self.config, wait));
-        self.by(self.start + self.offer.timeout, dial).await.map(Connection::from)
+        self.by(self.start + self.offer.timeout, dial).await.map(LinkConnection::from)
     }
 
     async fn exchange(
         &self,
-        Connection { mut stream, old_session }: Connection,
+        mut connection: LinkConnection,
         sign_of_life: Duration,
     ) -> Result<Answered, Stage> {
-        let (offer, spec) = (&self.offer, &self.config.spec);
+        let (offer, spec, stream) = (&self.offer, &self.config.spec, &mut connection.stream);
         let (sent_at, deadline) = (Instant::now(), self.start + offer.timeout);
         let handshake = match (spec.dialect, &spec.neighbour) {
             (Dialect::Plain, _) => {
                 let reply = offer.write_plain(stream.queue());
                 let written = async { stream.flush().await.map_err(lost) };
                 self.by(deadline, written).await.map_err(Stage::BeforeSignOfLife)?;
-                return Ok(Answered { reply, stream, handshake: None });
+                return Ok(Answered { reply, connection, handshake: None });
             }
             (Dialect::Full, None) => offer.write_to_outsider(stream.queue()),
             (Dialect::Full, Some(_)) => {
@@ -209,18 +195,18 @@ impl Attempt<'_> {
             }
         };
 
-        let mut handshake = handshake.following(old_session);
-        let first = self.step(&mut stream, &mut handshake);
+        let mut handshake = handshake.following(connection.old_session);
+        let first = self.step(stream, &mut handshake);
         let first = self.by(deadline.min(sent_at + sign_of_life), first).await;
         let mut step = first.map_err(Stage::BeforeSignOfLife)?;
         self.peer.loop_guard.set_peer_hides_loops(handshake.hides_loops());
         loop {
             if let Step::Answered(reply) = step {
-                return Ok(Answered { reply, stream, handshake: Some(handshake) });
+                return Ok(Answered { reply, connection, handshake: Some(handshake) });
             }
             let start =
                 if offer.restarts_timeout(handshake.vocabulary()) { sent_at } else { self.start };
-            let next = self.step(&mut stream, &mut handshake);
+            let next = self.step(stream, &mut handshake);
             step = self.by(start + offer.timeout, next).await.map_err(Stage::Later)?;
         }
     }

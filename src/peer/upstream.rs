@@ -6,13 +6,27 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::{link::Peer, open::Connection, pool::PoolKey};
+use super::{link::Peer, pool::PoolKey};
 use crate::{
-    engine::{self, Answer, Ending, Failure, Wait},
+    engine::{self, Answer, Ending, Failure, OldSession, Wait},
     protocol::Vocabulary,
     telemetry::Topic,
     transport::{BufferedStream, Progress, describe_failure},
 };
+
+/// A connection to a peer that an offer can be written to, and what earlier sessions left on it.
+pub(super) struct LinkConnection {
+    pub(super) stream: BufferedStream,
+    pub(super) old_session: Option<OldSession>,
+    /// Bodies have gone out that the peer may have yet to read.
+    has_carried_bodies: bool,
+}
+
+impl From<BufferedStream> for LinkConnection {
+    fn from(stream: BufferedStream) -> Self {
+        Self { stream, old_session: None, has_carried_bodies: false }
+    }
+}
 
 /// A session that a peer has accepted.
 pub(crate) struct Upstream {
@@ -24,7 +38,7 @@ pub(crate) struct Upstream {
     /// The link's count of breaks when the session was opened, if the peer is a neighbour.
     breaks: Option<u32>,
     /// A session before it on the same connection has sent bodies.
-    pub(super) follows_bodies: bool,
+    follows_bodies: bool,
 }
 
 pub(crate) fn lost(error: io::Error) -> Failure {
@@ -36,12 +50,12 @@ impl Upstream {
         peer: Arc<Peer>,
         key: PoolKey,
         client: u64,
-        stream: BufferedStream,
+        LinkConnection { stream, has_carried_bodies, .. }: LinkConnection,
         vocabulary: Option<Vocabulary>,
     ) -> Self {
         let state = engine::Upstream::new(vocabulary, stream.written());
         let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
-        Self { state, stream, peer, key, client, breaks, follows_bodies: false }
+        Self { state, stream, peer, key, client, breaks, follows_bodies: has_carried_bodies }
     }
 
     /// Puts its connection under a fault that a reload has brought.
@@ -155,16 +169,17 @@ impl Upstream {
     }
 
     /// The connection, for the next `TO` to follow on. A plain link gets `QUIT` first.
-    pub(super) fn into_connection(mut self) -> Option<Connection> {
+    pub(super) fn into_connection(mut self) -> Option<LinkConnection> {
         let (was_open, old_session) = (self.state.is_open(), self.state.as_old_session());
         if old_session.is_none() {
             self.quit();
         }
-        was_open.then_some(Connection { stream: self.stream, old_session })
+        let has_carried_bodies = self.has_carried_bodies();
+        was_open.then_some(LinkConnection { stream: self.stream, old_session, has_carried_bodies })
     }
 
     /// Whether its connection has carried a body, which a later one must not overtake.
-    pub(super) fn has_carried_bodies(&self) -> bool {
+    fn has_carried_bodies(&self) -> bool {
         self.follows_bodies || self.state.has_sent_bodies()
     }
 
