@@ -50,6 +50,7 @@ impl Route {
             Mode::Stream | Mode::Status => true,
         }
     }
+
     /// How long this node has for all its offers, out of `answer_timeout`.
     pub(crate) fn time_to_answer(&self, answer_timeout: Duration) -> Duration {
         let own = hop_timeout(answer_timeout, self.via.hops());
@@ -332,11 +333,7 @@ impl Session {
             if route.with.mode == Mode::Answer {
                 self.commands = Commands::ThisSession;
             }
-            let ended = self.route.replace(route).map(|old| old.port);
-            if !self.has_sent_via {
-                return (ended, answer.code.into());
-            }
-            ended
+            self.route.replace(route).map(|old| old.port)
         } else if ends_old_session(answer.code, route.with.mode) {
             self.close_if(route.with.mode == Mode::Stream);
             self.close()
@@ -427,9 +424,13 @@ impl Session {
 
     /// `reply` with the kind of its failure in a session with ids, and else without.
     fn with_kind(&self, mut reply: Reply) -> Reply {
-        let is_failure = reply.code.number() > 300 && reply.code != Code::NoSession;
-        reply.kind = (is_failure && self.has_ids()).then(|| reply.failure_kind());
+        reply.kind = self.says_kind(reply.code).then(|| reply.failure_kind());
         reply
+    }
+
+    #[inline]
+    fn says_kind(&self, code: Code) -> bool {
+        code.number() > 300 && code != Code::NoSession && self.has_ids()
     }
 
     fn no_session(&self, node: &Name) -> Reply {
@@ -437,22 +438,22 @@ impl Session {
     }
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
+    #[inline(always)]
     fn as_heard(&self, answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+        let code = if self.has_sent_with { answer.code } else { answer.code.as_released() };
+        match self.has_sent_via || !code.is_released() || self.says_kind(answer.code) {
+            true => self.in_detail(answer, code, node, port),
+            false => code.into(),
+        }
+    }
+
+    fn in_detail(&self, answer: Reply, code: Code, node: &Name, port: Option<Port>) -> Reply {
         let mut answer = self.with_kind(answer);
-        answer.offset = 0;
+        (answer.code, answer.offset) = (code, 0);
         if !self.takes_notices() {
             answer = answer.without_down();
         }
-        if !self.has_sent_with {
-            answer.code = answer.code.as_released();
-        }
-        if self.has_sent_via {
-            answer.after(node, port)
-        } else if answer.code.is_released() && answer.kind.is_none() {
-            answer.code.into()
-        } else {
-            answer.without_path()
-        }
+        if self.has_sent_via { answer.after(node, port) } else { answer.without_path() }
     }
 }
 

@@ -28,6 +28,7 @@ pub(crate) trait Applications {
 impl Terms<'_> {
     /// The reason that a session for messages gets at a `tcp` application.
     pub(crate) const ONLY_STREAMS: &'static str = "a `tcp` application takes streams, not messages";
+
     /// The refusal of a `TO` for an `application` that the node does not have.
     pub(crate) fn missing(application: &str) -> Reply {
         Reply::from(Code::NoRoute).because(format_args!("it has no application {application}"))
