@@ -11,22 +11,22 @@ use std::{
 
 use super::{
     client::{Client, MOST_UNSENT},
-    opener::{Offered, Opener},
+    opener::Offered,
     outlet::Outlet,
     timer::Timer,
     tunnel::Tunnel,
 };
 use crate::{
     app::Receiver,
-    engine::{Action, Decoded, Downstream, Failure, Ingress, Opened, Phase, Route, Session},
+    engine::{Action, Decoded, Downstream, Failure, Ingress, Phase, Route},
     node::{
         config::{PortTarget, RuntimeConfig},
         registry::ConnectionPermit,
         state::Node,
     },
     peer::Upstream,
-    protocol::{Caller, Code, Command, Frame, Mode, Port, Reply},
-    telemetry::{ConnectionMetrics, Happening},
+    protocol::{Caller, Code, Command, Frame, Port, Reply},
+    telemetry::ConnectionMetrics,
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
 
@@ -82,7 +82,7 @@ pub(super) struct Connection {
     pub(super) opening: Option<BoxFuture<Offered>>,
     pub(super) timer: Timer,
     /// Of the port that the latest session went to.
-    read_budget: Option<Arc<ReadBudget>>,
+    pub(super) read_budget: Option<Arc<ReadBudget>>,
     /// For the last read, while it waits for the outlet.
     reserved: Option<Reservation>,
 }
@@ -391,61 +391,6 @@ impl Connection {
         }
     }
 
-    fn open(&mut self, route: Box<Route>, last: Outlet, label: Option<Box<[u8]>>) {
-        self.opening = Some(Box::pin(Opener::new(&self.admitted).open(route, last, label)));
-    }
-
-    fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
-        let offered = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
-        let Some(Poll::Ready(Offered { route, answer, mut outlet, label })) = offered else {
-            return Progress::Stalled;
-        };
-        self.opening = None;
-        let (node, port, hops) = (self.admitted.config.name(), route.port, route.via.hops());
-        tracing::debug!(%node, port = port.number(), "TO:{} is answered {answer}", route.destination);
-        self.client.measure(|metrics| {
-            let accepted = answer.code.is_accepted();
-            let code = if accepted { Session::confirmation(port) } else { answer.code };
-            // The map's own questions would crowd out every other event.
-            if route.with.mode != Mode::Status {
-                metrics.routed(route.destination.as_bytes(), code);
-            }
-            if accepted {
-                metrics.session_opened(&route);
-            }
-        });
-        let is_raw =
-            answer.code.is_accepted() && (route.is_tunnel() || route.with.mode == Mode::Answer);
-        if self.state.is_opening_for_to()
-            && let Some(recorder) = self.client.recorder()
-        {
-            recorder.routed(port, answer.path());
-        }
-        let opened = self.state.opened(node, route, answer, &mut self.client);
-        self.client
-            .recorder()
-            .filter(|_| is_raw)
-            .into_iter()
-            .for_each(|recorder| recorder.add(Happening::Raw));
-        match opened {
-            Opened::Refused if matches!(outlet, Outlet::None) => {}
-            Opened::Refused => self.outlet = outlet,
-            Opened::RefusedAndEnded => {
-                outlet.release();
-                self.close_session();
-            }
-            opened @ (Opened::Adopt | Opened::AdoptAndBegin | Opened::Tunnel) => {
-                self.outlet.release();
-                (self.outlet, self.hops) = (outlet, hops);
-                self.read_budget = Some(self.admitted.config.budgets(port).reads);
-                if opened == Opened::AdoptAndBegin {
-                    self.outlet.begin_body(label.as_deref());
-                }
-            }
-        }
-        Progress::Made
-    }
-
     /// Passes back what the outlet has answered, and lets go of one that has nothing more to do.
     fn poll_answers(&mut self, cx: &mut Context<'_>) -> Progress {
         let Self { admitted: Admitted { config, .. }, state, client, outlet, .. } = self;
@@ -476,7 +421,7 @@ impl Connection {
     }
 
     /// Sends `QUIT` where the session went.
-    fn close_session(&mut self) {
+    pub(super) fn close_session(&mut self) {
         self.client.measure(ConnectionMetrics::session_closed);
         if self.state.is_settled() { self.outlet.release() } else { self.outlet.quit() }
     }

@@ -9,6 +9,7 @@ mod custody;
 mod driver;
 mod forward;
 mod opener;
+mod opening;
 mod outlet;
 mod timer;
 mod tunnel;
