@@ -1,7 +1,7 @@
 //! The `inbox` application: one file for each message, on disk before it is confirmed.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{self, ErrorKind, Write},
     path::{Path, PathBuf},
     sync::Arc,
@@ -18,7 +18,9 @@ use super::{
 };
 use crate::{
     protocol::{Name, Reply},
-    store::{Disk, DiskError, MOST_OPEN, NOT_ANSWERING, make_folder},
+    store::{
+        Disk, DiskError, FileSystem, MOST_OPEN, NOT_ANSWERING, Os, make_folder, sync_together,
+    },
     text::describe,
 };
 
@@ -116,17 +118,17 @@ impl Inbox {
         while spools.len() > 0 {
             let files: Vec<_> =
                 spools.by_ref().take(MOST_OPEN).map(|spool| spool.into_file(self)).collect();
-            if files.len() > 1 {
-                files.iter().flatten().for_each(Unfinished::start_writeback);
-            }
             // A rename between two syncs would give the second more to write.
-            let synced =
-                files.into_iter().map(|file| file.and_then(|mut file| file.sync().map(|()| file)));
-            let synced: Vec<_> = synced.collect();
-            names.extend(synced.into_iter().map(|file| self.publish(file?, envelope)));
+            let mut synced =
+                sync_together(files.iter().flatten().map(Unfinished::file)).into_iter();
+            names.extend(files.into_iter().map(|file| {
+                let file = file?;
+                synced.next().expect("each file has an outcome")?;
+                self.publish(file, envelope)
+            }));
         }
         if names.iter().any(Result::is_ok)
-            && let Err(error) = File::open(&self.folder).and_then(|folder| folder.sync_all())
+            && let Err(error) = Os.sync_folder(&self.folder)
         {
             // The answer will be "not delivered", so the files must not stay.
             names.iter().flatten().for_each(|name| _ = fs::remove_file(self.folder.join(name)));

@@ -9,7 +9,6 @@ mod batch;
 mod budget;
 mod console;
 mod deliveries;
-mod early_sync;
 mod exec;
 mod held;
 mod inbox;

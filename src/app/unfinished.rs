@@ -9,8 +9,10 @@ use std::{
 
 use tempfile::{Builder, NamedTempFile, PersistError};
 
-use super::early_sync::EarlySync;
-use crate::{protocol::Name, store::StoreFile};
+use crate::{
+    protocol::Name,
+    store::{OsFile, StoreFile},
+};
 
 const SUFFIX: &str = ".part";
 /// Starts the name of a file that reserves a final name. All nodes share it.
@@ -20,9 +22,8 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 /// Dropping it removes it. All that it does blocks.
 pub(super) struct Unfinished {
-    file: NamedTempFile,
+    file: NamedTempFile<OsFile>,
     size: u64,
-    early_sync: EarlySync,
 }
 
 impl Unfinished {
@@ -30,17 +31,12 @@ impl Unfinished {
         Builder::new()
             .prefix(&prefix(node))
             .suffix(SUFFIX)
-            .make_in(folder, create_locked)
-            .map(|file| Self { file, size: 0, early_sync: EarlySync::default() })
+            .make_in(folder, |path| create_locked(path).map(OsFile::from))
+            .map(|file| Self { file, size: 0 })
     }
 
-    pub(super) fn start_writeback(&self) {
-        self.file.as_file().start_writeback();
-    }
-
-    pub(super) fn sync(&mut self) -> io::Result<()> {
-        self.early_sync.wait()?;
-        self.file.as_file().sync_all()
+    pub(super) fn file(&self) -> &dyn StoreFile {
+        self.file.as_file()
     }
 
     /// Gives it its final name, or gives it back if that is taken. Nothing is overwritten.
@@ -77,11 +73,9 @@ impl Unfinished {
 
 impl Write for Unfinished {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // `NamedTempFile` would add the path to an error, and that is not for a sender to see.
-        let written = self.file.as_file().write(bytes)?;
-        self.file.as_file().note_growth(&mut self.size, written);
-        self.early_sync.note_size(self.file.as_file(), self.size)?;
-        Ok(written)
+        self.file().write_from(self.size, bytes)?;
+        self.size += bytes.len() as u64;
+        Ok(bytes.len())
     }
 
     fn flush(&mut self) -> io::Result<()> {

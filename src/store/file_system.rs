@@ -4,10 +4,7 @@ use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, ErrorKind},
-    os::{
-        fd::OwnedFd,
-        unix::fs::{DirBuilderExt, FileExt},
-    },
+    os::{fd::OwnedFd, unix::fs::DirBuilderExt},
     path::Path,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -18,7 +15,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::disk::Disk;
+use super::{disk::Disk, os_file::OsFile};
 use crate::protocol::Timestamp;
 
 /// Is released when it is dropped.
@@ -63,45 +60,24 @@ pub(crate) trait StoreFile: Send + Sync {
     fn truncate(&self, size: u64) -> io::Result<()>;
     /// Sets the disk to work on what was written, so that a later sync has less to wait for.
     fn start_writeback(&self);
+    /// For a sync that the file has begun by itself. The kernel tells a failure only once, so nobody
+    /// may open the file again and trust it unless this has succeeded.
+    fn wait_for_early_sync(&self) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
-
-    /// Adds `written` to `size`. Now and then it sets the disk to work, so that the sync of a large
-    /// file has little left to do.
-    fn note_growth(&self, size: &mut u64, written: usize) {
-        const STEP: u64 = 8 << 20;
-        let steps = *size / STEP;
-        *size += written as u64;
-        if *size / STEP != steps {
-            self.start_writeback();
-        }
-    }
 }
 
 /// So many files are written before the first of them is synced.
 pub(crate) const MOST_OPEN: usize = 64;
 
-impl StoreFile for File {
-    fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
-        self.read_at(buffer, offset)
+/// Syncs each file, and gives its outcome. With all their data on its way first, a journalling file
+/// system commits them together.
+pub(crate) fn sync_together<'a>(
+    files: impl Iterator<Item = &'a dyn StoreFile> + Clone,
+) -> Vec<io::Result<()>> {
+    if files.clone().nth(1).is_some() {
+        files.clone().for_each(StoreFile::start_writeback);
     }
-
-    fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.write_all_at(bytes, offset)
-    }
-
-    fn truncate(&self, size: u64) -> io::Result<()> {
-        self.set_len(size)
-    }
-
-    fn start_writeback(&self) {
-        // Linux starts writing dirty pages for this advice, and drops only the clean ones.
-        #[cfg(target_os = "linux")]
-        let _ = rustix::fs::fadvise(self, 0, None, rustix::fs::Advice::DontNeed);
-    }
-
-    fn sync(&self) -> io::Result<()> {
-        self.sync_all()
-    }
+    files.map(StoreFile::sync).collect()
 }
 
 /// The real file system and clock.
@@ -142,11 +118,11 @@ impl FileSystem for Os {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
-        Ok(Box::new(File::create_new(path)?))
+        Ok(Box::new(OsFile::from(File::create_new(path)?)))
     }
 
     fn open(&self, path: &Path, for_writing: bool) -> io::Result<Box<dyn StoreFile>> {
-        Ok(Box::new(File::options().read(true).write(for_writing).open(path)?))
+        Ok(Box::new(OsFile::from(File::options().read(true).write(for_writing).open(path)?)))
     }
 
     fn size(&self, path: &Path) -> io::Result<Option<u64>> {

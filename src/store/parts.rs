@@ -1,6 +1,6 @@
 //! Large bodies while they arrive, and after they were cut short.
 //!
-//! A part is never synced. Whatever a crash does to it shows in the hash of the whole message.
+//! A part need not be on disk. Whatever a crash does to it shows in the hash of the whole message.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -197,7 +197,7 @@ impl Write for Part {
         let part = slot.as_mut().ok_or_else(taken_over)?;
         // A part must not keep a disk full.
         part.file.write_from(part.size, bytes).inspect_err(|_| part.key = None)?;
-        part.file.note_growth(&mut part.size, bytes.len());
+        part.size += bytes.len() as u64;
         self.hasher.update(bytes);
         Ok(bytes.len())
     }
@@ -256,7 +256,9 @@ impl Drop for PartFile {
         let (path, size, since) = (mem::take(&mut self.path), self.size, self.since);
         match self.key {
             _ if path.as_os_str().is_empty() => {}
-            Some(key) if size > 0 => self.parts.keep(key, Kept { path, size, since }),
+            Some(key) if size > 0 && self.file.wait_for_early_sync().is_ok() => {
+                self.parts.keep(key, Kept { path, size, since })
+            }
             _ => _ = self.parts.files.remove(&path),
         }
     }

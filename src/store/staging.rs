@@ -21,7 +21,7 @@ use super::{
     Store,
     content::Content,
     error::StoreError,
-    file_system::{MOST_OPEN, StoreFile},
+    file_system::{MOST_OPEN, StoreFile, sync_together},
     ids::{Claim, Key, recall, remember},
 };
 use crate::{
@@ -336,10 +336,8 @@ pub(super) fn forget_published(db: &Connection, keys: Vec<Key>) -> rusqlite::Res
     keys.into_iter().try_for_each(|key| delete.execute([key.0]).map(drop))
 }
 
-/// With all their data on its way, a journalling file system commits the files together.
 fn sync_all(files: Vec<Box<dyn StoreFile>>) -> io::Result<()> {
-    files.iter().for_each(|file| file.start_writeback());
-    files.iter().try_for_each(|file| file.sync())
+    sync_together(files.iter().map(Box::as_ref)).into_iter().collect()
 }
 
 /// `name` itself, then `name.1` to `name.99`, and then with random numbers, which need no search.
