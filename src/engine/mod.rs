@@ -21,6 +21,7 @@ mod terms;
 #[cfg(test)]
 mod tests;
 mod timeouts;
+mod tunnel;
 mod upstream;
 mod verdict;
 mod walk;
@@ -42,6 +43,7 @@ pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
 pub(crate) use terms::{Ability, Applications, Terms, only_messages};
 pub(crate) use timeouts::{Deadlines, Timeouts, Wait, hop_timeout};
+pub(crate) use tunnel::{EndProgress, EndState, TunnelTimeouts};
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
 pub(crate) use walk::{FarEnd, Topology, walk};

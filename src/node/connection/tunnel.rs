@@ -13,7 +13,7 @@ use tokio::time::{Instant, Sleep, sleep};
 
 use super::driver::{Admitted, Source};
 use crate::{
-    engine::Route,
+    engine::{EndProgress, EndState, Route, TunnelTimeouts},
     protocol::{Mode, Port},
     telemetry::{ConnectionMetrics, Topic, log_delivery},
     text::describe,
@@ -39,8 +39,7 @@ struct End {
     /// Of the bytes that go to this end.
     flow: Flow,
     budget: Arc<ReadBudget>,
-    /// What it had taken when it last made progress, and when that was.
-    progress: (u64, Instant),
+    progress: EndProgress,
 }
 
 impl Tunnel {
@@ -54,7 +53,8 @@ impl Tunnel {
         let ends = streams.map(|stream| {
             let port = ports.next().unwrap_or(Port::LOCAL);
             let budget = admitted.config.budgets(port).reads;
-            End { stream, port, flow: Flow::default(), budget, progress: (0, Instant::now()) }
+            let progress = EndProgress::new(Instant::now().into_std());
+            End { stream, port, flow: Flow::default(), budget, progress }
         });
         Self { admitted, route, ends, _metrics: metrics }
     }
@@ -128,37 +128,30 @@ impl Tunnel {
         if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }
     }
 
-    /// Fails if an end has stalled or gone, and else says when to look again. Idleness is no fault.
+    /// Fails if an end has stalled or gone, and else says when to look again.
     fn check_ends(&mut self) -> Result<Duration, String> {
-        let (config, now) = (&self.admitted.config, Instant::now());
+        let (config, now) = (&self.admitted.config, Instant::now().into_std());
         let limits = &config.limits;
-        let link_timeout = limits.longest_silence();
-        let mut rest = link_timeout.min(limits.stall_timeout) / 8;
+        let timeouts = TunnelTimeouts {
+            stall: limits.stall_timeout,
+            link: limits.longest_silence(),
+            heartbeat: limits.heartbeat,
+        };
+        let mut rest = Duration::MAX;
         for End { stream, port, flow, progress, .. } in &mut self.ends {
             stream.check_socket();
-            let is_blocked = flow.is_blocked(stream);
-            let is_unheard = stream.is_retransmitting();
-            if stream.taken() != progress.0 || !(is_blocked || is_unheard) {
-                *progress = (stream.taken(), now);
-            }
-            if now - progress.1 >= limits.stall_timeout {
-                return Err(format!("port {port} took nothing for the stall_timeout"));
-            }
-            if let Some(peer) = config.peer(*port).filter(|peer| peer.config().spec.has_heartbeat())
-            {
-                if stream.check_arrivals() == Progress::Made {
-                    rest = rest.min(limits.heartbeat);
-                }
-                let silence = peer.health.silence().max(if is_unheard {
-                    now - progress.1
-                } else {
-                    Duration::ZERO
-                });
-                if silence >= link_timeout {
-                    return Err(format!("port {port} has been silent for the link_timeout"));
-                }
-                rest = rest.min(link_timeout - silence);
-            }
+            let neighbour = config.peer(*port).filter(|peer| peer.config().spec.has_heartbeat());
+            // This may end the neighbour's silence.
+            let has_arrivals = neighbour.is_some() && stream.check_arrivals() == Progress::Made;
+            let end = EndState {
+                taken: stream.taken(),
+                is_blocked: flow.is_blocked(stream),
+                is_retransmitting: stream.is_retransmitting(),
+                silence: neighbour.map(|peer| peer.health.silence()),
+                has_arrivals,
+            };
+            let next = progress.check(now, end, timeouts);
+            rest = rest.min(next.map_err(|fault| format!("port {port} {fault}"))?);
         }
         // An end that is not being read shows its reset in no other way. One that had finished
         // sending may only have closed, so all that it sent is passed on first.
@@ -173,6 +166,6 @@ impl Tunnel {
         if has_reset(near, far) || has_reset(far, near) {
             return Err("connection reset".into());
         }
-        Ok(rest.max(Duration::from_millis(10)))
+        Ok(rest)
     }
 }
