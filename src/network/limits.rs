@@ -1,6 +1,6 @@
 //! The `[limits]` table: its keys, their defaults and their ranges.
 
-use std::{fmt, time::Duration};
+use std::{fmt, ops::RangeInclusive, time::Duration};
 
 use bytesize::{ByteSize, GIB, KIB, MIB};
 use serde::{
@@ -69,6 +69,7 @@ impl Limits {
     pub(crate) fn longest_silence(&self) -> Duration {
         self.link_timeout.max(Heartbeat::silence(self.heartbeat))
     }
+
     /// The longest reply to read from a peer: a path through every hop, and a reason.
     pub(crate) fn reply_line(&self) -> usize {
         let path = self.hops.saturating_mul(Name::LONGEST + 9);
@@ -147,13 +148,17 @@ fn heartbeat<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> 
 
 fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
     const YEAR: Duration = Duration::from_secs(366 * 24 * 3600);
+    let expected = "a time from 1ms to a year, in quotes, such as \"3s\" or \"5m\"";
+    duration_in(value, Duration::from_millis(1)..=YEAR, expected)
+}
+
+pub(super) fn duration_in<'de, D: Deserializer<'de>>(
+    value: D,
+    range: RangeInclusive<Duration>,
+    expected: &str,
+) -> Result<Duration, D::Error> {
     let text = String::deserialize(value).ok();
     let duration = text.and_then(|text| humantime::parse_duration(&text).ok());
-    duration.filter(|duration| (Duration::from_millis(1)..=YEAR).contains(duration)).ok_or_else(
-        || {
-            D::Error::custom(
-                "expected a time from 1ms to a year, in quotes, such as \"3s\" or \"5m\"",
-            )
-        },
-    )
+    let wrong = || D::Error::custom(format_args!("expected {expected}"));
+    duration.filter(|duration| range.contains(duration)).ok_or_else(wrong)
 }

@@ -10,7 +10,7 @@ use super::{
     build::{Drafts, at},
     fault::{Fault, fault},
     file::LinkEnd,
-    limits::size,
+    limits::{duration_in, size},
     model::Network,
 };
 use crate::protocol::{Name, Port};
@@ -50,11 +50,8 @@ pub(super) struct FaultFile {
 }
 
 fn delay<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
-    let time =
-        String::deserialize(value).ok().and_then(|text| humantime::parse_duration(&text).ok());
-    time.filter(|time| *time <= Duration::from_secs(3600)).ok_or_else(|| {
-        D::Error::custom("expected a time of up to an hour, in quotes, such as \"200ms\"")
-    })
+    let expected = "a time of up to an hour, in quotes, such as \"200ms\"";
+    duration_in(value, Duration::ZERO..=Duration::from_secs(3600), expected)
 }
 
 fn bytes<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
