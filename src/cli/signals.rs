@@ -42,27 +42,22 @@ impl Signals {
         let made = requests.clone();
         let listening = tokio::spawn(async move {
             loop {
-                let is_hangup = tokio::select! {
-                    _ = hangup.recv() => true,
-                    () = sleep(Terminal::BETWEEN_LOOKS), if terminal.is_some() => false,
-                    _ = async { tokio::select! {
-                        _ = interrupt.recv() => {}
-                        _ = terminate.recv() => {}
-                    } } => {
-                        // Closing the terminal during a drain is no second signal.
-                        terminal = None;
-                        made.stops.add_permits(1);
-                        continue;
-                    }
+                let (is_hangup, is_stop) = tokio::select! {
+                    _ = hangup.recv() => (true, false),
+                    () = sleep(Terminal::BETWEEN_LOOKS), if terminal.is_some() => (false, false),
+                    _ = interrupt.recv() => (false, true),
+                    _ = terminate.recv() => (false, true),
                 };
-                match terminal.as_mut().map(|terminal| terminal.look(is_hangup)) {
-                    Some(Seen::HungUp) => {
-                        terminal = None;
-                        made.stops.add_permits(1);
-                        continue;
-                    }
-                    Some(Seen::LeftBehind) => terminal = None,
-                    Some(Seen::Nothing) | None => {}
+                let seen =
+                    terminal.as_mut().filter(|_| !is_stop).map(|terminal| terminal.look(is_hangup));
+                if is_stop || matches!(seen, Some(Seen::HungUp)) {
+                    // Closing the terminal during a drain is no second signal.
+                    terminal = None;
+                    made.stops.add_permits(1);
+                    continue;
+                }
+                if let Some(Seen::LeftBehind) = seen {
+                    terminal = None;
                 }
                 if is_hangup {
                     made.reload.notify_one();
