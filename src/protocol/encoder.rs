@@ -46,16 +46,19 @@ impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
 /// Appends a command whose argument was validated, and so holds no line end.
 #[inline(always)]
 pub(crate) fn write_command(command: Command<&str>, out: &mut BytesMut) {
-    let written = FrameEncoder.encode(Frame::Command(command), out);
-    debug_assert!(written.is_ok(), "{command:?}");
+    write_validated(command, out);
 }
 
 /// Appends a `DATA` line, with the words of its `label` if it has one.
 #[inline]
 pub(crate) fn write_data(label: Option<&[u8]>, out: &mut BytesMut) {
-    let command = label.map_or(Command::Data, Command::Labelled);
+    write_validated(label.map_or(Command::Data, Command::Labelled), out);
+}
+
+#[inline(always)]
+fn write_validated(command: Command<impl AsRef<[u8]>>, out: &mut BytesMut) {
     let written = FrameEncoder.encode(Frame::Command(command), out);
-    debug_assert!(written.is_ok(), "{command:?}");
+    debug_assert!(written.is_ok(), "{written:?}");
 }
 
 /// Appends part of a body that is already escaped, and the terminator after the `last`.
