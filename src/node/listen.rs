@@ -1,4 +1,4 @@
-//! A node's own task: it accepts connections on each portand tends the pool.
+//! A node's own task: it accepts connections on each port, and tends the pool.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -41,7 +41,6 @@ pub(super) async fn supervise(
         }
     };
     tokio::select! {
-
         _ = stop => {}
         () = tend_pool => {}
     }
