@@ -16,7 +16,11 @@ use std::{
     thread,
 };
 
-use crate::support::{Finished, Lab, Peer, eventually, finish, in_repository};
+use crate::{
+    examples::relocated,
+    manual::blocks,
+    support::{Finished, Lab, Peer, eventually, finish, in_repository},
+};
 
 const NODES: [&str; 5] = ["red", "yellow", "green", "blue", "white"];
 
@@ -32,7 +36,7 @@ struct Project {
 impl Project {
     fn new(compose_file: &str, network: &str) -> Self {
         let lab = Lab::new();
-        let dockerfile = fs::read_to_string(in_repository("Dockerfile")).unwrap();
+        let dockerfile = read("Dockerfile");
         let final_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];
         lab.write("Dockerfile", format!("FROM scratch AS build\nCOPY out /out\n{final_stage}"));
         lab.write("docker-compose.yml", lab.fill(compose_file));
@@ -48,7 +52,13 @@ impl Project {
     }
 
     fn compose(&self, arguments: &str) -> Finished {
-        self.lab.run(&format!("OUTERNET_PORT=%4 {} -p {} {arguments}", self.compose, self.name))
+        self.run(&format!("{} {arguments}", self.compose))
+    }
+
+    /// Runs `command` where compose takes this project's name and port.
+    fn run(&self, command: &str) -> Finished {
+        self.lab
+            .run(&format!("export OUTERNET_PORT=%4 COMPOSE_PROJECT_NAME={}; {command}", self.name))
     }
 
     fn docker(&self, arguments: &str) -> String {
@@ -119,10 +129,32 @@ fn build_static_binary() -> PathBuf {
     in_repository(&format!("target/{target}/release/outernet"))
 }
 
+fn read(file: &str) -> String {
+    fs::read_to_string(in_repository(file)).unwrap()
+}
+
+#[test]
+#[ignore = "needs a Docker engine, `docker compose` and netcat; run with --ignored"]
+fn the_containers_of_the_readme_work() {
+    let project = Project::new(&read("docker-compose.yml"), &read("config/compose.toml"));
+    let readme = read("README.md");
+    let (_, block) = blocks(&readme).find(|(_, block)| block.starts_with("docker")).unwrap();
+    let mut printed = Vec::new();
+    for command in block.lines() {
+        printed.push(project.run(&relocated(command)).exits(0));
+        // A reader gives the nodes a moment to start.
+        if printed.len() == 1 {
+            NODES.iter().for_each(|node| project.wait_until_healthy(&project.container(node)));
+        }
+    }
+    assert_eq!(printed[1], "100\n100\n");
+    assert_eq!(project.lab.inbox("inbox"), ["HELLO\n"]);
+    assert_eq!(project.compose("ps -a -q").exits(0), "");
+}
+
 #[test]
 #[ignore = "needs a Docker engine and netcat; run with --ignored"]
 fn a_message_crosses_three_containers_and_outages_are_named() {
-    let read = |file| fs::read_to_string(in_repository(file)).unwrap();
     // The image has one program to run.
     let app = "[nodes.YELLOW]\napp.exec = [\"/outernet\", \"--version\"]\n";
     let network = read("config/compose.toml").replace("[nodes.YELLOW]\n", app);

@@ -10,6 +10,11 @@ use crate::{
 /// A command, and its output if the page shows that.
 type Step<'a> = (&'a str, Option<String>);
 
+/// The language and the text of each code block.
+pub(crate) fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
+    page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+}
+
 fn steps<'a>(language: &str, block: &'a str) -> Vec<Step<'a>> {
     let mut steps = Vec::<Step<'_>>::new();
     for line in block.lines() {
@@ -43,8 +48,7 @@ fn follow(page: &str) -> (usize, String) {
     lab.write("examples/proxy.py", fs::read(in_repository("examples/proxy.py")).unwrap());
     let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
     let (mut has_dialled, mut runs_demo) = (false, false);
-    for block in fs::read_to_string(in_repository(page)).unwrap().split("```").skip(1).step_by(2) {
-        let (language, block) = block.split_once('\n').unwrap();
+    for (language, block) in blocks(&fs::read_to_string(in_repository(page)).unwrap()) {
         if language == "toml" {
             lab.set_network(&relocated(block));
         }
