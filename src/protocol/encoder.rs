@@ -37,6 +37,7 @@ impl<B: AsRef<[u8]>> Encoder<Frame<B>> for FrameEncoder {
         if argument.iter().any(|byte| matches!(byte, b'\r' | b'\n')) {
             return refuse("holds a line end");
         }
+        start_lines(out);
         out.reserve(verb.len() + argument.len() + 1);
         [verb, argument, b"\n"].iter().for_each(|part| out.extend_from_slice(part));
         Ok(())
@@ -70,5 +71,14 @@ pub(crate) fn write_chunk(chunk: &[u8], last: bool, out: &mut BytesMut) {
 
 /// Appends a line that is no command: a reply, a notice or a control line.
 pub(crate) fn write_line(line: impl fmt::Display, out: &mut BytesMut) {
+    start_lines(out);
     writeln!(out, "{line}").expect("a buffer that grows has room");
+}
+
+/// A stream frees its queue whenever that runs empty. This spares it growing word by word.
+#[inline(always)]
+pub(super) fn start_lines(out: &mut BytesMut) {
+    if out.capacity() == 0 {
+        out.reserve(256);
+    }
 }

@@ -7,7 +7,7 @@ use memchr::memchr;
 
 use super::{
     down::DownLinks,
-    encoder::write_line,
+    encoder::{start_lines, write_line},
     name::{Name, Port},
     notice::Notice,
 };
@@ -278,6 +278,7 @@ impl Reply {
     pub(crate) fn encode(&self, wire: &mut BytesMut) {
         if self.path.is_empty() && self.reason.is_none() && self.kind.is_none() && self.offset == 0
         {
+            start_lines(wire);
             wire.extend_from_slice(&self.code.line());
         } else {
             write_line(self, wire);
