@@ -151,12 +151,22 @@ impl Handshake {
             && !matches!(self.awaited, Awaited::Via { .. })
     }
 
-    /// Takes one reply off `input`; `None` asks for more bytes.
+    /// Takes the offer's replies off `input`, as far as they have come; `None` asks for more bytes.
     pub(crate) fn decode(
         &mut self,
         input: &mut &[u8],
         limit: usize,
     ) -> Option<Result<Step, Failure>> {
+        let mut step = self.decode_one(input, limit)?;
+        while let Ok(Step::Alive) = step
+            && let Some(next) = self.decode_one(input, limit)
+        {
+            step = next;
+        }
+        Some(step)
+    }
+
+    fn decode_one(&mut self, input: &mut &[u8], limit: usize) -> Option<Result<Step, Failure>> {
         let vocabulary = match (self.awaited, &mut self.old_session) {
             (_, Some(OldSession { vocabulary: Vocabulary::With, is_stale })) => {
                 while let Some(notice) = Notice::decode(input) {

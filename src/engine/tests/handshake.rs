@@ -85,6 +85,18 @@ fn only_the_first_node_waits_afresh_for_a_released_peer() {
 }
 
 #[test]
+fn replies_are_taken_as_far_as_they_have_come_and_no_further_than_the_answer() {
+    let route = route("", With::default());
+    let mut handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+    let mut input = &b"100\n100\n101 F"[..];
+    assert_eq!(handshake.decode(&mut input, 99).unwrap().unwrap(), Step::Alive);
+    assert_eq!(input, b"101 F");
+    let mut input = &b"101 FAR:0\n200\n"[..];
+    assert!(matches!(handshake.decode(&mut input, 99), Some(Ok(Step::Answered(_)))));
+    assert_eq!(input, b"200\n");
+}
+
+#[test]
 fn notices_about_the_old_session_may_come_among_the_replies() {
     for (replies, is_stale) in [
         ("+busy\n100\n100\n301 FAR\n", false),
@@ -96,7 +108,7 @@ fn notices_about_the_old_session_may_come_among_the_replies() {
         let handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
         let (mut handshake, mut input) = (handshake.following(Some(old)), replies.as_bytes());
         assert!(handshake.decode(&mut &b"+sta"[..], 99).is_none());
-        let [.., last] = [(); 3].map(|()| handshake.decode(&mut input, 99).unwrap().unwrap());
+        let last = handshake.decode(&mut input, 99).unwrap().unwrap();
         assert!(matches!(last, Step::Answered(reply) if reply.to_string() == "301 FAR"));
         assert_eq!(handshake.old_session().unwrap().is_stale, is_stale, "{replies}");
     }
