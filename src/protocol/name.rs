@@ -1,6 +1,8 @@
 //! The small validated values that commands and replies are made of.
 
-use std::{borrow::Borrow, fmt, sync::Arc};
+use std::{borrow::Borrow, fmt};
+
+use smol_str::SmolStr;
 
 /// A protocol port: 0 for a node's own application, 1 to 32767 for its neighbours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,7 +41,7 @@ impl fmt::Display for Port {
 /// A letter or digit, and then those, `-` and `_`. So it is safe in a path, a log line or a file
 /// name, and is never taken for a flag or for the `--` before a reason.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Name(Arc<str>);
+pub(crate) struct Name(SmolStr);
 
 impl Name {
     /// The longest name in a network file. Batch files may go past it.
