@@ -20,9 +20,6 @@ fn check_interval(stall_timeout: Duration, link_timeout: Duration) -> Duration {
         .clamp(Duration::from_millis(10), Duration::from_secs(2))
 }
 
-/// The longest that a reply is kept back for [`Wait::NextReply`].
-const REPLY_DELAY: Duration = Duration::from_millis(1);
-
 /// How long a next hop may stand still once the client has gone, and nobody waits for its answer.
 const ORPHAN_STALL: Duration = Duration::from_secs(3);
 
@@ -32,6 +29,7 @@ pub(crate) struct Timeouts {
     pub(crate) stall: Duration,
     pub(crate) delivery: Duration,
     pub(crate) link: Duration,
+    pub(crate) reply_delay: Duration,
     /// How far the session has come from its sender.
     pub(crate) hops: usize,
     /// The client has gone, and the next hop may be given up.
@@ -47,7 +45,7 @@ impl Timeouts {
             Wait::PeerToRead => hop_timeout(self.stall, self.hops),
             Wait::PeerToAnswer => hop_timeout(self.delivery, self.hops),
             Wait::PeerToReport => self.link,
-            Wait::NextReply => REPLY_DELAY,
+            Wait::NextReply => self.reply_delay,
             Wait::Check => check_interval(self.stall, self.link),
         }
     }

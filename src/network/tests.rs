@@ -31,6 +31,7 @@ fn a_bad_file_gives_the_line_and_the_cause() {
         (format!("{A}app = {{ exec = [] }}"), 3, "needs a program"),
         (format!("{A}[limits]\nmessage = \"big\""), 4, "a size"),
         (format!("{A}[limits]\nstall_timeout = 5"), 4, "a time"),
+        (format!("{A}[limits]\nreply_delay = \"1s\""), 4, "unknown key `reply_delay`"),
         (format!("{A}{A}"), 3, "duplicate"),
         (format!("{A}allow = [\"lab\"]"), 3, "no IP address"),
         (format!("{A}{}[tls]\ndir = \"c\"", B.replace('B', "a")), 4, "could pass for A"),
@@ -47,6 +48,12 @@ fn a_bad_file_gives_the_line_and_the_cause() {
         assert!(error.to_string().contains(cause), "{error}");
         assert_eq!(error.line(), Some(line), "{error}");
     }
+}
+
+#[test]
+fn limits_that_a_file_leaves_out_keep_their_defaults() {
+    let limits: Limits = toml::from_str("hops = 3").unwrap();
+    assert_eq!(limits, Limits { hops: 3, ..Limits::default() });
 }
 
 #[test]

@@ -100,6 +100,7 @@ impl Loopback {
         }));
         let local = (Port::LOCAL, port(Role::Application));
         let ports = links.map(|number| (number, link.clone())).chain([local]).collect();
+        let usual = Limits::default();
         let limits = Limits {
             // Room for a VIA through every node, and for escapes in an address.
             line: 16 * LONGEST_LINE,
@@ -108,7 +109,9 @@ impl Loopback {
             hops: Port::MAX.into(),
             connect_timeout: TIMEOUT,
             answer_timeout: 2 * TIMEOUT,
-            ..Limits::default()
+            // A mesh's client sends all its traces at once, and needs no reply before the last.
+            reply_delay: if dialect == Dialect::Full { TIMEOUT / 2 } else { usual.reply_delay },
+            ..usual
         };
         let spec = Arc::new(NodeSpec {
             store: None,

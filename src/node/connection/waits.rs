@@ -73,6 +73,7 @@ impl Connection {
             stall: limits.stall_timeout,
             delivery: limits.delivery_timeout,
             link: limits.link_timeout,
+            reply_delay: limits.reply_delay,
             hops: self.hops,
             may_abandon: self.may_abandon_upstream(),
         };
