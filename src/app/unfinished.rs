@@ -31,7 +31,7 @@ impl Unfinished {
         Builder::new()
             .prefix(&prefix(node))
             .suffix(SUFFIX)
-            .make_in(folder, |path| create_locked(path).map(OsFile::from))
+            .make_in(folder, |path| create_locked(path).map(OsFile::with_early_sync))
             .map(|file| Self { file, size: 0 })
     }
 

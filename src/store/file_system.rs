@@ -60,9 +60,6 @@ pub(crate) trait StoreFile: Send + Sync {
     fn truncate(&self, size: u64) -> io::Result<()>;
     /// Sets the disk to work on what was written, so that a later sync has less to wait for.
     fn start_writeback(&self);
-    /// For a sync that the file has begun by itself. The kernel tells a failure only once, so nobody
-    /// may open the file again and trust it unless this has succeeded.
-    fn wait_for_early_sync(&self) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }
 
@@ -118,11 +115,11 @@ impl FileSystem for Os {
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
-        Ok(Box::new(OsFile::from(File::create_new(path)?)))
+        Ok(Box::new(OsFile::new(File::create_new(path)?)))
     }
 
     fn open(&self, path: &Path, for_writing: bool) -> io::Result<Box<dyn StoreFile>> {
-        Ok(Box::new(OsFile::from(File::options().read(true).write(for_writing).open(path)?)))
+        Ok(Box::new(OsFile::new(File::options().read(true).write(for_writing).open(path)?)))
     }
 
     fn size(&self, path: &Path) -> io::Result<Option<u64>> {

@@ -1,7 +1,4 @@
-//! A real file, which is synced now and then while it grows.
-//!
-//! The last sync of a large file would otherwise take a fifth of a transfer's time. Writeback is not
-//! enough, since it ends at the disk's cache, and on a virtual machine that can hold the whole file.
+//! A real file, which goes to the disk while it grows, so that its last sync has little left to do.
 
 use std::{
     fs::File,
@@ -14,12 +11,15 @@ use parking_lot::Mutex;
 
 use super::file_system::StoreFile;
 
+/// The growth after which writeback is started again.
+const WRITEBACK_STEP: u64 = 8 << 20;
+
 /// The growth after which the next early sync is due.
-const STEP: u64 = 8 << 20;
+const SYNC_STEP: u64 = 32 << 20;
 
 pub(crate) struct OsFile {
     file: File,
-    early: Mutex<EarlySync>,
+    early: Option<Mutex<EarlySync>>,
 }
 
 /// At most one at a time, on a thread of its own so that writing goes on.
@@ -30,16 +30,26 @@ struct EarlySync {
     size: u64,
 }
 
-impl From<File> for OsFile {
-    fn from(file: File) -> Self {
-        Self { file, early: Mutex::default() }
+impl OsFile {
+    pub(super) fn new(file: File) -> Self {
+        Self { file, early: None }
+    }
+
+    /// Also syncs the file now and then. Writeback ends at the disk's cache, and on a virtual
+    /// machine that can hold the whole file.
+    ///
+    /// The kernel tells of a failed sync only once. So this is not for a file that may be opened
+    /// again and trusted, as a part is when its sender resumes after a kill.
+    pub(crate) fn with_early_sync(file: File) -> Self {
+        Self { file, early: Some(Mutex::default()) }
     }
 }
 
 impl EarlySync {
     /// Starts a sync if one is due. The error is that of the one before.
     fn note_size(&mut self, file: &File, size: u64) -> io::Result<()> {
-        if size >= self.size + STEP && self.thread.as_ref().is_none_or(JoinHandle::is_finished) {
+        if size >= self.size + SYNC_STEP && self.thread.as_ref().is_none_or(JoinHandle::is_finished)
+        {
             self.wait()?;
             let start = |file: File| thread::Builder::new().spawn(move || file.sync_data());
             // Without a descriptor or a thread, the last sync just has more to do.
@@ -61,7 +71,11 @@ impl StoreFile for OsFile {
 
     fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, offset)?;
-        self.early.lock().note_size(&self.file, offset + bytes.len() as u64)
+        let size = offset + bytes.len() as u64;
+        if size / WRITEBACK_STEP != offset / WRITEBACK_STEP {
+            self.start_writeback();
+        }
+        self.early.iter().try_for_each(|early| early.lock().note_size(&self.file, size))
     }
 
     fn truncate(&self, size: u64) -> io::Result<()> {
@@ -74,12 +88,8 @@ impl StoreFile for OsFile {
         let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
     }
 
-    fn wait_for_early_sync(&self) -> io::Result<()> {
-        self.early.lock().wait()
-    }
-
     fn sync(&self) -> io::Result<()> {
-        self.wait_for_early_sync()?;
+        self.early.iter().try_for_each(|early| early.lock().wait())?;
         self.file.sync_all()
     }
 }
@@ -87,14 +97,27 @@ impl StoreFile for OsFile {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::file_system::{FileSystem, Os};
+
+    const CANNOT_BE_SYNCED: &str = "/dev/null";
 
     #[test]
     fn a_failed_early_sync_is_not_lost() {
-        let cannot_be_synced = File::options().write(true).open("/dev/null").unwrap();
-        let file = OsFile::from(cannot_be_synced);
-        file.write_from(STEP - 2, b"x").unwrap();
-        assert!(file.wait_for_early_sync().is_ok());
-        file.write_from(STEP - 1, b"x").unwrap();
-        assert!(file.write_from(2 * STEP, b"x").and_then(|()| file.wait_for_early_sync()).is_err());
+        let file = File::options().write(true).open(CANNOT_BE_SYNCED).unwrap();
+        let file = OsFile::with_early_sync(file);
+        let wait = || file.early.as_ref().unwrap().lock().wait();
+        file.write_from(SYNC_STEP - 2, b"x").unwrap();
+        assert!(wait().is_ok());
+        file.write_from(SYNC_STEP - 1, b"x").unwrap();
+        assert!(file.write_from(2 * SYNC_STEP, b"x").and_then(|()| wait()).is_err());
+    }
+
+    #[test]
+    fn a_store_leaves_every_failure_for_the_last_sync_to_find() {
+        let file = Os.open(CANNOT_BE_SYNCED.as_ref(), true).unwrap();
+        for steps in 1..=100_000 {
+            file.write_from(steps * SYNC_STEP, b"x").unwrap();
+        }
+        assert!(file.sync().is_err());
     }
 }

@@ -1,6 +1,6 @@
 //! Large bodies while they arrive, and after they were cut short.
 //!
-//! A part need not be on disk. Whatever a crash does to it shows in the hash of the whole message.
+//! A part is never synced. Whatever a crash does to it shows in the hash of the whole message.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -256,9 +256,7 @@ impl Drop for PartFile {
         let (path, size, since) = (mem::take(&mut self.path), self.size, self.since);
         match self.key {
             _ if path.as_os_str().is_empty() => {}
-            Some(key) if size > 0 && self.file.wait_for_early_sync().is_ok() => {
-                self.parts.keep(key, Kept { path, size, since })
-            }
+            Some(key) if size > 0 => self.parts.keep(key, Kept { path, size, since }),
             _ => _ = self.parts.files.remove(&path),
         }
     }

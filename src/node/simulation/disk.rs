@@ -314,10 +314,6 @@ impl StoreFile for Open {
 
     fn start_writeback(&self) {}
 
-    fn wait_for_early_sync(&self) -> io::Result<()> {
-        Ok(())
-    }
-
     fn sync(&self) -> io::Result<()> {
         let file = &mut self.0.change(ODDS)?.files[self.1];
         let is_in_inbox = file.name.as_ref().is_some_and(|name| name.starts_with(INBOX));
