@@ -59,6 +59,7 @@ impl Peer {
 
         let mode = route.with.mode;
         let outcome = if config.spec.dialect == Dialect::Plain {
+            // Only a session for messages follows another, so there is none to give back.
             if let Some(refusal) = only_messages(mode, "a plain link") {
                 return Ok((refusal, None));
             }

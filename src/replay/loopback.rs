@@ -109,7 +109,7 @@ impl Loopback {
             hops: Port::MAX.into(),
             connect_timeout: TIMEOUT,
             answer_timeout: 2 * TIMEOUT,
-            // A mesh's client sends all its traces at once, and needs no reply before the last.
+            // In a mesh, no command waits for a reply that is kept back. Only the timeouts do.
             reply_delay: if dialect == Dialect::Full { TIMEOUT / 2 } else { usual.reply_delay },
             ..usual
         };
