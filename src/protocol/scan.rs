@@ -10,7 +10,7 @@ use fearless_simd::{Level, dispatch, prelude::*, u8x64};
 use super::codec::{BODY_END, DATA_LINE};
 
 const BLOCK: usize = 64;
-const EVEN_BITS: u64 = 0x5555_5555_5555_5555;
+const ODD_BITS: u64 = 0xAAAA_AAAA_AAAA_AAAA;
 
 /// The best vector instructions that this processor has.
 pub(crate) static SIMD_LEVEL: LazyLock<Level> = LazyLock::new(Level::new);
@@ -106,14 +106,9 @@ impl Scanner<'_> {
         let bytes = u8x64::load_array_ref(simd, block);
         let backslashes = bytes.simd_eq(b'\\').to_bitmask();
         let dots = bytes.simd_eq(b'.').to_bitmask();
-        let escapers = every_other_of_each_run(backslashes & !self.in_escape);
-        let escaped = escapers << 1 | self.in_escape;
+        let escaped = self.escaped(backslashes);
         let start = self.position;
         self.position += BLOCK;
-        // This is the top bit of `escapers`, found so that a block need not wait for the one before.
-        if backslashes != u64::MAX {
-            self.in_escape = u64::from(backslashes.leading_ones() % 2);
-        }
 
         // A sender that escapes every dot has no bare one but the last.
         let mut ends = dots & !escaped;
@@ -121,17 +116,20 @@ impl Scanner<'_> {
             let starts_next_block = self.input.get(self.position) == Some(&b'\n');
             ends &= bytes.simd_eq(b'\n').to_bitmask() >> 1 | u64::from(starts_next_block) << 63;
         }
-        Marks { start, ends, escapes: (backslashes ^ escapers) | (dots & escaped) }
+        Marks { start, ends, escapes: escaped & (backslashes | dots) }
     }
-}
 
-/// The first, third, fifth... bit of each run of set bits.
-#[inline(always)]
-fn every_other_of_each_run(runs: u64) -> u64 {
-    let odd_starts = runs & !(runs << 1) & !EVEN_BITS;
-    // Adding a run's first bit clears the run, so what stays are the runs that start on even bits.
-    let in_even_runs = runs.wrapping_add(odd_starts);
-    runs & (in_even_runs ^ !EVEN_BITS)
+    /// The bytes that follow an odd number of backslashes, by the method that simdjson describes.
+    #[inline(always)]
+    fn escaped(&mut self, backslashes: u64) -> u64 {
+        let runs = backslashes & !self.in_escape;
+        // A borrow passes along each run. It marks the first, third, fifth... backslash, and the
+        // byte after a run of odd length.
+        let alternating = (runs << 1 | ODD_BITS).wrapping_sub(runs) ^ ODD_BITS;
+        let escaped = alternating ^ (backslashes | self.in_escape);
+        self.in_escape = (alternating & backslashes) >> 63;
+        escaped
+    }
 }
 
 #[cfg(test)]
