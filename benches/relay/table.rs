@@ -19,12 +19,15 @@ pub(crate) fn rounds() -> usize {
     env::var("OUTERNET_ROUNDS").map_or(7, |rounds| rounds.parse().unwrap())
 }
 
-/// Measures each of `entrants` once in every round, so that a slow spell hits them all.
+/// Measures each of `entrants` once in every round, so that a slow spell hits them all. The order
+/// is shuffled, so that what one leaves behind, such as closing sockets, does not always hit the same.
 pub(crate) fn interleave<E, T>(entrants: &[E], mut measure: impl FnMut(&E) -> T) -> Vec<Vec<T>> {
     let mut results: Vec<_> = entrants.iter().map(|_| Vec::new()).collect();
-    for round in 0..rounds() {
-        for turn in 0..entrants.len() {
-            let index = (round + turn) % entrants.len();
+    let mut order: Vec<_> = (0..entrants.len()).collect();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..rounds() {
+        random.shuffle(&mut order);
+        for &index in &order {
             results[index].push(measure(&entrants[index]));
         }
     }
