@@ -152,8 +152,13 @@ impl Caller {
         self.config.apply_fault(self.port, &mut stream);
         // By the end of this wait, a neighbour has given up its greeting.
         let wait = if screening.had_room { wait } else { FIRST_LINE.min(wait) };
-        let first_line = link.stop.run_until_cancelled(stream.decode(Greeting::decode));
-        match timeout(wait, first_line).await.ok().flatten() {
+        let first_line = tokio::select! {
+            biased;
+            first_line = timeout(wait, stream.decode(Greeting::decode)) => first_line.ok(),
+            // Served as a client, a late greeting would get a 300, which means "no heartbeats here".
+            () = self.shut_out() => return self.close(stream),
+        };
+        match first_line {
             None | Some(Ok(Ok(None))) => self.admit(stream),
             Some(Err(_closed)) => {}
             Some(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
@@ -165,6 +170,23 @@ impl Caller {
                     self.refuse(*stream, &why);
                 }
             }
+        }
+    }
+
+    /// Waits until the node drains, or a reload closes the link's port to this caller.
+    async fn shut_out(&self) {
+        let from = self.from.map(|from| from.ip());
+        loop {
+            let config = self.node.config();
+            let Some(stop) = config.peer(self.port).map(|peer| peer.control_token()) else {
+                return;
+            };
+            if self.node.context.shutdown.is_draining()
+                || !config.keeps_caller(&self.config, self.port, from)
+            {
+                return;
+            }
+            stop.cancelled().await;
         }
     }
 
@@ -207,6 +229,10 @@ impl Caller {
 
     fn close_with(&self, mut stream: BufferedStream, reply: &Reply) {
         reply.encode(stream.queue());
+        self.close(stream);
+    }
+
+    fn close(&self, stream: BufferedStream) {
         self.node.context.shutdown.background_close(stream, |stream| stream.close(QUIET));
     }
 

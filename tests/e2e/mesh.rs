@@ -331,6 +331,40 @@ fn bad_callers_are_told_why_and_harm_no_other_link() {
     assert!(!nodes.log.wait_for("is not linked to").contains('\x1b'));
 }
 
+/// A 300 would tell the neighbour that this node keeps no heartbeat, and it would stop watching.
+#[test]
+fn a_greeting_that_a_shutdown_overtakes_is_refused_as_a_greeting() {
+    let lab = hub("limits.connect_timeout = '1h'");
+    let node = lab.up_node("H");
+    let [mut late, mut silent, mut control] = [(); 3].map(|()| lab.connect(11));
+    silent.say("PORT:5\n");
+    control.ask("PORT:7\nLINK:E:1 control 3600000\n", &["BEAT"]);
+    node.signal(Signal::TERM);
+    assert!(control.rest().ends_with("BYE\n"));
+    assert_eq!(silent.rest(), "");
+    late.say("PORT:5\nLINK:D:1 control 1000\n");
+    assert_eq!(late.rest(), "400 -- H is reloading or shutting down\n");
+}
+
+#[test]
+fn a_first_line_that_a_reload_overtakes_is_still_told_apart() {
+    let file = |more| chain(2, &format!("limits.connect_timeout = '1h'\n{more}"));
+    let lab = Lab::with(&file(""));
+    let node = lab.up_node("A");
+    let [mut neighbour, mut client, mut barred] = [(); 3].map(|()| lab.connect(2));
+    // Its answer shows that the three before it have been accepted.
+    lab.session(2, "A");
+    lab.set_network(&file("limits.heartbeat = '1h'"));
+    node.reload(1);
+    neighbour.say("LINK:B:1 control 1000\n");
+    assert_eq!(neighbour.rest(), "");
+    client.ask("TO:A\n", &["101"]);
+
+    lab.set_network(&file("nodes.A.allow = ['192.0.2.1']"));
+    node.reload(2);
+    assert_eq!(barred.rest(), "");
+}
+
 #[test]
 fn a_garbled_control_line_is_logged_and_ignored() {
     let lab = Lab::chain(2, "");
