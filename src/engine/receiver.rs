@@ -71,7 +71,9 @@ impl ReceiverState {
             self.unanswered -= 1;
             return None;
         }
-        if matches!(self.role, Role::Candidate | Role::Presumed) {
+        if command.is_foreign() {
+            self.stop_receiving();
+        } else if matches!(self.role, Role::Candidate | Role::Presumed) {
             let is_program = matches!(command, Command::Via(_) | Command::With(_));
             self.role = if is_program { Role::SenderOnly } else { Role::Receiver };
         }

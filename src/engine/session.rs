@@ -203,6 +203,9 @@ impl Session {
                 Code::OverLimit.into()
             }
             Command::Via(_) | Command::With(_) | Command::Digits | Command::Unknown(_) => {
+                if command.is_foreign() {
+                    self.commands = Commands::NoMore;
+                }
                 Code::UnknownCommand.into()
             }
         })

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     network::Listen,
-    protocol::{Code, Greeting, Port, Reply, Selector},
+    protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
     transport::{BufferedStream, Stream, describe_failure, within},
 };
@@ -100,6 +100,13 @@ fn serve(node: &Arc<Node>, port: Port, source: Source, stream: Stream) -> Option
     Some(serial)
 }
 
+/// Waits for a connection's first bytes, and judges them without taking any.
+async fn peek_foreign(stream: &Stream) -> Option<Foreign> {
+    let mut start = [0; 64];
+    let length = stream.socket()?.peek(&mut start).await.ok()?;
+    Foreign::recognise(&start[..length])
+}
+
 impl Caller {
     fn admit(self, mut stream: BufferedStream) {
         self.config.apply_fault(self.port, &mut stream);
@@ -119,8 +126,15 @@ impl Caller {
         let wait = self.config.limits.connect_timeout;
         let is_shared = matches!(self.config.spec.ports[&self.port].listen, Listen::Shared(_));
         if is_shared {
-            match within(wait, "no PORT line", self.select_link(&mut stream)).await {
-                Ok(port) => self.port = port,
+            let selecting = async {
+                match peek_foreign(&stream).await {
+                    Some(foreign) => Ok(Err(foreign)),
+                    None => self.select_link(&mut stream).await.map(Ok),
+                }
+            };
+            match within(wait, "no PORT line", selecting).await {
+                Ok(Ok(port)) => self.port = port,
+                Ok(Err(foreign)) => return self.refuse_foreign(stream, foreign),
                 Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return,
                 Err(error) => {
                     return self.refuse(BufferedStream::new(stream), &describe_failure(&error));
@@ -137,9 +151,15 @@ impl Caller {
             {
                 return self.refuse_as_full(BufferedStream::new(stream));
             }
-            let handshake = Box::pin(credentials.accept(neighbour, stream));
+            let handshake = Box::pin(async {
+                match peek_foreign(&stream).await {
+                    Some(Foreign::Http) => Ok(Err(stream)),
+                    _ => credentials.accept(neighbour, stream).await.map(Ok),
+                }
+            });
             stream = match within(wait, "no TLS handshake", handshake).await {
-                Ok(stream) => stream,
+                Ok(Ok(secured)) => secured,
+                Ok(Err(plain)) => return self.refuse_foreign(plain, Foreign::Http),
                 Err(error) => {
                     let link = if is_shared { "the link that it asked for" } else { "this port" };
                     let why = format!("{} ({link} is for {neighbour})", describe_failure(&error));
@@ -215,6 +235,11 @@ impl Caller {
     fn refuse(&self, stream: BufferedStream, why: &str) {
         self.log(Topic::Control, why);
         self.close_with(stream, &Reply::from(Code::Unreachable).because(why));
+    }
+
+    fn refuse_foreign(&self, stream: Stream, foreign: Foreign) {
+        self.log(Topic::Foreign, &foreign.to_string());
+        self.close_with(BufferedStream::new(stream), &Code::UnknownCommand.into());
     }
 
     fn refuse_as_full(&self, stream: BufferedStream) {

@@ -8,6 +8,7 @@ use tokio_util::codec::Decoder;
 
 use super::{
     body::{self, Extent},
+    foreign::Foreign,
     scan::short_messages,
     with::Caller,
 };
@@ -44,6 +45,8 @@ pub(crate) enum Mistake {
     FullStop,
     Telnet,
     ByteOrderMark,
+    /// The connection has started with this, and none of its input is commands.
+    Foreign(Foreign),
 }
 
 impl Mistake {
@@ -72,9 +75,18 @@ pub(crate) enum Frame<B> {
 
 #[derive(Clone, Copy, Debug)]
 enum State {
-    Line { after_full_stop: bool },
-    SkippingLine { then_body: bool },
-    Body { crlf: bool, mid_line: bool },
+    /// Before the first line, of a connection that may be [`Foreign`].
+    Start,
+    Line {
+        after_full_stop: bool,
+    },
+    SkippingLine {
+        then_body: bool,
+    },
+    Body {
+        crlf: bool,
+        mid_line: bool,
+    },
 }
 
 /// Splits a byte stream into [`Frame`]s. It is `Copy`, so a caller can look ahead and not commit.
@@ -96,6 +108,11 @@ impl Codec {
 
     pub(crate) fn for_caller(line_limit: usize, caller: Caller) -> Self {
         Self { state: Self::AT_LINE, caller, takes_labels: false, line_limit, body_size: 0 }
+    }
+
+    /// Has a [`Foreign`] start yield a [`Mistake`] at once. It must be called before any input.
+    pub(crate) fn watch_start(&mut self) {
+        self.state = State::Start;
     }
 
     pub(crate) fn set_line_limit(&mut self, line_limit: usize) {
@@ -132,6 +149,7 @@ impl Codec {
             State::Line { after_full_stop } => {
                 self.next_line(input, after_full_stop).map(Frame::Command)
             }
+            State::Start => self.first_line(input).map(Frame::Command),
             State::SkippingLine { then_body } => {
                 let lf = memchr(b'\n', input);
                 *input = &input[lf.map_or(input.len(), |lf| lf + 1)..];
@@ -166,6 +184,14 @@ impl Codec {
             self.state = State::Line { after_full_stop: input[end - BODY_END.len() - 1] != b'\n' };
             *input = &input[end..];
         }
+    }
+
+    #[cold]
+    fn first_line<'a>(&mut self, input: &mut &'a [u8]) -> Option<Command<&'a [u8]>> {
+        let window = &input[..input.len().min(self.line_limit.saturating_add(2))];
+        let Some(foreign) = Foreign::recognise(window) else { return self.next_line(input, false) };
+        *input = &input[memchr(b'\n', window).map_or(window.len(), |lf| lf + 1)..];
+        Some(Command::Unknown(Some(Mistake::Foreign(foreign))))
     }
 
     #[inline(always)]
@@ -227,6 +253,13 @@ impl Codec {
             false => State::Body { crlf, mid_line },
         };
         Some(Frame::Body { chunk, last })
+    }
+}
+
+impl<B> Command<B> {
+    /// Whether it is the start of another protocol.
+    pub(crate) fn is_foreign(&self) -> bool {
+        matches!(self, Self::Unknown(Some(Mistake::Foreign(_))))
     }
 }
 

@@ -22,6 +22,7 @@ pub(crate) enum Topic {
     ConnectionLimit,
     Control,
     Dial,
+    Foreign,
     Handshake,
     /// Each link has its own allowance, since each change matters.
     Health(Port),

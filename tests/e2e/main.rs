@@ -41,3 +41,4 @@ mod streams;
 mod support;
 mod terminals;
 mod tester;
+mod web_pages;

@@ -60,7 +60,7 @@ impl Client {
             command = receiver.on_command(cx, command)?;
         }
         match command {
-            Command::Unknown(Some(mistake)) => self.log.warn(Topic::Hint, self.port, hint(mistake)),
+            Command::Unknown(Some(mistake)) => log_mistake(&self.log, self.port, mistake),
             Command::TooLong(start) => {
                 let limit = ByteSize(start.len() as u64);
                 let event = format!("refused a line over the line limit of {limit}");
@@ -101,8 +101,11 @@ impl Client {
     }
 }
 
-fn hint(mistake: Mistake) -> &'static str {
-    match mistake {
+fn log_mistake(log: &RateLimitedLog, port: Port, mistake: Mistake) {
+    let hint = match mistake {
+        Mistake::Foreign(foreign) => {
+            return log.warn(Topic::Foreign, port, format_args!("refused a connection: {foreign}"));
+        }
         Mistake::FullStop => {
             "hint: a line that ends in a full stop ends the body, so the next line was read as a \
              command and got 300; type \\. for a full stop"
@@ -115,7 +118,8 @@ fn hint(mistake: Mistake) -> &'static str {
             "hint: a line got 300 because it starts with a byte order mark; send plain ASCII, or \
              UTF-8 without the mark"
         }
-    }
+    };
+    log.warn(Topic::Hint, port, hint);
 }
 
 impl Output for Client {

@@ -112,8 +112,13 @@ impl Connection {
             Source::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
             Source::Port | Source::Forward => config.ingress(*port),
         };
+        let mut state = Downstream::new(ingress, limits.line, limits.message);
+        // A node with no network file is the statement's proxy, which answers 300 and reads on.
+        if config.network.is_some() {
+            state.refuse_foreign_start();
+        }
         Self {
-            state: Downstream::new(ingress, limits.line, limits.message),
+            state,
             client: Client {
                 stream: match config.peer(*port) {
                     Some(peer) => peer.metered(stream),
