@@ -18,7 +18,7 @@ use tokio::{
 
 use super::{ClientError, LONGEST_REPLY, PathTimeout, READ_SIZE};
 use crate::{
-    engine::{Answer, Failure, Upstream},
+    engine::{Answer, Failure, SlowStart, Upstream},
     protocol::{Code, Label, Verb, Vocabulary, escape},
     store::{Digest, Disk},
     transport::BufferedStream,
@@ -54,6 +54,8 @@ pub(crate) struct Outgoing<T> {
     /// A try in this pipeline may have delivered it.
     pub(crate) is_in_doubt: bool,
     pub(crate) since: SystemTime,
+    /// What the latest try counts as in flight.
+    pub(crate) in_flight: u64,
 }
 
 impl<T> Outgoing<T> {
@@ -66,6 +68,7 @@ impl<T> Outgoing<T> {
             was_resumed: false,
             is_in_doubt: false,
             since: SystemTime::now(),
+            in_flight: 0,
         }
     }
 
@@ -96,6 +99,7 @@ pub(crate) enum Step<'a, T> {
 pub(crate) struct Pipeline<T> {
     pub(crate) unanswered: VecDeque<Outgoing<T>>,
     pub(crate) window: Window,
+    pub(crate) slow_start: SlowStart,
     /// Without, each message goes as a plain `DATA`, and loses its id.
     pub(crate) has_labels: bool,
     disk: Disk,
@@ -105,7 +109,8 @@ pub(crate) struct Pipeline<T> {
 
 impl<T> Pipeline<T> {
     pub(crate) fn new(disk: Disk, window: Window, timeout: Duration) -> Self {
-        Self { unanswered: VecDeque::new(), window, has_labels: true, disk, timeout }
+        let slow_start = SlowStart::default();
+        Self { unanswered: VecDeque::new(), window, slow_start, has_labels: true, disk, timeout }
     }
 
     /// Sends what is unanswered, and then all of `input`, on the session that is open on `stream`.
@@ -141,6 +146,7 @@ impl<T> Pipeline<T> {
             if session.state.is_settled() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
+        session.pipeline.slow_start.on_session_end(session.failed > 0);
         match (stop, session.error) {
             (Some(Stop::Unfit(error)), _) if session.failed == 0 => Err(error),
             // The node may close the connection after its last answer.
@@ -186,7 +192,7 @@ struct Session<'a, T, F> {
 impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
     async fn send_all(&mut self, input: &mut mpsc::Receiver<Outgoing<T>>) -> Result<(), Stop> {
         loop {
-            self.until(|own| own.has_room() && own.begun < own.pipeline.window.messages).await?;
+            self.until(Self::may_begin).await?;
             if self.begun == self.pipeline.unanswered.len() {
                 self.until(|own| own.begun == 0 || own.memory < own.pipeline.window.bytes).await?;
                 let Some(message) = self.during(input.recv()).await? else { return Ok(()) };
@@ -201,10 +207,22 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
         self.stream.unsent() < READ_SIZE / 2
     }
 
+    fn may_begin(&self) -> bool {
+        let Pipeline { window, slow_start, .. } = &*self.pipeline;
+        self.has_room() && self.begun < window.messages && slow_start.has_room()
+    }
+
+    /// Counts more bytes of the message that was begun last.
+    fn count_sent(&mut self, bytes: u64) {
+        self.pipeline.unanswered[self.begun - 1].in_flight += bytes;
+        self.pipeline.slow_start.on_sent(bytes);
+    }
+
     async fn send_next(&mut self) -> Result<(), Stop> {
         let message = &mut self.pipeline.unanswered[self.begun];
         message.label.is_repeat |= message.is_in_doubt;
         message.was_resumed = false;
+        message.in_flight = 0;
         if !self.pipeline.has_labels {
             message.label = Label::default();
         }
@@ -218,6 +236,7 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
                 begin_body(&mut self.state, &message.label, self.stream);
                 self.state.write_body(&chunk, true, self.stream.queue());
                 self.begun += 1;
+                self.count_sent(SlowStart::OVERHEAD + chunk.len() as u64);
                 return Ok(());
             }
         };
@@ -256,9 +275,11 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
         (message.may_resume, message.was_resumed) = (true, position > 0);
         begin_body(&mut self.state, label, self.stream);
         (self.begun, self.is_in_body) = (self.begun + 1, true);
+        self.count_sent(SlowStart::OVERHEAD);
         loop {
             let Piece { escaped, length, rest } = piece;
             position += length;
+            self.count_sent(length);
             (self.observe)(Step::Sent(&self.pipeline.unanswered[self.begun - 1].tag, position));
             self.state.write_body(&escaped, rest.is_none(), self.stream.queue());
             let Some(reader) = rest else { break };
@@ -382,6 +403,7 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
         }
         if let Some(message) = self.pipeline.unanswered.pop_front() {
             (self.begun, self.memory) = (self.begun - 1, self.memory - message.memory());
+            self.pipeline.slow_start.on_confirmed(message.in_flight);
             (self.observe)(Step::Taken(message, code));
         }
     }

@@ -17,6 +17,7 @@ mod receiver;
 mod reply_order;
 mod routing;
 mod session;
+mod slow_start;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -41,6 +42,7 @@ pub(crate) use once::{
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
 pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
+pub(crate) use slow_start::SlowStart;
 pub(crate) use terms::{Ability, Applications, Terms, only_messages};
 pub(crate) use timeouts::{Deadlines, Timeouts, Wait, hop_timeout};
 pub(crate) use tunnel::{EndProgress, EndState, TunnelTimeouts};

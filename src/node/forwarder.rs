@@ -25,7 +25,7 @@ use super::{admission::connect_forwarder, state::Node};
 use crate::{
     ClientError,
     client::{Body, Outgoing, Pipeline, Source, Step, Window},
-    engine::{Backoff, Verdict},
+    engine::{Backoff, SlowStart, Verdict},
     peer::poll_reply,
     protocol::{
         Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, Vocabulary, With,
@@ -132,13 +132,14 @@ impl Worker {
     /// Works at `queue` until it is empty, and gives it back.
     async fn forward(self, queue: QueueId) -> QueueId {
         let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+        let mut slow_start = SlowStart::default();
         while !self.is_draining() {
             let retry = self.node.context.retry.notified();
             let tried = async {
                 let Some(head) = self.store.head(queue).await? else {
                     return Ok(ControlFlow::Break(()));
                 };
-                let has_moved = self.try_once(&head).await?;
+                let has_moved = self.try_once(&head, &mut slow_start).await?;
                 Ok(ControlFlow::Continue((!has_moved).then_some(head.next_expiry)))
             };
             let expiry = match tried.await {
@@ -168,14 +169,14 @@ impl Worker {
     /// One session. Tells whether the queue has moved, so that the next need not wait.
     ///
     /// Later stores may take the messages only when no path at all leads to the end.
-    async fn try_once(&self, head: &Head) -> Result<bool, StoreError> {
+    async fn try_once(&self, head: &Head, slow_start: &mut SlowStart) -> Result<bool, StoreError> {
         let is_temporary = |refusal: &Reply| refusal.failure_kind() == FailureKind::Temporary;
         let session = match self.open(head, Mode::Once).await {
             Err(refusal) if is_temporary(&refusal) => self.open(head, Mode::Hold).await,
             session => session,
         };
         match session {
-            Ok(stream) => self.offer_messages(head, stream).await,
+            Ok(stream) => self.offer_messages(head, stream, slow_start).await,
             Err(refusal) if is_temporary(&refusal) => self
                 .store
                 .end_try(head, 0, self.cause(&Verdict(&refusal).to_string()))
@@ -226,11 +227,13 @@ impl Worker {
         &self,
         head: &Head,
         mut stream: BufferedStream,
+        slow_start: &mut SlowStart,
     ) -> Result<bool, StoreError> {
         // The node's own timeouts are the ones that count.
         let limits = self.node.config().limits.clone();
         let timeout = 2 * (limits.delivery_timeout + limits.stall_timeout);
         let mut pipeline = Pipeline::new(self.store.disk.clone(), WINDOW, timeout);
+        pipeline.slow_start = *slow_start;
         let (taken, any_taken, mut any_queued) = (Mutex::new(0), Notify::new(), false);
         let (feed, mut input) = mpsc::channel(16);
         let sending = pipeline.run(&mut stream, Vocabulary::With, &mut input, |step| {
@@ -256,6 +259,7 @@ impl Worker {
             failed = dropping => return failed,
             failed = feeding => return failed,
         };
+        *slow_start = pipeline.slow_start;
         let taken = *taken.lock();
         self.store.drop_through(head, taken).await?;
 

@@ -78,6 +78,48 @@ fn a_transfer_that_is_cut_goes_on_and_a_changed_source_starts_again() {
     assert_eq!(lab.list("b/parts"), [""; 0]);
 }
 
+/// Sends 1 KB lines to a shell. Each `nth` runs `failure`, in which `$N` is its number.
+fn failures_cost_under_three_times_the_size(flags: &str, nth: usize, failure: &str) {
+    const LINES: usize = 120;
+    let lab = Lab::chain(
+        2,
+        "nodes.A.store = 'a'\nnodes.A.ports.2.peer = '@50'\n\
+         nodes.B.store = 'b'\nnodes.B.app.exec = ['sh']",
+    );
+    let link = lab.forwarder(50, 11);
+    let _nodes = lab.up();
+    let mut lines = String::new();
+    for number in 1..=LINES {
+        let rest = if number % nth == 0 { failure } else { "" };
+        lines += &format!("{:<1000}\n", format!("N={number}; echo $N >> ran; {rest}"));
+    }
+    lab.write("lines", lines + "touch end\n");
+    lab.run(&format!("outernet send --lines {flags} B lines"));
+    eventually("the last line has run", || lab.path("end").exists());
+    let mut ran: Vec<usize> = lab.read("ran").lines().map(|line| line.parse().unwrap()).collect();
+    ran.dedup();
+    assert_eq!(ran, Vec::from_iter(1..=LINES));
+    let carried = link.carried();
+    assert!(carried < 3 * LINES * 1000, "{carried} bytes with {flags}, {nth}, {failure}");
+}
+
+const FAILURES: [(usize, &str); 4] =
+    [(1, "exit 1"), (2, "exit 1"), (9, "exit 1"), (9, "test -e $N || { touch $N; exit 75; }")];
+
+#[test]
+fn a_sender_does_not_send_all_the_rest_again_after_each_failure() {
+    for (nth, failure) in FAILURES {
+        failures_cost_under_three_times_the_size("--id x --retry 1m", nth, failure);
+    }
+}
+
+#[test]
+fn a_store_does_not_send_all_the_rest_again_after_each_failure() {
+    for (nth, failure) in FAILURES {
+        failures_cost_under_three_times_the_size("--queue", nth, failure);
+    }
+}
+
 #[test]
 fn a_file_that_changes_while_it_is_sent_is_not_delivered() {
     let lab = Lab::new();
