@@ -6,12 +6,13 @@
 use std::{
     collections::HashMap,
     io,
-    net::{SocketAddr, ToSocketAddrs},
+    net::SocketAddr,
     sync::{Arc, LazyLock},
     thread,
     time::{Duration, Instant},
 };
 
+use dns_lookup::{AddrInfoHints, LookupErrorKind, SockType, getaddrinfo};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 
@@ -26,10 +27,21 @@ const MOST_LOOKUPS: usize = 1024;
 /// A lookup that takes longer is not waited for, if the name has resolved before.
 const SLOW: Duration = Duration::from_millis(250);
 
-/// How long a name's last addresses may stand in for a slow lookup.
+/// How long a name's last addresses may stand in for a lookup that is slow or fails.
 const REMEMBERED: Duration = Duration::from_secs(3600);
 
-type Found = Result<Vec<SocketAddr>, String>;
+type Found = Result<Vec<SocketAddr>, LookupError>;
+
+/// Why a lookup gave no address, in words.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+enum LookupError {
+    /// The answer is that the name has none.
+    #[error("{0}")]
+    NoSuchName(String),
+    /// There is no answer, so the name may still have the addresses that it had.
+    #[error("{0}")]
+    Unanswered(String),
+}
 
 type Remembered = (Instant, Vec<SocketAddr>);
 
@@ -45,13 +57,21 @@ pub(crate) async fn resolve(endpoint: &Endpoint, wait: Duration) -> io::Result<V
     Ok(addresses)
 }
 
+/// The standard library's lookup does not tell a failed name server from a name that is gone.
 fn ask_system(name: &str) -> Found {
-    let found = (name, 0).to_socket_addrs().map_err(|error| match error.raw_os_error() {
-        Some(_) => format!("the lookup of {name} failed: {}", describe(&error)),
-        None => format!("the name {name} does not resolve"),
+    let hints = AddrInfoHints { socktype: SockType::Stream.into(), ..AddrInfoHints::default() };
+    let found = getaddrinfo(Some(name), None, Some(hints)).map_err(|error| {
+        let why = match error.kind() {
+            LookupErrorKind::NoName | LookupErrorKind::NoData => {
+                return LookupError::NoSuchName(format!("the name {name} does not resolve"));
+            }
+            LookupErrorKind::Again | LookupErrorKind::Fail => "no name server could answer".into(),
+            _ => describe(&error.into()),
+        };
+        LookupError::Unanswered(format!("the lookup of {name} failed: {why}"))
     })?;
     let mut addresses = Vec::new();
-    for address in found {
+    for address in found.flatten().map(|info| info.sockaddr) {
         if !addresses.contains(&address) {
             addresses.push(address);
         }
@@ -77,12 +97,15 @@ impl Resolver {
     ) -> io::Result<Vec<SocketAddr>> {
         let known = self.known.lock().get(name).cloned();
         let known = known.filter(|(when, _)| when.elapsed() < REMEMBERED);
-        let mut lookup = self.join(name)?;
+        let mut lookup = match self.join(name) {
+            Ok(lookup) => lookup,
+            Err(error) => return known.map(|(_, addresses)| addresses).ok_or(error),
+        };
         let wait = if known.is_some() { wait.min(SLOW) } else { wait };
         let found = timeout(wait, lookup.wait_for(Option::is_some)).await;
         match (found.ok().and_then(|found| found.ok()?.clone()), known) {
+            (None | Some(Err(LookupError::Unanswered(_))), Some((_, addresses))) => Ok(addresses),
             (Some(found), _) => found.map_err(|why| io::Error::new(io::ErrorKind::NotFound, why)),
-            (None, Some((_, addresses))) => Ok(addresses),
             (None, None) => Err(io::Error::new(
                 io::ErrorKind::TimedOut,
                 format!("the lookup of {name} got no answer within {wait:.1?}"),
@@ -112,6 +135,9 @@ impl Resolver {
     }
 
     fn remember(&self, name: &Arc<str>, found: &Found) {
+        if let Err(LookupError::Unanswered(_)) = found {
+            return;
+        }
         let mut known = self.known.lock();
         known.remove(name);
         if known.len() == known.capacity() {
@@ -169,5 +195,28 @@ mod tests {
         answer.send(address(1)).unwrap();
         lookup.changed().await.unwrap();
         assert_eq!(resolver.look_up(&name, LONG).await.unwrap(), [address(1)]);
+    }
+
+    #[tokio::test]
+    async fn addresses_outlast_failed_lookups_until_they_are_old_or_the_name_is_gone() {
+        let answer = Arc::new(Mutex::new(Ok(vec![address(1)])));
+        let given = answer.clone();
+        let (resolver, name) = (Resolver::new(move |_| given.lock().clone()), Arc::from("a"));
+        let after = async |found: Found| {
+            *answer.lock() = found;
+            resolver.join(&name).unwrap().wait_for(Option::is_some).await.unwrap();
+            resolver.look_up(&name, LONG).await.map_err(|error| error.to_string())
+        };
+        let failed = || Err(LookupError::Unanswered("failed".into()));
+
+        assert_eq!(after(Ok(vec![address(1)])).await, Ok(vec![address(1)]));
+        assert_eq!(after(failed()).await, Ok(vec![address(1)]));
+        assert_eq!(after(Err(LookupError::NoSuchName("gone".into()))).await, Err("gone".into()));
+        assert_eq!(after(failed()).await, Err("failed".into()));
+
+        assert_eq!(after(Ok(vec![address(2)])).await, Ok(vec![address(2)]));
+        assert_eq!(after(failed()).await, Ok(vec![address(2)]));
+        resolver.known.lock().get_mut(&name).unwrap().0 -= REMEMBERED;
+        assert_eq!(after(failed()).await, Err("failed".into()));
     }
 }

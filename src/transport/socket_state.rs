@@ -6,7 +6,11 @@ use system::tcp_info;
 use tokio::net::TcpStream;
 
 /// Linux's `tcp_info`, as far as it is read here.
-struct TcpInfo([u8; 160]);
+struct TcpInfo {
+    bytes: [u8; 160],
+    /// How many bytes were given. An old kernel gives fewer fields, and qemu-user only four bytes.
+    length: usize,
+}
 
 impl TcpInfo {
     // The offsets of its fields.
@@ -16,26 +20,27 @@ impl TcpInfo {
     const BYTES_ACKED: usize = 120;
     const DATA_SEGS_IN: usize = 152;
 
-    fn field<const N: usize>(&self, offset: usize) -> [u8; N] {
-        std::array::from_fn(|index| self.0[offset + index])
+    fn field<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
+        self.bytes.get(offset..self.length.min(self.bytes.len()))?.first_chunk().copied()
     }
 }
 
 #[cfg(target_os = "linux")]
 mod system {
-    use nix::{getsockopt_impl, libc, setsockopt_impl, sockopt_impl, sys::socket};
+    use std::os::fd::AsRawFd;
+
+    use uapi::c::{IPPROTO_TCP, SO_RCVLOWAT, SOL_SOCKET, TCP_INFO, c_int};
 
     use super::{TcpInfo, TcpStream};
 
-    sockopt_impl!(Info, GetOnly, libc::IPPROTO_TCP, libc::TCP_INFO, [u8; 160]);
-    sockopt_impl!(ReceiveLowWater, SetOnly, libc::SOL_SOCKET, libc::SO_RCVLOWAT, usize);
-
     pub(super) fn tcp_info(socket: &TcpStream) -> Option<TcpInfo> {
-        socket::getsockopt(socket, Info).ok().map(TcpInfo)
+        let mut bytes = [0; _];
+        let length = uapi::getsockopt(socket.as_raw_fd(), IPPROTO_TCP, TCP_INFO, &mut bytes[..]);
+        Some(TcpInfo { length: length.ok()?, bytes })
     }
 
     pub(super) fn set_low_water(socket: &TcpStream) {
-        _ = socket::setsockopt(socket, ReceiveLowWater, &1);
+        _ = uapi::setsockopt::<c_int>(socket.as_raw_fd(), SOL_SOCKET, SO_RCVLOWAT, &1);
     }
 }
 
@@ -54,26 +59,26 @@ mod system {
 ///
 /// A writer is woken only once a third of its buffer is free, which can take a slow reader minutes.
 pub(super) fn acknowledged(socket: &TcpStream) -> Option<u64> {
-    Some(u64::from_ne_bytes(tcp_info(socket)?.field(TcpInfo::BYTES_ACKED)))
+    tcp_info(socket)?.field(TcpInfo::BYTES_ACKED).map(u64::from_ne_bytes)
 }
 
 /// Whether bytes are being sent again. A reader that is only slow causes none of that.
 pub(super) fn is_retransmitting(socket: &TcpStream) -> bool {
-    tcp_info(socket).is_some_and(|info| info.field(TcpInfo::RETRANSMITS) != [0])
+    matches!(tcp_info(socket).and_then(|info| info.field(TcpInfo::RETRANSMITS)), Some([1..=255]))
 }
 
 /// How many segments with data have arrived, in order or not, and how long ago any segment did.
 pub(super) fn arrivals(socket: &TcpStream) -> Option<(u32, Duration)> {
     let info = tcp_info(socket)?;
-    let [segments, ago] = [TcpInfo::DATA_SEGS_IN, TcpInfo::LAST_ACK_RECV]
-        .map(|offset| u32::from_ne_bytes(info.field(offset)));
+    let segments = u32::from_ne_bytes(info.field(TcpInfo::DATA_SEGS_IN)?);
+    let ago = u32::from_ne_bytes(info.field(TcpInfo::LAST_ACK_RECV)?);
     Some((segments, Duration::from_millis(ago.into())))
 }
 
 /// Whether this side has shut down, and the other has acknowledged every byte and the end.
 pub(super) fn has_delivered_all(socket: &TcpStream) -> bool {
     const FIN_WAIT2: u8 = 5;
-    tcp_info(socket).is_some_and(|info| info.field(TcpInfo::STATE) == [FIN_WAIT2])
+    tcp_info(socket).is_some_and(|info| info.field(TcpInfo::STATE) == Some([FIN_WAIT2]))
 }
 
 /// Wakes the reader if there is input.
@@ -92,4 +97,19 @@ pub(super) fn take_input_error(socket: &TcpStream) -> Option<std::io::Error> {
 /// Whether the connection has been reset. Input that came before that can still be read.
 pub(super) fn is_reset(socket: &TcpStream) -> bool {
     socket.peer_addr().is_err()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_answer_has_only_its_whole_fields() {
+        for length in 0..300 {
+            let info = TcpInfo { bytes: [7; _], length };
+            assert_eq!(info.field(TcpInfo::STATE), (length >= 1).then_some([7]));
+            assert_eq!(info.field(TcpInfo::BYTES_ACKED), (length >= 128).then_some([7; 8]));
+            assert_eq!(info.field(TcpInfo::DATA_SEGS_IN), (length >= 156).then_some([7; 4]));
+        }
+    }
 }

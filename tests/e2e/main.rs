@@ -13,6 +13,7 @@ mod examples;
 mod faults;
 mod files;
 mod floods;
+mod hosts;
 mod isolation;
 mod kill;
 mod limits;
