@@ -22,11 +22,15 @@ impl Draft<'_> {
     /// Marks the ports that only dial out. Only a node with no other link may lack an `address`.
     pub(super) fn mark_outbound(&mut self) -> Result<(), Fault> {
         let name = &self.name;
+        let mut is_outbound = false;
         if let Some(outbound) = &self.file.outbound {
             let links = self.ports.iter().filter(|(_, port)| port.neighbour.is_some());
+            let links: Vec<_> = links.map(|(&port, _)| port).collect();
+            is_outbound = !matches!(outbound.get_ref(), Outbound::These(ports) if ports.is_empty());
             let listed = match outbound.get_ref() {
-                Outbound::All => links.map(|(&port, _)| port).collect(),
-                Outbound::These(ports) => ports.clone(),
+                Outbound::These(ports) if !links.is_empty() => ports.clone(),
+                // A node is shut out by removing its links, and its table must then still load.
+                Outbound::These(_) | Outbound::All => links,
             };
             for port in listed {
                 let refuse = |why| {
@@ -43,10 +47,10 @@ impl Draft<'_> {
                 }
             }
         }
-        let links =
+        let mut links =
             self.ports.values().filter(|port| port.neighbour.is_some() || port.peer.is_some());
-        let only_dials = links.clone().all(|port| port.outbound_at.is_some());
-        if self.file.address.is_none() && !(only_dials && links.count() > 0) {
+        let only_dials = is_outbound && links.all(|port| port.outbound_at.is_some());
+        if self.file.address.is_none() && !only_dials {
             let cause = format!(
                 "missing key `address` for {name}; only a node whose links are all `outbound` may leave it out"
             );

@@ -48,7 +48,7 @@ fn a_bad_key_gives_the_line_and_the_cause() {
         ("nodes.A.outbound = true\nnodes.B.ports.1.plain = true", "both `plain` and `outbound`"),
         ("nodes.A.outbound = true\nnodes.A.ports.1.listen = 'a:1'", "`outbound`: it has `listen`"),
         ("nodes.A.outbound = true\nnodes.B.ports.1.peer = 'a:1'", "is never dialled"),
-        ("nodes.E.outbound = true", "missing key `address` for E"),
+        ("nodes.E.outbound = false", "missing key `address` for E"),
         (&route("[]"), "a route needs at least one port"),
         (&route("[1, 2, 1]"), "port 1 is listed twice"),
         (&route("[1, 9]"), "uses port 9, which A does not have"),
@@ -73,6 +73,16 @@ fn a_bad_key_gives_the_line_and_the_cause() {
     for (text, milliseconds) in [("10ms", 10), ("1h", 3_600_000)] {
         let limits = square(&format!("limits.heartbeat = '{text}'")).limits;
         assert_eq!(limits.heartbeat, Duration::from_millis(milliseconds));
+    }
+}
+
+#[test]
+fn an_outbound_node_that_has_lost_its_links_needs_no_address() {
+    for outbound in ["true", "[1, 2]"] {
+        assert_eq!(
+            findings(&square(&format!("nodes.E.outbound = {outbound}"))),
+            ["warning: partition: no path of links leads from E to A, B, C, D"]
+        );
     }
 }
 

@@ -37,6 +37,7 @@ mod security;
 mod send_all;
 mod signals;
 mod status;
+mod stolen;
 mod stores;
 mod streams;
 mod support;
