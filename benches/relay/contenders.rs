@@ -9,12 +9,12 @@ use std::{
 use crate::{
     client::{Halves, connect},
     sink,
-    support::{Lab, Process, build_released, chain, eventually},
+    support::{LAST_COMMIT, Lab, Process, build_released, chain, eventually},
 };
 
-/// The released binary in this build's profile, unless there is no git history to build it from.
+/// The last release in this build's profile, unless there is no git history to build it from.
 pub(crate) static RELEASED: LazyLock<Option<String>> = LazyLock::new(|| {
-    build_released(if cfg!(debug_assertions) { &[] } else { &["--release"] }).ok()
+    build_released(LAST_COMMIT, if cfg!(debug_assertions) { &[] } else { &["--release"] }).ok()
 });
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -189,7 +189,7 @@ async fn a_program_that_uses_the_library_can_call_and_answer() {
 fn a_released_node_is_named_as_what_cannot_answer() {
     let lab = Lab::chain(3, "");
     let _nodes = [
-        crate::released::up_released(&lab, "--node B"),
+        crate::released::up_with(&lab, &crate::released::FIRST_RELEASE, "--node B"),
         lab.start("exec outernet up net.toml --node A --node C"),
     ];
     lab.run("outernet call C").fails(255, &["port 2 of A: B carries only messages", "(404)"]);

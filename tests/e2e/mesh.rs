@@ -5,7 +5,7 @@ use std::{thread, time::Duration};
 use rustix::process::Signal;
 
 use crate::{
-    released::up_released,
+    released::{FIRST_RELEASE, up_with},
     support::{Lab, Process, chain, eventually},
 };
 
@@ -412,7 +412,7 @@ fn a_released_relay_carries_sessions_is_gone_round_and_can_be_upgraded() {
         if !transport.is_empty() {
             lab.run("outernet certs net.toml").exits(0);
         }
-        let (relay, _rest) = (up_released(&lab, "--node R"), up_without_relay(&lab));
+        let (relay, _rest) = (up_with(&lab, &FIRST_RELEASE, "--node R"), up_without_relay(&lab));
         link_becomes(&lab, "A", 1, 1);
         path_is(&lab, 0, "Z", "100 A:1 R:2 Z:0");
         relay.stop().exits(0);

@@ -1,28 +1,39 @@
-//! Today's build beside the released one, which `.ci/released` builds from git history.
+//! Today's build beside the released ones, which `.ci/released` builds from git history.
 
-use std::{collections::BTreeSet, sync::LazyLock};
+mod mixed;
+mod stored;
 
-use crate::support::{Lab, Process, build_released, in_repository};
+use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
-/// The path of the released binary.
-pub(crate) static RELEASED: LazyLock<String> = LazyLock::new(|| build_released(&[]).unwrap());
+use crate::support::{LAST_COMMIT, Lab, Process, build_released};
 
-pub(crate) fn up_released(lab: &Lab, arguments: &str) -> Process {
-    lab.start(&format!("exec {} up net.toml {arguments}", *RELEASED))
+/// The binary of the release that has only ordinary messages.
+pub(crate) static FIRST_RELEASE: LazyLock<String> =
+    LazyLock::new(|| build_released("2730e12", &[]).unwrap());
+
+static LAST_RELEASE: LazyLock<String> = LazyLock::new(|| build_released(LAST_COMMIT, &[]).unwrap());
+
+fn releases() -> [&'static str; 2] {
+    [&FIRST_RELEASE, &LAST_RELEASE]
+}
+
+pub(crate) fn up_with(lab: &Lab, program: &str, arguments: &str) -> Process {
+    lab.start(&format!("exec {program} up net.toml {arguments}"))
 }
 
 #[test]
 #[ignore = "needs the git history; run with --ignored"]
 fn old_and_new_nodes_share_a_chain_and_old_certificates() {
-    for tls in ["", "tls.dir = 'certs'"] {
+    let transports = |released| ["", "tls.dir = 'certs'"].map(|tls| (released, tls));
+    for (released, tls) in releases().into_iter().flat_map(transports) {
         for [old, new] in [["A C", "B D"], ["B D", "A C"], ["C D", "A B"]] {
             let lab = Lab::chain(4, &format!("nodes.D.app.inbox = 'in'\n{tls}"));
             if !tls.is_empty() {
-                lab.run(&format!("{} certs net.toml", *RELEASED)).exits(0);
+                lab.run(&format!("{released} certs net.toml")).exits(0);
             }
             let flags = |names: &str| format!("--node {}", names.replace(' ', " --node "));
             let _nodes = [
-                up_released(&lab, &flags(old)),
+                up_with(&lab, released, &flags(old)),
                 lab.start(&format!("exec outernet up net.toml {}", flags(new))),
             ];
             lab.connect(0).ask(
@@ -31,7 +42,7 @@ fn old_and_new_nodes_share_a_chain_and_old_certificates() {
             );
             assert_eq!(lab.inbox("in"), ["one", "two"]);
             lab.run("head -c 3000000 /dev/urandom > big").exits(0);
-            for sender in ["outernet", &RELEASED] {
+            for sender in ["outernet", released] {
                 assert!(lab.run(&format!("{sender} send D big")).exits(0).contains("to D"));
                 lab.run("cmp big in/$(ls in | tail -1)").exits(0);
             }
@@ -43,55 +54,64 @@ fn old_and_new_nodes_share_a_chain_and_old_certificates() {
 #[test]
 #[ignore = "needs the git history; run with --ignored"]
 fn the_old_send_understands_a_new_nodes_refusals() {
-    let lab = Lab::chain(3, "nodes.B.app.exec = ['false']\nlimits.message = 100");
-    let _nodes = lab.start("exec outernet up net.toml --node A --node B");
-    for (rest, words) in [
-        ("Z < /dev/null", "(301)"),
-        ("C < /dev/null", "(400)"),
-        ("B < /dev/null", "(402)"),
-        ("B < /dev/zero", "(403)"),
-    ] {
-        lab.run(&format!("{} send {rest}", *RELEASED)).fails(1, &[words]);
+    for released in releases() {
+        let lab = Lab::chain(3, "nodes.B.app.exec = ['false']\nlimits.message = 100");
+        let _nodes = lab.start("exec outernet up net.toml --node A --node B");
+        for (rest, words) in [
+            ("Z < /dev/null", "(301)"),
+            ("C < /dev/null", "(400)"),
+            ("B < /dev/null", "(402)"),
+            ("B < /dev/zero", "(403)"),
+        ] {
+            lab.run(&format!("{released} send {rest}")).fails(1, &[words]);
+        }
     }
 }
 
 #[test]
 #[ignore = "needs the git history; run with --ignored"]
 fn an_old_inbox_is_kept_and_continued() {
-    let lab = Lab::chain(2, "nodes.B.app.inbox = 'in'");
-    let old = up_released(&lab, "");
-    lab.session(0, "B").ask("DATA\nold.\n", &["100"]);
-    let _unfinished = crate::signals::in_mid_body(&lab);
-    drop(old);
-    let _new = lab.up();
-    lab.session(0, "B").ask("DATA\nnew.\n", &["100"]);
-    assert_eq!(lab.inbox("in"), ["old", "new"]);
-    let shape = |name: &String| name.replace(|c: char| c.is_ascii_digit(), "0");
-    let shapes: Vec<_> = lab.list("in").iter().map(shape).collect();
-    assert_eq!(shapes, ["00000000T000000.000000Z-A-B"; 2]);
+    for released in releases() {
+        let lab = Lab::chain(2, "nodes.B.app.inbox = 'in'");
+        let old = up_with(&lab, released, "");
+        lab.session(0, "B").ask("DATA\nold.\n", &["100"]);
+        let _unfinished = crate::signals::in_mid_body(&lab);
+        drop(old);
+        let _new = lab.up();
+        lab.session(0, "B").ask("DATA\nnew.\n", &["100"]);
+        assert_eq!(lab.inbox("in"), ["old", "new"]);
+        let shape = |name: &String| name.replace(|c: char| c.is_ascii_digit(), "0");
+        let shapes: Vec<_> = lab.list("in").iter().map(shape).collect();
+        assert_eq!(shapes, ["00000000T000000.000000Z-A-B"; 2]);
+    }
 }
 
 #[test]
 #[ignore = "needs the git history; run with --ignored"]
 fn old_network_files_give_the_same_routes_and_exit_status() {
-    let (lab, old) = (Lab::new(), &*RELEASED);
-    let files = std::fs::read_dir(in_repository("target/released/tree/config")).unwrap();
-    let files: Vec<_> = (files.map(|entry| entry.unwrap().path()))
-        .filter(|path| path.extension().is_some_and(|extension| extension == "toml"))
-        .collect();
-    assert_eq!(files.len(), 7);
-    for file in files {
-        let run = |program: &str, command| lab.run(&format!("{program} {command} {file:?}"));
-        assert_eq!(run("outernet", "routes").exits(0), run(old, "routes").exits(0));
-        assert_eq!(run("outernet", "check").status, run(old, "check").status, "{file:?}");
+    let lab = Lab::new();
+    for (old, count) in releases().into_iter().zip([7, 10]) {
+        let files = std::fs::read_dir(Path::new(old).with_file_name("../tree/config")).unwrap();
+        let files: Vec<_> = (files.map(|entry| entry.unwrap().path()))
+            .filter(|path| path.extension().is_some_and(|extension| extension == "toml"))
+            .collect();
+        assert_eq!(files.len(), count);
+        for file in files {
+            let run = |program: &str, command| lab.run(&format!("{program} {command} {file:?}"));
+            assert_eq!(run("outernet", "routes").exits(0), run(old, "routes").exits(0));
+            assert_eq!(run("outernet", "check").status, run(old, "check").status, "{file:?}");
+        }
     }
 }
 
 #[test]
 #[ignore = "needs the git history; run with --ignored"]
 fn every_released_metric_series_and_flag_is_still_there() {
-    let lab = Lab::chain(2, "");
-    let series = |program: &str| -> BTreeSet<String> {
+    let series = |program: &str, more: &str| -> BTreeSet<String> {
+        let lab = Lab::chain(2, more);
+        if more.contains("tls") {
+            lab.run("outernet certs net.toml").exits(0);
+        }
         let _nodes = lab.start(&format!("exec {program} up net.toml --admin @80"));
         let name = |line: &str| match line.starts_with("# TYPE") {
             true => Some(line.into()),
@@ -100,15 +120,20 @@ fn every_released_metric_series_and_flag_is_still_there() {
         lab.get("/metrics").lines().filter_map(name).collect()
     };
     let flags = |program: &str| -> BTreeSet<String> {
-        let script = lab.run(&format!("{program} completions fish")).exits(0);
+        let script = Lab::new().run(&format!("{program} completions fish")).exits(0);
         let flag = |line: &str| {
             let command = line.split("using_subcommand ").nth(1)?.split(['"', ';']).next()?;
             Some(format!("{command} --{}", line.split(" -l ").nth(1)?.split(' ').next()?))
         };
         script.lines().filter_map(flag).collect()
     };
-    for names in [&series as &dyn Fn(&str) -> _, &flags] {
-        let (old, new) = (names(&RELEASED), names("outernet"));
+    let with_stores = "nodes.A.store = 'a'\nnodes.B.outbound = true\ntls.dir = 'certs'";
+    for [old, new] in [
+        [&FIRST_RELEASE, "outernet"].map(|program| series(program, "")),
+        [&LAST_RELEASE, "outernet"].map(|program| series(program, with_stores)),
+        [&FIRST_RELEASE, "outernet"].map(flags),
+        [&LAST_RELEASE, "outernet"].map(flags),
+    ] {
         assert!(old.len() > 20, "{old:?}");
         assert_eq!(old.difference(&new).collect::<Vec<_>>(), [&""; 0]);
     }
@@ -119,7 +144,7 @@ fn every_released_metric_series_and_flag_is_still_there() {
 fn an_old_relay_gets_a_new_nodes_402_at_the_end_of_the_body() {
     let lab = Lab::chain(3, "nodes.C.app.inbox = 'in'");
     let _nodes = [
-        up_released(&lab, "--node A"),
+        up_with(&lab, &FIRST_RELEASE, "--node A"),
         lab.start("ulimit -f 100; exec outernet up net.toml --node B --node C"),
     ];
     lab.run("head -c 30000000 /dev/zero | outernet send C").fails(1, &["at C", "(402)"]);

@@ -37,9 +37,12 @@ pub(crate) fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
-/// Builds the released commit with these `flags`, and gives its binary's path.
-pub(crate) fn build_released(flags: &[&str]) -> Result<String, String> {
-    let built = Command::new(in_repository(".ci/released")).args(flags).output();
+/// The commit of the last release.
+pub(crate) const LAST_COMMIT: &str = "d21ef23";
+
+/// Builds a released `commit` with these `flags`, and gives its binary's path.
+pub(crate) fn build_released(commit: &str, flags: &[&str]) -> Result<String, String> {
+    let built = Command::new(in_repository(".ci/released")).arg(commit).args(flags).output();
     let built = built.map_err(|error| error.to_string())?;
     let text = |bytes| String::from_utf8_lossy(bytes).trim().to_owned();
     if built.status.success() { Ok(text(&built.stdout)) } else { Err(text(&built.stderr)) }
