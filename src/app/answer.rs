@@ -23,6 +23,11 @@ impl AnswerSender {
         self.0.send(frame).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
     }
 
+    /// Whether the sender has fallen behind with its reading.
+    pub(super) fn is_backed_up(&self) -> bool {
+        self.0.capacity() == 0
+    }
+
     /// Sends all that comes from `pipe`, in frames of one kind.
     pub(super) async fn pass_on(
         &self,

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, Seek},
+    io::{self, Seek, Write},
     os::unix::process::ExitStatusExt,
     process::ExitStatus,
     sync::Arc,
@@ -17,7 +17,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     answer::AnswerSender,
-    program::Running,
+    program::{GRACE, Running},
     program_output::{MOST_LEFT_OPEN, Output, Stream},
     sink::{Outcome, Sink, SinkContext, failed, failed_for_now, unconfirmed},
     spool::{Spool, Spooler, not_stored, spooled},
@@ -31,7 +31,7 @@ use crate::{
 
 /// A message that takes more memory than this waits for its turn on disk.
 const MOST_HELD: usize = 8 * 1024;
-/// How long after `exec_timeout` a program's last words may take to be passed on.
+/// How long after it is killed a program's last words may take to be passed on.
 const LAST_WORDS: Duration = Duration::from_secs(2);
 
 /// `EX_TEMPFAIL`, with which a program asks for the message again later, as it would of a mail server.
@@ -70,6 +70,7 @@ impl Exec {
     ) -> Result<(), Reply> {
         // Half of what the sender waits is left for the program itself.
         let deadline = Instant::now() + context.limits.delivery_timeout / 2;
+        spool.shrink();
         if spool.memory() > MOST_HELD {
             spool = spool.spill(self.clone(), context.clone()).await?;
         }
@@ -82,7 +83,7 @@ impl Exec {
         };
         // Boxed, so that those who wait do not hold room for it.
         Box::pin(async {
-            let (running, _slot) = self.start(&context, spool, slot).await?;
+            let running = self.start(&context, spool, slot).await?;
             match &context.answer {
                 Some(sender) => self.answer(sender, running, context.limits.exec_timeout).await,
                 None => self.attend(&context, running).await,
@@ -97,17 +98,17 @@ impl Exec {
         context: &Arc<SinkContext>,
         spool: Spool<Self>,
         slot: OwnedSemaphorePermit,
-    ) -> Result<(Running, OwnedSemaphorePermit), Reply> {
+    ) -> Result<Running, Reply> {
         let (exec, wait) = (self.clone(), context.limits.stall_timeout);
         let rewound = self.disk.run(wait, move || {
-            let mut file = spool.into_file(&exec)?;
+            let mut file = exec.as_file(spool)?;
             file.rewind().map(|()| exec.disk.guard(file))
         });
         let message = rewound.await.map_err(not_stored)?;
 
         let (exec, context, name) = (self.clone(), context.clone(), &self.program.name);
         let started = self.disk.run(wait, move || {
-            Ok((Running::start(&exec.program, &context.envelope, message.into_inner())?, slot))
+            Running::start(&exec.program, &context.envelope, message.into_inner(), slot)
         });
         started.await.map_err(|error| match error {
             DiskError::Failed(error) => {
@@ -120,6 +121,16 @@ impl Exec {
                 unconfirmed(format_args!("{name} is still starting: {NOT_ANSWERING}"))
             }
         })
+    }
+
+    /// A message that is still in memory stays there, and so needs no `TMPDIR`. This blocks.
+    fn as_file(&self, spool: Spool<Self>) -> io::Result<File> {
+        if !spool.has_file()
+            && let Some(mut file) = file_in_memory()
+        {
+            return file.write_all(&spool.into_bytes()).map(|()| file);
+        }
+        spool.into_file(self)
     }
 
     /// Waits for the program, and passes its output on meanwhile.
@@ -136,8 +147,8 @@ impl Exec {
                 let _on_return = ended.drop_guard_ref();
                 self.wait(running, limit).await
             },
-            timeout(limit + LAST_WORDS, stdout.pass_on(&ended, &self.left_open)),
-            timeout(limit + LAST_WORDS, stderr.pass_on(&ended, &self.left_open)),
+            timeout(limit + GRACE + LAST_WORDS, stdout.pass_on(&ended, &self.left_open)),
+            timeout(limit + GRACE + LAST_WORDS, stderr.pass_on(&ended, &self.left_open)),
         );
         outcome?;
         // For a program such as `cat`, the output is the delivery.
@@ -157,53 +168,68 @@ impl Exec {
         mut running: Running,
         limit: Duration,
     ) -> Result<(), Reply> {
-        let (stdout, stderr) = running.take_pipes();
         let answering = async {
+            let (stdout, stderr) = running.pipes();
             tokio::try_join!(
                 sender.pass_on(stdout, AnswerFrame::Out),
                 sender.pass_on(stderr, AnswerFrame::Err)
             )?;
-            let status = running.child.wait().await?;
+            let status = running.wait().await?;
             sender.exit(status).await.map(|()| status)
         };
         let status = timeout(limit, answering).await.ok();
+        if status.is_none()
+            && let Some(status) = running.status()
+        {
+            let cause = if sender.is_backed_up() {
+                "the caller had not read its output"
+            } else {
+                "a process that it started still held its output open"
+            };
+            running.stop().await;
+            return Err(failed(format_args!(
+                "{} {}, but {cause} after the exec_timeout of {}",
+                self.program.name,
+                ended_in_words(status),
+                humantime::format_duration(limit)
+            )));
+        }
         self.settle(running, status, limit).await
     }
 
     async fn wait(&self, mut running: Running, limit: Duration) -> Result<(), Reply> {
-        let status = timeout(limit, running.child.wait()).await.ok();
+        let status = timeout(limit, running.wait()).await.ok();
         self.settle(running, status, limit).await
     }
 
     /// The reply for a program's `status`, which is `None` if it has run for over its `limit`.
     async fn settle(
         &self,
-        mut running: Running,
+        running: Running,
         status: Option<io::Result<ExitStatus>>,
         limit: Duration,
     ) -> Result<(), Reply> {
         let name = &self.program.name;
-        let Some(status) = status else {
-            running.kill().await;
-            let limit = humantime::format_duration(limit);
-            return Err(failed(format_args!(
-                "{name} timed out, and was killed after the exec_timeout of {limit}"
-            )));
+        let failure = match status {
+            Some(Ok(status)) if status.success() => {
+                // What a successful program leaves running is its own business.
+                running.release();
+                return Ok(());
+            }
+            Some(Ok(status)) if status.code() == Some(TRY_AGAIN) => {
+                failed_for_now(format_args!("{name} {}", ended_in_words(status)))
+            }
+            Some(Ok(status)) => failed(format_args!("{name} {}", ended_in_words(status))),
+            Some(Err(error)) => {
+                failed(format_args!("cannot wait for {name}: {}", describe(&error)))
+            }
+            None => failed(format_args!(
+                "{name} timed out, and was killed after the exec_timeout of {}",
+                humantime::format_duration(limit)
+            )),
         };
-        let status = status.map_err(|error| {
-            failed(format_args!("cannot wait for {name}: {}", describe(&error)))
-        })?;
-        if !status.success() {
-            let why = format!("{name} {}", ended_in_words(status));
-            return Err(if status.code() == Some(TRY_AGAIN) {
-                failed_for_now(why)
-            } else {
-                failed(why)
-            });
-        }
-        // What a successful program leaves running is its own business.
-        running.release();
-        Ok(())
+        running.stop().await;
+        Err(failure)
     }
 }
 
@@ -215,12 +241,25 @@ impl Spooler for Exec {
     }
 
     fn create_file(&self) -> io::Result<File> {
-        tempfile::tempfile()
+        tempfile::tempfile().map_err(|error| {
+            io::Error::new(error.kind(), format!("no spool in $TMPDIR: {}", describe(&error)))
+        })
     }
 
     fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
         Outcome::later(self.run_in_turn(context, spool))
     }
+}
+
+/// Unlike a pipe, it lets a program seek in a small message as it can in a large one.
+#[cfg(target_os = "linux")]
+fn file_in_memory() -> Option<File> {
+    rustix::fs::memfd_create("message", rustix::fs::MemfdFlags::CLOEXEC).ok().map(File::from)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn file_in_memory() -> Option<File> {
+    None
 }
 
 pub(crate) fn ended_in_words(status: ExitStatus) -> String {

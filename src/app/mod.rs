@@ -13,6 +13,7 @@ mod exec;
 mod held;
 mod inbox;
 mod mailbox;
+mod offspring;
 mod once;
 mod print;
 mod program;

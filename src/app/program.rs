@@ -1,28 +1,51 @@
 //! The process of one program: how it is started, and how it is ended.
 
 use std::{
-    ffi::OsStr, fs::File, io, os::unix::ffi::OsStrExt, path::PathBuf, process::Stdio,
+    ffi::OsStr,
+    fs::File,
+    future::pending,
+    io,
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+    process::{ExitStatus, Stdio},
     time::Duration,
 };
 
-use rustix::process::{Pid, Resource, Signal, kill_process_group, setrlimit, setsid};
+use rustix::process::{Pid, Resource, Signal, setrlimit, setsid};
 use tokio::{
+    io::{AsyncRead, copy, sink},
     process::{Child, ChildStderr, ChildStdout, Command},
-    time::timeout,
+    runtime::Handle,
+    sync::OwnedSemaphorePermit,
+    task::spawn_blocking,
+    time::{Instant, sleep, timeout},
 };
 
-use super::sink::Envelope;
+use super::{offspring::Offspring, sink::Envelope};
 use crate::{network::Program, protocol::Origin, transport::original_descriptor_limit};
 
-/// A program in a session and process group of its own. Dropping this kills the group.
-pub(super) struct Running {
-    pub(super) child: Child,
-    group: Option<Pid>,
+/// The time between SIGTERM and SIGKILL.
+pub(super) const GRACE: Duration = Duration::from_secs(2);
+
+/// A program in a session and process group of its own. Dropping this stops it in the background.
+pub(super) struct Running(Option<Box<Process>>);
+
+/// Dropping it kills the `offspring` at once, which is all that an ending runtime has time for.
+struct Process {
+    child: Child,
+    offspring: Option<Offspring>,
+    /// A program counts towards `exec_concurrency` until it has gone.
+    _slot: OwnedSemaphorePermit,
 }
 
 impl Running {
     /// This blocks until the program's file has been read.
-    pub(super) fn start(program: &Program, envelope: &Envelope, message: File) -> io::Result<Self> {
+    pub(super) fn start(
+        program: &Program,
+        envelope: &Envelope,
+        message: File,
+        slot: OwnedSemaphorePermit,
+    ) -> io::Result<Self> {
         let Program { name, arguments, folder, .. } = program;
         let path = if name.contains('/') { folder.join(name) } else { PathBuf::from(name) };
         let mut command = Command::new(path);
@@ -45,41 +68,115 @@ impl Running {
             .stderr(Stdio::piped());
         detach(&mut command);
         let child = command.spawn()?;
-        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
-        Ok(Self { child, group })
+        let leader = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        let offspring = leader.map(Offspring::of);
+        Ok(Self(Some(Box::new(Process { child, offspring, _slot: slot }))))
+    }
+
+    fn child(&mut self) -> &mut Child {
+        &mut self.0.as_mut().expect("only what consumes this takes the process").child
     }
 
     pub(super) fn take_pipes(&mut self) -> (ChildStdout, ChildStderr) {
-        self.child
-            .stdout
-            .take()
-            .zip(self.child.stderr.take())
-            .expect("both are piped, and taken once")
+        let Child { stdout, stderr, .. } = self.child();
+        stdout.take().zip(stderr.take()).expect("both are piped, and taken once")
     }
 
-    pub(super) async fn kill(&mut self) {
-        /// A process stuck in the kernel outlives SIGKILL; tokio reaps it later.
-        const REAPING: Duration = Duration::from_secs(1);
-        self.kill_group();
-        _ = timeout(REAPING, self.child.kill()).await;
+    /// Unlike those that are taken, these stay open while the program is being stopped.
+    pub(super) fn pipes(&mut self) -> (&mut ChildStdout, &mut ChildStderr) {
+        let Child { stdout, stderr, .. } = self.child();
+        stdout.as_mut().zip(stderr.as_mut()).expect("both are piped, and not taken")
     }
 
-    /// Lets the rest of the group live on.
+    pub(super) async fn wait(&mut self) -> io::Result<ExitStatus> {
+        self.child().wait().await
+    }
+
+    /// The status of a program that has ended.
+    pub(super) fn status(&mut self) -> Option<ExitStatus> {
+        self.child().try_wait().ok()?
+    }
+
+    /// Ends the program and all that it has started. That goes on if this is cancelled.
+    pub(super) async fn stop(mut self) {
+        if let Some(process) = self.0.take() {
+            _ = tokio::spawn(process.stop()).await;
+        }
+    }
+
+    /// Lets what the program has started live on.
     pub(super) fn release(mut self) {
-        self.group = None;
-    }
-
-    fn kill_group(&mut self) {
-        if let Some(group) = self.group.take() {
-            // It fails when the group is already empty.
-            _ = kill_process_group(group, Signal::KILL);
+        if let Some(mut process) = self.0.take() {
+            process.offspring = None;
         }
     }
 }
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.kill_group();
+        if let (Some(process), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
+            runtime.spawn(process.stop());
+        }
+    }
+}
+
+impl Process {
+    async fn stop(mut self: Box<Self>) {
+        // With its output closed or full, a program would never get through its `trap`.
+        let (stdout, stderr) = (self.child.stdout.take(), self.child.stderr.take());
+        tokio::select! {
+            _ = self.terminate() => {}
+            _ = async { tokio::join!(discard(stdout), discard(stderr), pending::<()>()) } => {}
+        }
+    }
+
+    async fn terminate(self: Box<Self>) -> Option<()> {
+        const BETWEEN_LOOKS: Duration = Duration::from_millis(50);
+        /// A process stuck in the kernel outlives SIGKILL; tokio reaps it later.
+        const REAPING: Duration = Duration::from_secs(1);
+
+        let deadline = Instant::now() + GRACE;
+        let (mut process, mut any_runs) = self.ask(|all| all.signal(Signal::TERM)).await?;
+        if !any_runs {
+            process.offspring = None;
+        }
+        while any_runs && Instant::now() < deadline {
+            sleep(BETWEEN_LOOKS).await;
+            // Until it is reaped, the program keeps its group in being.
+            _ = process.child.try_wait();
+            (process, any_runs) = process.ask(Offspring::any_runs).await?;
+        }
+        if process.offspring.is_some() {
+            (process, _) = process.ask(|all| all.signal(Signal::KILL)).await?;
+            process.offspring = None;
+        }
+        timeout(REAPING, process.child.wait()).await.ok().map(drop)
+    }
+
+    /// Runs `work` off the runtime's threads. `None` if the runtime is ending.
+    async fn ask(
+        mut self: Box<Self>,
+        work: fn(&mut Offspring) -> bool,
+    ) -> Option<(Box<Self>, bool)> {
+        let asking = spawn_blocking(move || {
+            let answer = self.offspring.as_mut().is_some_and(work);
+            (self, answer)
+        });
+        asking.await.ok()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        if let Some(offspring) = &mut self.offspring {
+            offspring.signal(Signal::KILL);
+        }
+    }
+}
+
+async fn discard(pipe: Option<impl AsyncRead + Unpin>) {
+    if let Some(mut pipe) = pipe {
+        _ = copy(&mut pipe, &mut sink()).await;
     }
 }
 

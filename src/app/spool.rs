@@ -51,6 +51,11 @@ impl<S: Spooler> Spool<S> {
         self.unwritten.capacity()
     }
 
+    /// Gives back the memory that a body which is whole has no use for.
+    pub(super) fn shrink(&mut self) {
+        self.unwritten.shrink_to_fit();
+    }
+
     pub(super) fn has_file(&self) -> bool {
         self.file.is_some()
     }
