@@ -9,7 +9,7 @@ use std::{
     thread,
 };
 
-use rustix::stdio::dup2_stdout;
+use rustix::{fs::fstat, stdio::dup2_stdout};
 use socket2::SockRef;
 use tokio::runtime::Builder;
 
@@ -55,11 +55,22 @@ fn join(socket: TcpStream, first_bytes: &[u8]) -> io::Result<()> {
         sent
     });
     copy(first_bytes.chain(&*socket), File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
-    dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+    close_stdout()?;
     if sending.is_finished() || !io::stdin().is_terminal() {
         sending.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))?;
     }
     SockRef::from(&*socket).set_linger(None)
+}
+
+fn close_stdout() -> io::Result<()> {
+    let (stdin, stdout) = (fstat(io::stdin())?, fstat(io::stdout())?);
+    // A socket that is also standard input stays open, and only a shutdown ends one direction. A
+    // socket for output alone is left as it is, since others may still write to it.
+    if (stdin.st_dev, stdin.st_ino) == (stdout.st_dev, stdout.st_ino) {
+        // It fails on a terminal, or if the other side has gone.
+        _ = SockRef::from(&io::stdout()).shutdown(Shutdown::Write);
+    }
+    Ok(dup2_stdout(File::options().write(true).open("/dev/null")?)?)
 }
 
 fn copy(mut from: impl Read, mut to: impl Write) -> io::Result<()> {
