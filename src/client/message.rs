@@ -4,7 +4,6 @@ use std::{
     fmt,
     fs::File,
     io::{self, Cursor, Read},
-    os::unix::fs::{FileExt, MetadataExt},
     path::PathBuf,
     sync::Arc,
 };
@@ -13,11 +12,13 @@ use bytes::Bytes;
 
 use super::{
     ClientError,
+    file_reader::{FileReader, Growth},
     pipeline::{Body, Outgoing, Source},
 };
 use crate::{
     protocol::{Label, Reply},
     store::{Digest, new_id},
+    text::describe,
 };
 
 /// A message for [`Client::send_all`](super::Client::send_all).
@@ -49,7 +50,7 @@ impl Message {
     /// A message with the content of a regular file, which is read each time that it is sent.
     /// If the file changes while it is read, the message fails and none of it is delivered.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self::of_file(FileSource::Path(path.into()), None)
+        Self::of_file(FileSource::Path(path.into(), Growth::Fails), None)
     }
 
     pub(crate) fn of_file(source: FileSource, size: Option<u64>) -> Self {
@@ -130,9 +131,11 @@ impl Source for Bytes {
 
 /// A regular file.
 pub(crate) enum FileSource {
-    Path(PathBuf),
+    Path(PathBuf, Growth),
     /// One that has no name.
     Spool(File),
+    /// One that could not be had, for this reason. It fails in its turn, and the others still go.
+    Unreadable(io::Error),
 }
 
 impl Source for FileSource {
@@ -143,37 +146,15 @@ impl Source for FileSource {
     }
 
     fn read_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>> {
-        let file = match self {
+        let (file, growth) = match self {
             // Opening a pipe could wait for ever, and it could not be read a second time.
-            Self::Path(path) if !path.metadata()?.is_file() => {
-                Err(io::Error::other("it is no regular file"))
+            Self::Path(path, _) if !path.metadata()?.is_file() => {
+                return Err(io::Error::other("it is no regular file"));
             }
-            Self::Path(path) => File::open(path),
-            Self::Spool(file) => file.try_clone(),
-        }?;
-        Ok(Box::new(Unchanged { version: version(&file)?, file, offset }))
-    }
-}
-
-/// Reads a file, and fails as soon as that is seen to have changed.
-struct Unchanged {
-    file: File,
-    offset: u64,
-    version: (u64, i64, i64),
-}
-
-fn version(file: &File) -> io::Result<(u64, i64, i64)> {
-    file.metadata().map(|details| (details.len(), details.mtime(), details.mtime_nsec()))
-}
-
-impl Read for Unchanged {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.file.read_at(buffer, self.offset)?;
-        self.offset += length as u64;
-        // A file that grows as fast as it is read has no end to wait for.
-        if (length == 0 || self.offset > self.version.0) && version(&self.file)? != self.version {
-            return Err(io::Error::other("the file changed while it was being sent"));
-        }
-        Ok(length)
+            Self::Path(path, growth) => (File::open(path)?, growth.clone()),
+            Self::Spool(file) => (file.try_clone()?, Growth::Fails),
+            Self::Unreadable(error) => return Err(io::Error::new(error.kind(), describe(error))),
+        };
+        Ok(Box::new(FileReader::new(file, offset, growth)?))
     }
 }

@@ -1,6 +1,7 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
 mod error;
+mod file_reader;
 mod message;
 mod pipeline;
 mod send_all;
@@ -31,6 +32,7 @@ pub use self::{
 };
 pub(crate) use self::{
     error::PathTimeout,
+    file_reader::{FileReader, Growth},
     message::FileSource,
     pipeline::{Body, Outgoing, Pipeline, Source, Step, Window},
     send_all::Event,

@@ -1,23 +1,25 @@
 //! The files, folders and lines that `send` reads.
 
 use std::{
+    cell::Cell,
     collections::HashMap,
-    fs::File,
-    io::{self, BufRead, BufReader, Read},
+    fs::{File, Metadata},
+    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
     ops::ControlFlow,
-    os::unix::ffi::OsStrExt,
+    os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     pin::Pin,
 };
 
 use bytesize::ByteSize;
-use tokio::io::AsyncRead;
-use walkdir::WalkDir;
+use tokio::{io::AsyncRead, task::spawn_blocking};
+use walkdir::{DirEntry, WalkDir};
 
+use super::off_thread::OffThread;
 use crate::{
     Message,
     cli::{Failure, output},
-    client::{FileSource, Source},
+    client::{FileReader, FileSource, Growth, Source},
     text::{describe, printable},
 };
 
@@ -28,7 +30,8 @@ const LONGEST_LINE: ByteSize = ByteSize::mib(16);
 pub(super) struct Item {
     pub(super) shown: String,
     pub(super) name: Option<Vec<u8>>,
-    pub(super) size: u64,
+    /// A file may still grow before its turn comes.
+    pub(super) size: Cell<u64>,
     /// The bytes of the messages before it.
     pub(super) start: u64,
 }
@@ -55,14 +58,15 @@ pub(super) fn measure(
     for path in paths {
         if is_recursive && !is_stdin(path) && path.is_dir() {
             for entry in walk(path) {
-                let entry = entry.map_err(Failure::BadInput)?;
-                if entry.file_type().is_file() {
-                    add(Some(entry.metadata().map_or(0, |details| details.len())));
-                } else {
-                    output::note(format_args!(
+                match entry {
+                    Ok(entry) if entry.file_type().is_file() => {
+                        add(Some(entry.metadata().map_or(0, |details| details.len())));
+                    }
+                    Ok(entry) => output::note(format_args!(
                         "{}: left out, since it is no regular file",
                         shown(entry.path())
-                    ));
+                    )),
+                    Err(_) => add(Some(0)),
                 }
             }
         } else {
@@ -92,61 +96,62 @@ fn own_name(path: &Path) -> PathBuf {
     path.file_name().map(PathBuf::from).or_else(resolved).unwrap_or_default()
 }
 
-/// All but the folders under `folder`, by name. It follows no link inside.
-fn walk(folder: &Path) -> impl Iterator<Item = Result<walkdir::DirEntry, String>> {
+/// All but the folders under `folder`, by name. It follows no link inside, and goes on after a
+/// path that cannot be read.
+fn walk(folder: &Path) -> impl Iterator<Item = Result<DirEntry, (PathBuf, io::Error)>> {
     let entries = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
     let entries = entries.map(move |entry| {
         entry.map_err(|error| {
             let path = error.path().unwrap_or(folder).to_owned();
-            unreadable(&path, &error.into_io_error().unwrap_or(io::ErrorKind::Other.into()))
+            (path, error.into_io_error().unwrap_or(io::ErrorKind::Other.into()))
         })
     });
     entries.filter(|entry| !entry.as_ref().is_ok_and(|entry| entry.file_type().is_dir()))
 }
 
-/// Gives `take` a message for each file. This blocks.
+/// Gives `take` a message for each file, and one that fails for each path that cannot be read.
+/// With `may_grow`, what is appended to a file meanwhile is left out. This blocks.
 pub(super) fn read_files(
     paths: &[PathBuf],
     is_recursive: bool,
+    may_grow: bool,
     take: Take<'_>,
-) -> Result<(), String> {
+) -> ControlFlow<()> {
+    let read =
+        |path: &Path| read_file(path, if may_grow { Growth::left_out() } else { Growth::Fails });
     let mut number = 0;
-    let mut take_file = |path: &Path, name: Option<Vec<u8>>| {
-        let (message, size) = read_file(path).map_err(|error| unreadable(path, &error))?;
+    let mut take_file = |path: &Path, name: Option<Vec<u8>>, read: io::Result<(Message, u64)>| {
+        let (message, size) = read
+            .unwrap_or_else(|error| (Message::of_file(FileSource::Unreadable(error), Some(0)), 0));
         number += 1;
         let key = name.clone().unwrap_or_else(|| number.to_string().into());
         let message = name.iter().fold(message, |message, name| message.with_name(&name[..]));
-        Ok::<_, String>(take(Item { name, size, ..Item::of_path(path) }, key, message).is_break())
+        take(Item { name, size: size.into(), ..Item::of_path(path) }, key, message)
     };
     for path in paths {
         if !is_recursive || is_stdin(path) || !path.is_dir() {
-            if take_file(path, Item::of_path(path).name)? {
-                return Ok(());
-            }
+            take_file(path, Item::of_path(path).name, read(path))?;
             continue;
         }
         let own = own_name(path);
         for entry in walk(path) {
-            let entry = entry?;
-            let name = own.join(entry.path().strip_prefix(path).unwrap_or(entry.path()));
-            if entry.file_type().is_file()
-                && take_file(entry.path(), Some(name.as_os_str().as_bytes().into()))?
-            {
-                return Ok(());
-            }
+            let (found, read) = match entry {
+                Ok(entry) if !entry.file_type().is_file() => continue,
+                Ok(entry) => (entry.path().to_owned(), read(entry.path())),
+                Err((found, error)) => (found, Err(error)),
+            };
+            let name = own.join(found.strip_prefix(path).unwrap_or(&found));
+            take_file(&found, Some(name.as_os_str().as_bytes().into()), read)?;
         }
     }
-    Ok(())
+    ControlFlow::Continue(())
 }
 
 /// A pipe goes to a spool on disk, so that it can be sent again.
-fn read_file(path: &Path) -> io::Result<(Message, u64)> {
-    let details = (!is_stdin(path)).then(|| path.metadata());
-    if details
-        .as_ref()
-        .is_none_or(|details| details.as_ref().is_ok_and(|details| !details.is_file()))
-    {
-        let (mut input, mut start) = (open_blocking(path)?, Vec::new());
+fn read_file(path: &Path, growth: Growth) -> io::Result<(Message, u64)> {
+    let details = (!is_stdin(path)).then(|| path.metadata()).transpose()?;
+    let Some(size) = details.filter(Metadata::is_file).map(|details| details.len()) else {
+        let (mut input, mut start) = (one_version(open(path)?, growth)?, Vec::new());
         let size = input.by_ref().take(Message::SMALL + 1).read_to_end(&mut start)? as u64;
         if size <= Message::SMALL {
             return Ok((Message::new(start), size));
@@ -156,17 +161,14 @@ fn read_file(path: &Path) -> io::Result<(Message, u64)> {
         let mut spool = tempfile::tempfile().map_err(no_spool)?;
         let size = io::copy(&mut start.chain(input), &mut spool)?;
         return Ok((Message::of_file(FileSource::Spool(spool), Some(size)), size));
-    }
-    let (source, size) = (
-        FileSource::Path(path.into()),
-        details.and_then(Result::ok).map_or(0, |details| details.len()),
-    );
+    };
+    let source = FileSource::Path(path.into(), growth);
     let mut bytes = Vec::with_capacity(size.min(Message::SMALL) as usize + 1);
     let read = (size <= Message::SMALL)
         .then(|| source.read_from(0)?.take(Message::SMALL + 1).read_to_end(&mut bytes));
     Ok(match read {
         Some(Ok(size)) if size as u64 <= Message::SMALL => (Message::new(bytes), size as u64),
-        // One that cannot be read fails in its turn, and the others still go.
+        // One that cannot be read now gets another try in its turn.
         _ => (Message::of_file(source, Some(size)), size),
     })
 }
@@ -175,8 +177,7 @@ fn read_file(path: &Path) -> io::Result<(Message, u64)> {
 pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String> {
     let mut number = 0u64;
     for path in paths {
-        let mut input =
-            BufReader::new(open_blocking(path).map_err(|error| unreadable(path, &error))?);
+        let mut input = BufReader::new(open(path).map_err(|error| unreadable(path, &error))?);
         for own_number in 1u64.. {
             let mut line = Vec::new();
             let read = input.by_ref().take(LONGEST_LINE.0 + 2).read_until(b'\n', &mut line);
@@ -192,7 +193,7 @@ pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String
             }
             number += 1;
             if take(
-                Item { shown, size, ..Item::default() },
+                Item { shown, size: size.into(), ..Item::default() },
                 number.to_string().into(),
                 Message::new(line),
             )
@@ -205,17 +206,31 @@ pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String
     Ok(())
 }
 
-fn open_blocking(path: &Path) -> io::Result<Box<dyn Read>> {
-    Ok(if is_stdin(path) { Box::new(io::stdin()) } else { Box::new(File::open(path)?) })
+fn open(path: &Path) -> io::Result<File> {
+    if is_stdin(path) {
+        Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+    } else {
+        File::open(path)
+    }
+}
+
+/// Reads the rest of `file`. If that is a regular one, this fails rather than mix two versions.
+fn one_version(mut file: File, growth: Growth) -> io::Result<Box<dyn Read + Send>> {
+    match file.stream_position() {
+        Ok(start) if file.metadata()?.is_file() => {
+            // Standard input shares its position with the shell. Some files in /proc have no end.
+            _ = file.seek(SeekFrom::End(0));
+            Ok(Box::new(FileReader::new(file, start, growth)?))
+        }
+        _ => Ok(Box::new(file)),
+    }
 }
 
 pub(in crate::cli) async fn open_message(path: &Path) -> Result<Pin<Box<dyn AsyncRead>>, String> {
-    Ok(match is_stdin(path) {
-        true => Box::pin(tokio::io::stdin()),
-        false => {
-            Box::pin(tokio::fs::File::open(path).await.map_err(|error| unreadable(path, &error))?)
-        }
-    })
+    let own = path.to_owned();
+    let opened = spawn_blocking(move || one_version(open(&own)?, Growth::left_out())).await;
+    let reader = opened.unwrap_or_else(|panic| Err(panic.into()));
+    Ok(Box::pin(OffThread::new(reader.map_err(|error| unreadable(path, &error))?)))
 }
 
 pub(super) fn is_stdin(path: &Path) -> bool {

@@ -1,6 +1,7 @@
 //! `outernet send`: files, folders or lines as messages, and what became of each.
 
 mod input;
+mod off_thread;
 mod one_by_one;
 mod pipelined;
 mod report;

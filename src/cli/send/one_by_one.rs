@@ -30,7 +30,8 @@ impl Send {
         for (index, (path, size)) in self.files.iter().zip(sizes).enumerate() {
             let (outcome, size) = self.send_one(&mut client, route, path, size).await?;
             route = outcome.as_ref().ok().cloned();
-            let (item, outcome) = (Item { size, ..Item::of_path(path) }, receipt(outcome));
+            let (item, outcome) =
+                (Item { size: size.into(), ..Item::of_path(path) }, receipt(outcome));
             reporter.print(&item, &outcome)?;
             let Err(error) = outcome.outcome() else { continue };
 

@@ -68,7 +68,10 @@ impl Send {
         let progress = Progress::new(size).hidden_if(is_typed || self.lines);
         let mut tally = Tally::default();
         self.node.client().send_from(&self.destination, &mut input, options, |event| match event {
-            Event::Sent(item, bytes) => progress.reached(item.start + bytes),
+            Event::Sent(item, bytes) => {
+                item.size.set(item.size.get().max(bytes));
+                progress.reached(item.start + bytes);
+            }
             Event::Done(item, receipt) => progress.above(|| self.count(&item, &receipt, &mut tally)),
             Event::Retrying(error) => progress.above(|| {
                 output::note(format_args!("{}; trying again", self.node.explain(error)));
@@ -106,29 +109,32 @@ impl Send {
         let is_one = !by_lines && matches!(&paths[..], [path] if is_stdin(path) || !path.is_dir());
         let ((feed, input), mut start) = (mpsc::channel(AHEAD), 0);
         let runtime = Handle::current();
-        let mut take = move |item: Item, own_key: Vec<u8>, message: Message| {
-            let message = match &key {
-                Some(key) if is_one => message.with_id(&key[..]),
-                Some(key) => message.with_id([key, &b"/"[..], &own_key].concat()),
-                None => message,
+        // An id that was given for a file by name stands for all of that file.
+        let may_grow = is_recursive || key.is_none();
+        let mut take =
+            move |item: Item, own_key: Vec<u8>, message: Message| {
+                let message = match &key {
+                    Some(key) if is_one => message.with_id(&key[..]),
+                    Some(key) => message.with_id([key, &b"/"[..], &own_key].concat()),
+                    None => message,
+                };
+                let item = Item { start, ..item };
+                start += item.size.get();
+                if by_lines {
+                    // A long line waits for the room of many short ones, which bounds the memory.
+                    drop(runtime.block_on(feed.reserve_many(
+                        (item.size.get() / Message::SMALL).min(AHEAD as u64) as usize,
+                    )));
+                }
+                feed.blocking_send(message.into_outgoing(item))
+                    .map_or(ControlFlow::Break(()), ControlFlow::Continue)
             };
-            let item = Item { start, ..item };
-            start += item.size;
-            if by_lines {
-                // A long line waits for the room of many short ones, which bounds the memory.
-                drop(runtime.block_on(
-                    feed.reserve_many((item.size / Message::SMALL).min(AHEAD as u64) as usize),
-                ));
-            }
-            feed.blocking_send(message.into_outgoing(item))
-                .map_or(ControlFlow::Break(()), ControlFlow::Continue)
-        };
         let read = move || {
             if by_lines {
-                read_lines(&paths, &mut take)
-            } else {
-                read_files(&paths, is_recursive, &mut take)
+                return read_lines(&paths, &mut take);
             }
+            _ = read_files(&paths, is_recursive, may_grow, &mut take);
+            Ok(())
         };
         (input, spawn_blocking(read))
     }
@@ -161,7 +167,8 @@ impl Tally {
         if self.status == 0 {
             return self.output.map_or(Ok(()), Err);
         }
-        let failed = count.map_or(self.failed, |count| count.saturating_sub(self.sent));
+        // A folder may have changed since it was counted.
+        let failed = count.unwrap_or(0).saturating_sub(self.sent).max(self.failed);
         if self.sent + failed > 1 || count.is_none() {
             let rest = if count.is_none() { " that were read" } else { "" };
             output::note(format_args!(

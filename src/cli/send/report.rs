@@ -23,7 +23,7 @@ impl Reporter<'_> {
             Ok(reply) => Verdict(reply).to_string(),
             Err(_) => return Ok(()),
         };
-        output::result(format!("{}: {} {verdict}\n", item.shown, ByteSize(item.size)))
+        output::result(format!("{}: {} {verdict}\n", item.shown, ByteSize(item.size.get())))
     }
 
     /// A failure, and what to do about it.
