@@ -41,8 +41,26 @@ pub(crate) struct EndProgress {
 impl EndProgress {
     const SHORTEST_REST: Duration = Duration::from_millis(10);
 
+    /// How long an end may take nothing, while it is owed the last bytes of one that has failed.
+    const LAST_BYTES: Duration = Duration::from_secs(5);
+
     pub(crate) fn new(now: Instant) -> Self {
         Self { taken: 0, at: now }
+    }
+
+    /// For an end whose other end has failed: the time until the next look, or `None` if it is
+    /// given up. No event says that bytes are acknowledged, so the first looks are close together.
+    pub(crate) fn check_last_bytes(
+        &mut self,
+        now: Instant,
+        taken: u64,
+        stall: Duration,
+    ) -> Option<Duration> {
+        if taken != self.taken {
+            *self = Self { taken, at: now };
+        }
+        let stalled = now - self.at;
+        (stalled < stall.min(Self::LAST_BYTES)).then(|| (stalled / 4).max(Self::SHORTEST_REST))
     }
 
     /// Gives the time until the next look.

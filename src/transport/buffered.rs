@@ -155,6 +155,11 @@ impl BufferedStream {
         self.stream.socket().is_some_and(socket_state::has_delivered_all)
     }
 
+    /// Whether the kernel has bytes for the other side that a reset would destroy.
+    pub(crate) fn has_bytes_in_flight(&self) -> bool {
+        !self.is_reset() && self.stream.socket().is_some_and(socket_state::has_unacknowledged)
+    }
+
     pub(crate) fn reset_on_close(&self, is_on: bool) {
         self.stream.reset_on_close(is_on);
     }

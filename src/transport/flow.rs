@@ -31,6 +31,14 @@ enum State {
     /// The source has ended, and the target is yet to be told.
     Closing,
     Closed,
+    /// The source has failed, so the target must not be told of a clean end.
+    Cut,
+}
+
+/// Which stream of a flow has failed.
+pub(crate) enum Broken {
+    Source(io::Error),
+    Target(io::Error),
 }
 
 impl Flow {
@@ -55,19 +63,52 @@ impl Flow {
         source: &mut BufferedStream,
         target: &mut BufferedStream,
         budget: &Arc<ReadBudget>,
-    ) -> Poll<io::Result<()>> {
-        ready!(self.poll_flush(cx, target))?;
+    ) -> Poll<Result<(), Broken>> {
+        ready!(self.poll_flush(cx, target)).map_err(Broken::Target)?;
         self.reserved = None;
         match self.state {
-            State::Closed => return Poll::Pending,
+            State::Closed | State::Cut => return Poll::Pending,
             State::Closing => {
-                ready!(target.poll_shutdown(cx))?;
+                ready!(target.poll_shutdown(cx)).map_err(Broken::Target)?;
                 self.state = State::Closed;
+            }
+            State::Open => {
+                if let Err(error) = ready!(self.poll_read(cx, source, target, budget)) {
+                    self.state = State::Cut;
+                    return Poll::Ready(Err(Broken::Source(error)));
+                }
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Passes on what came from `source` before it failed, but not its end: once a write has taken
+    /// a socket's error, its reads end as if all were well. An error is the target's.
+    pub(crate) fn poll_rest(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut BufferedStream,
+        target: &mut BufferedStream,
+        budget: &Arc<ReadBudget>,
+    ) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.poll_flush(cx, target))?;
+            if self.state != State::Open {
                 return Poll::Ready(Ok(()));
             }
-            State::Open => {}
+            if ready!(self.poll_read(cx, source, target, budget)).is_err() {
+                self.state = State::Cut;
+            }
         }
+    }
 
+    fn poll_read(
+        &mut self,
+        cx: &mut Context<'_>,
+        source: &mut BufferedStream,
+        target: &mut BufferedStream,
+        budget: &Arc<ReadBudget>,
+    ) -> Poll<io::Result<()>> {
         if source.last_read() >= BULK
             && source.unread() == 0
             && let Some((socket, _)) = source.bare_socket().zip(target.bare_socket())

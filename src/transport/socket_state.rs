@@ -16,8 +16,10 @@ impl TcpInfo {
     // The offsets of its fields.
     const STATE: usize = 0;
     const RETRANSMITS: usize = 2;
+    const UNACKED: usize = 24;
     const LAST_ACK_RECV: usize = 56;
     const BYTES_ACKED: usize = 120;
+    const NOTSENT_BYTES: usize = 144;
     const DATA_SEGS_IN: usize = 152;
 
     fn field<const N: usize>(&self, offset: usize) -> Option<[u8; N]> {
@@ -60,6 +62,13 @@ mod system {
 /// A writer is woken only once a third of its buffer is free, which can take a slow reader minutes.
 pub(super) fn acknowledged(socket: &TcpStream) -> Option<u64> {
     tcp_info(socket)?.field(TcpInfo::BYTES_ACKED).map(u64::from_ne_bytes)
+}
+
+/// Whether bytes that were written are yet to be sent, or to be acknowledged.
+pub(super) fn has_unacknowledged(socket: &TcpStream) -> bool {
+    let Some(info) = tcp_info(socket) else { return false };
+    let counts = [TcpInfo::UNACKED, TcpInfo::NOTSENT_BYTES].map(|offset| info.field(offset));
+    counts.into_iter().flatten().any(|count| u32::from_ne_bytes(count) > 0)
 }
 
 /// Whether bytes are being sent again. A reader that is only slow causes none of that.

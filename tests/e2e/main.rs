@@ -16,6 +16,7 @@ mod floods;
 mod hosts;
 mod isolation;
 mod kill;
+mod last_bytes;
 mod limits;
 mod link_faults;
 mod links;

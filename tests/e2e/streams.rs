@@ -17,13 +17,13 @@ use crate::{
 };
 
 /// C's `apps.svc` leads to `@50`, and A forwards `@60` to it.
-fn tunnelled(more: &str) -> Lab {
+pub(crate) fn tunnelled(more: &str) -> Lab {
     let forward = "nodes.A.forwards = [{ listen = '@60', to = 'C/svc' }]";
     with_shell(&format!("nodes.C.apps.svc.tcp = '@50'\n{forward}\n{more}"))
 }
 
 /// The two ends of a stream through the forward.
-fn joined(lab: &Lab, target: &Mock) -> [Peer; 2] {
+pub(crate) fn joined(lab: &Lab, target: &Mock) -> [Peer; 2] {
     let (mut near, mut far) = (lab.connect(60), target.accept());
     far.say("hello\n");
     near.hear(&["hello"]);

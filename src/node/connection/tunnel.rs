@@ -17,7 +17,7 @@ use crate::{
     protocol::{Mode, Port},
     telemetry::{ConnectionMetrics, Topic, log_delivery},
     text::describe,
-    transport::{BufferedStream, Flow, Progress, ReadBudget},
+    transport::{Broken, BufferedStream, Flow, Progress, ReadBudget},
 };
 
 /// After so many steps with no wait, other tasks get the thread.
@@ -40,6 +40,28 @@ struct End {
     flow: Flow,
     budget: Arc<ReadBudget>,
     progress: EndProgress,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Side {
+    Near,
+    Far,
+}
+
+/// Why a tunnel has ended early.
+struct Cut {
+    error: io::Error,
+    /// The end whose connection has failed. `None` if this node has cut the tunnel.
+    failed: Option<Side>,
+}
+
+impl Cut {
+    fn of_flow(broken: Broken, source: Side, target: Side) -> Self {
+        match broken {
+            Broken::Source(error) => Self { error, failed: Some(source) },
+            Broken::Target(error) => Self { error, failed: Some(target) },
+        }
+    }
 }
 
 impl Tunnel {
@@ -65,12 +87,22 @@ impl Tunnel {
         self.ends.iter().for_each(|end| end.stream.reset_on_close(true));
         let mut timer = pin!(sleep(Duration::ZERO));
         let outcome = poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
+        // A caller that has gone wants its program stopped, and nothing more delivered.
+        if let Err(Cut { failed: Some(side), .. }) = outcome
+            && (side == Side::Far || self.route.with.mode == Mode::Stream)
+        {
+            for end in &mut self.ends {
+                end.progress = EndProgress::new(Instant::now().into_std());
+            }
+            timer.as_mut().reset(Instant::now());
+            poll_fn(|cx| self.poll_last_bytes(cx, side, timer.as_mut())).await;
+        }
         self.ends.iter().for_each(|end| end.stream.reset_on_close(outcome.is_err()));
 
         let (Route { destination, with, port, .. }, far) = (&self.route, &self.ends[1].stream);
         if port.is_local() && with.mode == Mode::Stream {
             let outcome = outcome.map_or_else(
-                |why| format!("stream cut: {}", describe(&why)),
+                |cut| format!("stream cut: {}", describe(&cut.error)),
                 |()| "stream ended".into(),
             );
             let (node, bytes) = (self.admitted.config.name(), far.received() + far.written());
@@ -78,19 +110,27 @@ impl Tunnel {
         }
     }
 
-    fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<io::Result<()>> {
+    fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Result<(), Cut>> {
         self.follow_node().map_err(|why| self.cut(why))?;
         for End { stream, port, .. } in self.ends.iter_mut().filter(|end| !end.flow.is_splicing()) {
             self.admitted.config.apply_fault(*port, stream);
         }
         while timer.as_mut().poll(cx).is_ready() {
             let rest = self.check_ends().map_err(|why| self.cut(&why))?;
+            if let Some(side) = self.find_reset() {
+                return Poll::Ready(Err(Cut {
+                    failed: Some(side),
+                    ..self.cut("connection reset")
+                }));
+            }
             timer.as_mut().reset(Instant::now() + rest);
         }
         let [near, far] = &mut self.ends;
         for _ in 0..STEPS_IN_A_TURN {
-            let onward = far.flow.poll_step(cx, &mut near.stream, &mut far.stream, &far.budget)?;
-            let back = near.flow.poll_step(cx, &mut far.stream, &mut near.stream, &near.budget)?;
+            let onward = far.flow.poll_step(cx, &mut near.stream, &mut far.stream, &far.budget);
+            let onward = onward.map_err(|broken| Cut::of_flow(broken, Side::Near, Side::Far))?;
+            let back = near.flow.poll_step(cx, &mut far.stream, &mut near.stream, &near.budget);
+            let back = back.map_err(|broken| Cut::of_flow(broken, Side::Far, Side::Near))?;
             if near.flow.is_closed() && far.flow.is_closed() {
                 return Poll::Ready(Ok(()));
             }
@@ -102,11 +142,46 @@ impl Tunnel {
         Poll::Pending
     }
 
+    /// Is ready when all that the `failed` end had sent has reached the other, or that is given up.
+    fn poll_last_bytes(
+        &mut self,
+        cx: &mut Context<'_>,
+        failed: Side,
+        mut timer: Pin<&mut Sleep>,
+    ) -> Poll<()> {
+        if self.follow_node().is_err() {
+            return Poll::Ready(());
+        }
+        let [near, far] = &mut self.ends;
+        let (source, target) = if failed == Side::Near { (near, far) } else { (far, near) };
+        match target.flow.poll_rest(cx, &mut source.stream, &mut target.stream, &target.budget) {
+            Poll::Ready(Ok(())) if target.stream.has_bytes_in_flight() => {}
+            Poll::Ready(_) => return Poll::Ready(()),
+            Poll::Pending => {}
+        }
+        // It may read only once it has sent everything, so its input is dropped. But one that has
+        // been told of a clean end must not find all its writes succeed as well.
+        if !target.flow.is_closed()
+            && let Poll::Ready(Ok(Some(_))) = target.stream.poll_input(cx)
+        {
+            cx.waker().wake_by_ref();
+        }
+        while timer.as_mut().poll(cx).is_ready() {
+            target.stream.check_socket();
+            let (now, stall) = (Instant::now(), self.admitted.config.limits.stall_timeout);
+            match target.progress.check_last_bytes(now.into_std(), target.stream.taken(), stall) {
+                Some(rest) => timer.as_mut().reset(now + rest),
+                None => return Poll::Ready(()),
+            }
+        }
+        Poll::Pending
+    }
+
     /// Logs why this node ends the stream.
-    fn cut(&self, why: &str) -> io::Error {
+    fn cut(&self, why: &str) -> Cut {
         let Admitted { node, port, .. } = &self.admitted;
         node.context.log.warn(Topic::Stream, *port, format_args!("cut a stream: {why}"));
-        io::Error::other(why.to_owned())
+        Cut { error: io::Error::other(why.to_owned()), failed: None }
     }
 
     /// Notices a stop, or a reload that would not have let this stream begin.
@@ -153,8 +228,12 @@ impl Tunnel {
             let next = progress.check(now, end, timeouts);
             rest = rest.min(next.map_err(|fault| format!("port {port} {fault}"))?);
         }
-        // An end that is not being read shows its reset in no other way. One that had finished
-        // sending may only have closed, so all that it sent is passed on first.
+        Ok(rest)
+    }
+
+    /// An end that is not being read shows its reset in no other way. One that had finished
+    /// sending may only have closed, so all that it sent is passed on first.
+    fn find_reset(&self) -> Option<Side> {
         let [near, far] = &self.ends;
         let has_reset = |source: &End, target: &End| {
             if target.flow.is_closed() {
@@ -163,9 +242,9 @@ impl Tunnel {
                 target.flow.is_blocked(&target.stream) && source.stream.take_input_error().is_some()
             }
         };
-        if has_reset(near, far) || has_reset(far, near) {
-            return Err("connection reset".into());
+        if has_reset(near, far) {
+            return Some(Side::Near);
         }
-        Ok(rest)
+        has_reset(far, near).then_some(Side::Far)
     }
 }
