@@ -10,7 +10,7 @@ use std::{
 
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
-    Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PublicKeyData,
+    Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData,
 };
 use rustix::process::geteuid;
 use x509_parser::{extensions::ParsedExtension, parse_x509_certificate};
@@ -124,7 +124,9 @@ impl Folder {
     ) -> Result<(), FileError> {
         let (certificate, key) = (self.certificate(owner), self.key(owner));
         if !key.exists() {
-            let new = KeyPair::generate().map_err(|error| unusable(&key, error))?;
+            // rcgen's default is P-384, which makes each handshake several times as costly.
+            let new = KeyPair::generate_for(&PKCS_ECDSA_P256_SHA256)
+                .map_err(|error| unusable(&key, error))?;
             made.push(self.create(key.clone(), &new.serialize_pem(), 0o600)?);
         }
         let signed = sign(&read_key(&key)?).map_err(|error| unusable(&certificate, error))?;
