@@ -84,16 +84,21 @@ mod tests {
         let (home, name) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
         let folder = Folder(home.path().into());
         folder.complete(&[&name], 1).unwrap();
-        let (credentials, (near, far)) = (Credentials::load(&folder, &name).unwrap(), duplex(4096));
-        let (near, far) = tokio::join!(
-            credentials.connect(&name, Box::new(near)),
-            credentials.accept(&name, Box::new(far))
-        );
-        drop(far.unwrap());
+        let credentials = Credentials::load(&folder, &name).unwrap();
+        for writer in ["dialled", "accepted"] {
+            let (near, far) = duplex(4096);
+            let (dialled, accepted) = tokio::join!(
+                credentials.connect(&name, Box::new(near)),
+                credentials.accept(&name, Box::new(far))
+            );
+            let (kept, closed) =
+                if writer == "dialled" { (dialled, accepted) } else { (accepted, dialled) };
+            drop(closed.unwrap());
 
-        let mut stream = BufferedStream::new(near.unwrap());
-        stream.queue().extend_from_slice(b"DATA\n.\n");
-        assert!(stream.flush().await.is_err());
-        assert_eq!(stream.written(), 7);
+            let mut stream = BufferedStream::new(kept.unwrap());
+            stream.queue().extend_from_slice(b"DATA\n.\n");
+            assert!(stream.flush().await.is_err());
+            assert_eq!(stream.written(), 7, "{writer}");
+        }
     }
 }

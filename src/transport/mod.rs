@@ -15,6 +15,7 @@ mod identity;
 #[cfg(feature = "certs")]
 mod issuing;
 mod late_errors;
+mod plain_answer;
 mod progress;
 mod read_budget;
 mod refusal;
@@ -38,7 +39,7 @@ pub(crate) use flow::{Broken, Flow};
 pub(crate) use plain_answer::PlainAnswer;
 pub(crate) use progress::Progress;
 pub(crate) use read_budget::{ReadBudget, Reservation};
-pub(crate) use refusal::describe_failure;
+pub(crate) use refusal::{describe_failure, is_certificate_refusal};
 pub(crate) use shutdown::Shutdown;
 pub(crate) use stream::{BoxFuture, Dialler, Duplex, Stream};
 pub(crate) use system::{

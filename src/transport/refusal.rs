@@ -69,6 +69,34 @@ pub(super) fn describe_flaw(error: &Error) -> String {
     }
 }
 
+/// A failure of TLS, with the words for it.
+#[derive(Debug, thiserror::Error)]
+#[error("TLS: {words}")]
+struct Explained {
+    words: String,
+    cause: Error,
+}
+
+/// Whether a handshake failed because one end refused the certificate that the other showed.
+pub(crate) fn is_certificate_refusal(error: &io::Error) -> bool {
+    use AlertDescription::*;
+    let explained = error.get_ref().and_then(|inner| inner.downcast_ref::<Explained>());
+    matches!(
+        explained.map(|explained| &explained.cause),
+        Some(
+            Error::InvalidCertificate(_)
+                | Error::AlertReceived(
+                    CertificateExpired
+                        | UnknownCA
+                        | DecryptError
+                        | BadCertificate
+                        | UnsupportedCertificate
+                        | CertificateUnknown
+                )
+        )
+    )
+}
+
 /// The two nodes of a TLS connection.
 pub(super) struct Ends {
     pub(super) own: Name,
@@ -81,7 +109,10 @@ impl Ends {
     /// `error`, reworded if TLS was its cause.
     pub(super) fn explain(&self, error: io::Error) -> io::Error {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(cause) => io::Error::new(error.kind(), format!("TLS: {}", self.describe(cause))),
+            Some(cause) => {
+                let words = self.describe(cause);
+                io::Error::new(error.kind(), Explained { words, cause: Error::clone(cause) })
+            }
             None => error,
         }
     }
@@ -103,9 +134,7 @@ impl Ends {
             Error::NoCertificatesPresented => {
                 format!("{own} refused the caller, as it showed no certificate")
             }
-            Error::InvalidMessage(_) => "it spoke plain text or another protocol, as does a node \
-                                         that is over its connection limit"
-                .into(),
+            Error::InvalidMessage(_) => "it spoke plain text or another protocol".into(),
             Error::AlertReceived(CertificateExpired) => refused(&self.why_out_of_date()),
             Error::AlertReceived(UnknownCA | DecryptError) => refused(" as from another authority"),
             Error::AlertReceived(BadCertificate) => refused(", and may expect another node's"),

@@ -13,6 +13,7 @@ use super::{
     expiry::Expiry,
     identity::Identity,
     late_errors::LateErrors,
+    plain_answer::ExpectsTls,
     refusal::Ends,
     stream::{Duplex, Stream},
     trust::{Authorities, OneNode},
@@ -80,7 +81,8 @@ impl Credentials {
     /// Secures a dialled stream, if `neighbour` is at its other end.
     pub(crate) async fn connect(&self, neighbour: &Name, stream: Stream) -> io::Result<Stream> {
         let ends = self.ends(neighbour);
-        let secured = self.connector.connect(subject_name(neighbour), stream).await;
+        let secured =
+            self.connector.connect(subject_name(neighbour), ExpectsTls::new(stream)).await;
         Ok(Box::new(LateErrors::new(secured.map_err(|error| ends.explain(error))?, ends)))
     }
 
@@ -96,7 +98,8 @@ impl Credentials {
         (server.session_storage, server.send_tls13_tickets) =
             (Arc::new(NoServerSessionStorage {}), 0);
         let secured = TlsAcceptor::from(Arc::new(server)).accept(stream).await;
-        Ok(Box::new(secured.map_err(|error| self.ends(neighbour).explain(error))?))
+        let ends = self.ends(neighbour);
+        Ok(Box::new(LateErrors::new(secured.map_err(|error| ends.explain(error))?, ends)))
     }
 
     fn ends(&self, neighbour: &Name) -> Ends {
@@ -111,7 +114,7 @@ impl Duplex for tokio_rustls::server::TlsStream<Stream> {
     }
 }
 
-impl Duplex for tokio_rustls::client::TlsStream<Stream> {
+impl Duplex for tokio_rustls::client::TlsStream<ExpectsTls> {
     fn socket(&self) -> Option<&tokio::net::TcpStream> {
         self.get_ref().0.socket()
     }
