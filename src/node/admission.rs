@@ -18,7 +18,7 @@ use crate::{
     network::Listen,
     protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
-    transport::{BufferedStream, Stream, describe_failure, within},
+    transport::{BufferedStream, Stream, describe_failure, is_certificate_refusal, within},
 };
 
 /// A node speaks at once. At a full node, a connection that takes longer is refused as a client.
@@ -158,9 +158,15 @@ impl Caller {
                 }
             });
             stream = match within(wait, "no TLS handshake", handshake).await {
-                Ok(Ok(secured)) => secured,
+                Ok(Ok(secured)) => {
+                    peer.on_handshake(None);
+                    secured
+                }
                 Ok(Err(plain)) => return self.refuse_foreign(plain, Foreign::Http),
                 Err(error) => {
+                    if is_certificate_refusal(&error) {
+                        peer.on_handshake(Some(&describe_failure(&error)));
+                    }
                     let link = if is_shared { "the link that it asked for" } else { "this port" };
                     let why = format!("{} ({link} is for {neighbour})", describe_failure(&error));
                     return self.log(Topic::Handshake, &why);

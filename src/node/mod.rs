@@ -4,6 +4,7 @@
 //! through its [`Dialler`](crate::transport::Dialler); listening is left to [`Daemon`].
 
 mod admission;
+mod bursts;
 mod config;
 mod connection;
 mod control;

@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::{
+    bursts::Bursts,
     config::{RuntimeConfig, Setup},
     control,
     forwarder::Forwarder,
@@ -28,6 +29,7 @@ pub(crate) struct Node {
     pub(super) batched: Arc<Budget>,
     /// Large ones on their way into the queue.
     pub(super) queueing: Arc<Budget>,
+    pub(super) bursts: Bursts,
     pub(super) forwarder: Forwarder,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
@@ -48,6 +50,7 @@ impl Node {
             arriving: Arc::default(),
             batched: Arc::default(),
             queueing: Arc::default(),
+            bursts: Bursts::default(),
             forwarder: Forwarder::default(),
             version: AtomicU64::new(0),
         });

@@ -2,7 +2,10 @@
 
 use std::{io, time::Duration};
 
-use tokio::{io::AsyncWriteExt, time::timeout};
+use tokio::{
+    io::AsyncWriteExt,
+    time::{Instant, timeout},
+};
 
 use super::{
     context::NodeContext,
@@ -11,9 +14,13 @@ use super::{
 use crate::{
     engine::Failure,
     network::{Dials, Endpoint, Limits},
-    protocol::{Port, Selector},
-    transport::{BoxFuture, BufferedStream, Stream, describe_failure, within},
+    protocol::{Code, Greeting, Port, Selector},
+    text::printable,
+    transport::{BoxFuture, BufferedStream, PlainAnswer, Stream, describe_failure, within},
 };
+
+/// While a dial has succeeded within this time, one that fails has only been crowded out.
+const RECENT: Duration = Duration::from_millis(1500);
 
 impl NodeContext {
     /// Dials `address` for `port`. `set_up` is given the dial before it starts, and shares the
@@ -43,10 +50,58 @@ impl Peer {
         wait: Duration,
     ) -> Result<BufferedStream, Failure> {
         if config.spec.dials != Dials::FarEnd {
-            return Ok(self.metered(self.dial(config, wait).await?));
+            return Ok(self.metered(self.dial_for_session(config, wait).await?));
         }
-        let lacking = |_| format!("the peer opened no connection within {wait:.1?}").into();
+        let lacking = |_| {
+            let cause = self.health.refused_certificate().map(|why| format!("; {why}"));
+            let cause = cause.unwrap_or_default();
+            format!("the peer opened no connection within {wait:.1?}{cause}").into()
+        };
         timeout(wait, self.spares.wait()).await.map_err(lacking).map_err(Failure::Connect)
+    }
+
+    /// Tries again only if other dials got through meanwhile, so that an outage shows at once.
+    async fn dial_for_session(
+        &self,
+        config: &PeerConfig,
+        lookup: Duration,
+    ) -> Result<BufferedStream, Failure> {
+        if !config.spec.has_heartbeat() {
+            return self.dial(config, lookup).await;
+        }
+        loop {
+            let start = Instant::now();
+            match self.dial_in_turn(config, lookup).await {
+                Err(_) if self.dials.has_succeeded_within(start.elapsed().min(RECENT)) => {}
+                dialled => return dialled,
+            }
+            self.dials.pause().await;
+        }
+    }
+
+    /// Dials for a spare, and tries again for as long as other dials get through.
+    pub(crate) async fn dial_for_spare(
+        &self,
+        config: &PeerConfig,
+    ) -> Result<BufferedStream, Failure> {
+        loop {
+            let failure = match self.dial_in_turn(config, config.limits.answer_timeout).await {
+                Ok(stream) => return Ok(stream),
+                Err(failure) => failure,
+            };
+            self.dials.pause().await;
+            if !self.dials.has_succeeded_within(RECENT) {
+                return Err(failure);
+            }
+        }
+    }
+
+    async fn dial_in_turn(
+        &self,
+        config: &PeerConfig,
+        lookup: Duration,
+    ) -> Result<BufferedStream, Failure> {
+        self.dials.run(config.tls().is_some(), Box::pin(self.dial(config, lookup))).await
     }
 
     /// Dials the peer, and secures the connection if the link is TLS. `lookup` bounds the lookup.
@@ -71,9 +126,22 @@ impl Peer {
         };
         let dialled =
             self.node.dial(self.port, &spec.address, lookup, &config.limits, set_up).await;
-        let mut stream =
-            dialled.map_err(|error| Failure::Connect(describe_failure(&error).into()))?;
+        let mut stream = dialled.map_err(|error| Failure::Connect(explain(&error).into()))?;
         stream.suffer(&self.fault);
         Ok(stream)
+    }
+}
+
+/// Why a dial failed. A node that refuses a caller before TLS says why in plain text.
+fn explain(error: &io::Error) -> String {
+    let answer = PlainAnswer::behind(error);
+    let reply = answer.and_then(|answer| Greeting::decode_answer(&mut &answer.0[..])?.ok()?);
+    match reply.as_ref().map(|reply| (reply.code, reply.reason())) {
+        Some((Code::OverLimit, _)) => "the peer is over its connection limit".into(),
+        Some((Code::Unreachable, Some(why))) => {
+            let why = printable(why.trim_start_matches("-- ").as_bytes(), 200);
+            format!("the peer refused the link before TLS: {why}")
+        }
+        _ => describe_failure(error),
     }
 }

@@ -14,7 +14,7 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::link::Peer;
 use crate::{
-    engine::{Failure, LinkState},
+    engine::{Failure, LinkState, Twins},
     network::Dials,
     protocol::Vocabulary,
     telemetry::{PortMetrics, Topic},
@@ -58,6 +58,9 @@ pub(crate) struct Health {
     pub(crate) data: LastHeard,
     /// A line on either control connection.
     pub(crate) control: LastHeard,
+    /// Why the last handshake that the neighbour dialled failed, if a certificate was the cause.
+    refused_certificate: Mutex<Option<Box<str>>>,
+    twins: Mutex<Twins>,
 }
 
 impl Health {
@@ -69,11 +72,17 @@ impl Health {
             redial: Notify::new(),
             data: LastHeard::new(),
             control: LastHeard::new(),
+            refused_certificate: Mutex::default(),
+            twins: Mutex::default(),
         }
     }
 
     pub(crate) fn state(&self) -> LinkState {
         self.state.lock().clone()
+    }
+
+    pub(super) fn refused_certificate(&self) -> Option<Box<str>> {
+        self.refused_certificate.lock().clone()
     }
 
     pub(super) fn breaks(&self) -> u32 {
@@ -156,6 +165,40 @@ impl Peer {
         }
         self.health.changed.notify_waiters();
         old
+    }
+
+    /// Notes how a handshake on the link's port has ended. For an `outbound` neighbour, nothing
+    /// else shows why the link stays down. A caller that is refused has proved nothing, so it
+    /// cannot bring the link down.
+    pub(crate) fn on_handshake(&self, refused_certificate: Option<&str>) {
+        if self.config().spec.dials != Dials::FarEnd {
+            return;
+        }
+        *self.health.refused_certificate.lock() = refused_certificate.map(Box::from);
+        let Some(why) = refused_certificate else { return };
+        if let LinkState::Silent(reason) = &mut *self.health.state.lock() {
+            *reason = why.into();
+            if let Some(metrics) = self.node.metrics(self.port) {
+                metrics.set_link(Some(why.into()));
+            }
+        }
+    }
+
+    /// Notes the greeting of a control connection.
+    pub(crate) fn on_greeting(&self, run: Option<u64>) {
+        let is_news = self.health.twins.lock().on_greeting(run, Instant::now().into());
+        if is_news && let Some(warning) = self.twins_warning() {
+            self.node.log.warn(Topic::Health(self.port), self.port, warning);
+        }
+    }
+
+    /// What to say while two processes run as the neighbour.
+    pub(crate) fn twins_warning(&self) -> Option<String> {
+        if !self.health.twins.lock().are_seen(Instant::now().into()) {
+            return None;
+        }
+        let name = self.config().neighbour()?.clone();
+        Some(format!("two processes run as {name}, and take its link from each other; stop one"))
     }
 
     /// Closes the idle connections, and has each open session use another for its next body.

@@ -15,7 +15,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    context::NodeContext, health::Health, loop_guard::LoopGuard, pool::PoolKey, spares::Spares,
+    context::NodeContext, dial_queue::DialQueue, health::Health, loop_guard::LoopGuard,
+    pool::PoolKey, spares::Spares,
 };
 use crate::{
     engine::LinkState,
@@ -66,6 +67,7 @@ pub(crate) struct Peer {
     settings: Mutex<Settings>,
     pub(crate) health: Arc<Health>,
     pub(crate) spares: Spares,
+    pub(super) dials: DialQueue,
     pub(crate) fault: Arc<FaultSwitch>,
     pub(super) loop_guard: LoopGuard,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
@@ -104,6 +106,7 @@ impl Peer {
             }),
             health: Arc::new(Health::new()),
             spares: Spares::default(),
+            dials: DialQueue::new(),
             loop_guard: LoopGuard::default(),
             lingering: Mutex::default(),
             never_closes: AtomicBool::new(false),

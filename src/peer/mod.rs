@@ -4,6 +4,7 @@
 
 mod context;
 mod dial;
+mod dial_queue;
 mod health;
 mod link;
 mod loop_guard;

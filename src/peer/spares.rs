@@ -21,6 +21,8 @@ const LIFETIME: Duration = Duration::from_secs(240);
 pub(crate) struct Spares {
     state: Mutex<State>,
     arrived: Notify,
+    /// Is held by the session that gets the next spare, so that none is passed over.
+    first_in_line: tokio::sync::Mutex<()>,
     /// Is told when [`Self::shortfall`] may have grown.
     pub(crate) demand: Notify,
 }
@@ -74,6 +76,13 @@ impl Spares {
 
     pub(super) async fn wait(&self) -> BufferedStream {
         let _waiting = Waiting::new(self);
+        let _first = match self.first_in_line.try_lock() {
+            Ok(first) => first,
+            Err(_) => {
+                self.demand.notify_one();
+                self.first_in_line.lock().await
+            }
+        };
         loop {
             let mut arrived = pin!(self.arrived.notified());
             arrived.as_mut().enable();

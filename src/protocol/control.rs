@@ -67,8 +67,9 @@ pub(crate) struct Greeting {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
-    /// Heartbeats, at this interval.
-    Control(Duration),
+    /// Heartbeats. A caller that has dialled before gives the same `run` each time, until it
+    /// restarts or reloads.
+    Control { interval: Duration, run: Option<u64> },
     /// It waits for a session towards the caller.
     Spare,
 }
@@ -99,7 +100,11 @@ impl Greeting {
         let mut words = line.strip_prefix(Self::START)?.split(' ');
         let Hop { node, port } = Hop::parse(words.next()?.as_bytes())?;
         let purpose = match words.next()? {
-            "control" => Purpose::Control(Duration::from_millis(words.next()?.parse().ok()?)),
+            "control" => Purpose::Control {
+                interval: Duration::from_millis(words.next()?.parse().ok()?),
+                run: words
+                    .find_map(|word| u64::from_str_radix(word.strip_prefix("run=")?, 16).ok()),
+            },
             "spare" => Purpose::Spare,
             _ => return None,
         };
@@ -111,7 +116,10 @@ impl fmt::Display for Greeting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}:{} ", Self::START, self.node, self.port)?;
         match self.purpose {
-            Purpose::Control(interval) => write!(f, "control {}", interval.as_millis()),
+            Purpose::Control { interval, run } => {
+                write!(f, "control {}", interval.as_millis())?;
+                run.map_or(Ok(()), |run| write!(f, " run={run:016x}"))
+            }
             Purpose::Spare => f.write_str("spare"),
         }
     }

@@ -22,9 +22,9 @@ use crate::{
     support::{BINARY, Lab, Process, chain, eventually, finish, in_repository},
 };
 
-const DAY: i64 = 24 * 3600;
+pub(crate) const DAY: i64 = 24 * 3600;
 
-fn in_seconds(seconds: i64) -> SystemTime {
+pub(crate) fn in_seconds(seconds: i64) -> SystemTime {
     let now = UnixTime::now().as_secs().saturating_add_signed(seconds);
     UNIX_EPOCH + Duration::from_secs(now)
 }
@@ -34,7 +34,7 @@ fn key_of(lab: &Lab, owner: &str) -> KeyPair {
 }
 
 /// Signs `node`'s key again, to be valid until `end`.
-fn reissue(lab: &Lab, node: &str, end: SystemTime) {
+pub(crate) fn reissue(lab: &Lab, node: &str, end: SystemTime) {
     let authority = lab.read("certs/outernet-ca.crt");
     let issuer = Issuer::from_ca_cert_pem(&authority, key_of(lab, "outernet-ca")).unwrap();
     let mut params = CertificateParams::new([format!("{node}.outernet")]).unwrap();
@@ -44,7 +44,7 @@ fn reissue(lab: &Lab, node: &str, end: SystemTime) {
 }
 
 /// The lab's authority, with the same name and key, but valid until `end`.
-fn authority_until(lab: &Lab, end: SystemTime) -> String {
+pub(crate) fn authority_until(lab: &Lab, end: SystemTime) -> String {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Outernet authority");
     (params.is_ca, params.not_after) = (IsCa::Ca(BasicConstraints::Unconstrained), end.into());

@@ -3,6 +3,7 @@
 mod admin;
 mod applications;
 mod browser;
+mod bursts;
 mod calls;
 mod certificates;
 mod commands;

@@ -274,3 +274,34 @@ fn a_slow_link_that_is_full_of_data_is_never_down() {
         assert!(carried > 10 * BYTES_IN_A_SECOND, "{case}: the link was not full");
     });
 }
+
+#[test]
+#[ignore = "needs root, nftables and netcat; run with --ignored"]
+fn a_hundred_tunnels_pass_a_router_that_lets_twenty_new_connections_a_second_through() {
+    let cases = [(5, "drop"), (20, "drop"), (5, "reject with tcp reset")];
+    each_at_once(cases, |(burst, verdict)| {
+        let lab = Lab::with(&format!(
+            "{NETWORK}\n{OUTBOUND}\ntls.dir = 'certs'\nnodes.DEVICE.app.tcp = '127.0.0.1:7080'"
+        ));
+        lab.run("outernet certs net.toml").exits(0);
+        let site = Site::routed(&lab);
+        lab.write(
+            "limit.nft",
+            format!(
+                "table ip router {{ chain through {{
+                    type filter hook forward priority filter;
+                    tcp flags == syn limit rate over 20/second burst {burst} packets {verdict}
+                }}\n}}\n"
+            ),
+        );
+        site.router.run("nft -f limit.nft");
+        let _nodes = site.up();
+        let mut tunnels: Vec<_> = (0..100).map(|_| site.centre.connect(7100)).collect();
+        tunnels.iter_mut().for_each(|tunnel| tunnel.ask("WITH:stream\n", &["100"]));
+        let start = Instant::now();
+        tunnels.iter_mut().for_each(|tunnel| tunnel.say("TO:DEVICE\n"));
+        let open = tunnels.iter_mut().map(Peer::line).filter(|reply| reply == "100").count();
+        println!("burst {burst}, {verdict}: {open} tunnels in {:.1?}", start.elapsed());
+        assert_eq!(open, 100);
+    });
+}

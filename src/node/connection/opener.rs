@@ -10,7 +10,7 @@ use tokio::{
 use super::{driver::Admitted, outlet::Outlet};
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
-    engine::{Failover, Route, Session, only_messages},
+    engine::{Failover, Failure, Route, Session, only_messages},
     network::Endpoint,
     node::{
         config::{PortTarget, RuntimeConfig},
@@ -59,17 +59,48 @@ impl Opener {
         last: Outlet,
         label: Option<Box<[u8]>>,
     ) -> Offered {
-        let offered = match route.with.mode.has_ids() {
-            true => Box::pin(self.open_with_ids(route)).await,
-            false => self.try_ports(route, last).await,
+        let offered = if route.with.mode.has_ids() {
+            Box::pin(self.open_with_ids(route)).await
+        } else if route.is_tunnel() && route.via.hops() == 0 {
+            Box::pin(self.start_tunnel(route)).await
+        } else {
+            self.try_ports(route, last).await
         };
         Offered { label, ..offered }
     }
 
-    pub(super) async fn try_ports(&self, route: Box<Route>, mut last: Outlet) -> Offered {
+    /// Offers a tunnel that starts at this node, when its turn has come.
+    async fn start_tunnel(&self, route: Box<Route>) -> Offered {
+        let time = route.time_to_answer(self.config.limits.answer_timeout);
+        let Some(ticket) = self.node.bursts.wait(&route.destination, time).await else {
+            let answer = Failure::OfferTimeout(time).reply(Code::Unreachable, None);
+            return Offered { route: *route, answer, outlet: Outlet::None, label: None };
+        };
+        let offered = self.try_ports_after(route, Outlet::None, ticket.start.elapsed()).await;
+        if offered.answer.code.is_accepted() {
+            ticket.accepted();
+        }
+        offered
+    }
+
+    pub(super) fn try_ports(
+        &self,
+        route: Box<Route>,
+        last: Outlet,
+    ) -> impl Future<Output = Offered> {
+        self.try_ports_after(route, last, Duration::ZERO)
+    }
+
+    /// `waited` counts against the time to answer.
+    async fn try_ports_after(
+        &self,
+        route: Box<Route>,
+        mut last: Outlet,
+        waited: Duration,
+    ) -> Offered {
         let (start, time) =
             (Instant::now(), route.time_to_answer(self.config.limits.answer_timeout));
-        let (mut tries, mut spent) = (Failover::new(*route), Duration::ZERO);
+        let (mut tries, mut spent) = (Failover::new(*route), waited);
         let (answer, outlet) = loop {
             let (answer, mut outlet) = self.offer(tries.route(), mem::take(&mut last), spent).await;
             if let ControlFlow::Break(answer) =
@@ -78,7 +109,7 @@ impl Opener {
                 break (answer, outlet);
             }
             outlet.release();
-            spent = start.elapsed();
+            spent = waited + start.elapsed();
             if spent >= time {
                 break (tries.give_up(), outlet);
             }

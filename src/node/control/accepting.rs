@@ -45,7 +45,8 @@ pub(in crate::node) fn serve_greeting(
             link.peer.spares.park(link.peer.metered(stream));
             return Ok(());
         }
-        Purpose::Control(interval) => {
+        Purpose::Control { interval, run } => {
+            link.peer.on_greeting(*run);
             let (node, link) = (link.node.clone(), Link { stop: link.stop.child_token(), ..link });
             link.peer.replace_accepted(link.stop.clone());
             node.context.shutdown.spawn(serve_control(link, stream, *interval));

@@ -1,6 +1,6 @@
 //! The end of a link that dials its control connection, and dials again whenever that ends.
 
-use std::{hash::BuildHasher, time::Duration};
+use std::{hash::BuildHasher, iter, time::Duration};
 
 use fastrand::Rng;
 use foldhash::fast::FixedState;
@@ -31,13 +31,16 @@ pub(super) async fn keep_up(link: Link) {
     let mut random =
         Rng::with_seed(FixedState::default().hash_one((&node.context.name, peer.port)));
     let mut backoff = Backoff::new(interval);
+    // It shows the neighbour which process has come back, so the first greeting needs none.
+    let mut runs = iter::once(None).chain(iter::repeat(Some(fastrand::u64(..))));
     loop {
+        let purpose = Purpose::Control { interval, run: runs.next().flatten() };
         let (start, was_silent) = (Instant::now(), peer.health.state().refusal().is_some());
         let greeted = tokio::select! {
             biased;
             () = stop.cancelled() => return,
             () = peer.health.redial.notified(), if was_silent => continue,
-            greeted = Box::pin(greet(&link, interval)) => greeted,
+            greeted = Box::pin(greet(&link, purpose)) => greeted,
         };
         match greeted {
             Ok(Some(stream)) => match watch(&link, stream, interval).await {
@@ -87,7 +90,10 @@ fn on_failed_dial(link: &Link, failure: &Failure, elapsed: Duration, interval: D
 /// A connection with the greeting for `purpose` sent.
 async fn dial(link: &Link, purpose: Purpose) -> Result<BufferedStream, Failure> {
     let (Link { node, peer, .. }, config) = (link, link.peer.config());
-    let mut stream = peer.dial(&config, config.limits.answer_timeout).await?;
+    let mut stream = match purpose {
+        Purpose::Control { .. } => peer.dial(&config, config.limits.answer_timeout).await?,
+        Purpose::Spare => peer.dial_for_spare(&config).await?,
+    };
     let greeting = Greeting { node: node.context.name.clone(), port: peer.port, purpose };
     write_line(greeting, stream.queue());
     within(config.limits.connect_timeout, "no connection", stream.flush()).await.map_err(lost)?;
@@ -95,8 +101,8 @@ async fn dial(link: &Link, purpose: Purpose) -> Result<BufferedStream, Failure> 
 }
 
 /// `None` for a neighbour that keeps no heartbeat: a released node, or somebody's own proxy.
-async fn greet(link: &Link, interval: Duration) -> Result<Option<BufferedStream>, Failure> {
-    let (mut stream, config) = (dial(link, Purpose::Control(interval)).await?, link.peer.config());
+async fn greet(link: &Link, purpose: Purpose) -> Result<Option<BufferedStream>, Failure> {
+    let (mut stream, config) = (dial(link, purpose).await?, link.peer.config());
     let answer = stream.decode(Greeting::decode_answer);
     let answer =
         within(config.limits.connect_timeout, "no answer", answer).await.map_err(lost)??;
