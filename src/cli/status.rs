@@ -38,9 +38,10 @@ impl Status {
             format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
         } else {
             format!(
-                "{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
+                "{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
                 table(&nodes, &own.file),
                 nodes.iter().filter_map(queue).collect::<String>(),
+                nodes.iter().flat_map(warnings).collect::<String>(),
                 links_down.concat(),
                 own.name,
                 counted(nodes.len(), "node"),
@@ -61,6 +62,12 @@ fn outages(node: &NodeStatus) -> impl Iterator<Item = String> {
         ))
     };
     node.report().into_iter().flat_map(|report| &report.links).filter_map(line)
+}
+
+/// A line for each of `node`'s warnings.
+fn warnings(node: &NodeStatus) -> impl Iterator<Item = String> {
+    let warnings = node.report().into_iter().flat_map(|report| &report.warnings);
+    warnings.map(|warning| format!("warning from {}: {warning}\n", node.name))
 }
 
 /// A line for a node that has a store.

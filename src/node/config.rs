@@ -1,6 +1,9 @@
 //! One version of a node's configuration, ready to use.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{
+    net::IpAddr,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use foldhash::HashMap;
 
@@ -37,6 +40,8 @@ pub(super) struct RuntimeConfig {
     pub(super) apps: Apps,
     pub(super) credentials: Option<Arc<Credentials>>,
     pub(super) store: Option<Arc<Store>>,
+    /// A reload has failed to replace this version.
+    pub(super) has_refused_reload: AtomicBool,
     ports: HashMap<Port, PortTarget>,
     budgets: HashMap<Port, PortBudgets>,
 }
@@ -99,7 +104,19 @@ impl RuntimeConfig {
         let budgets = |&port| (port, before.map(|before| before.budgets(port)).unwrap_or_default());
         let budgets = spec.ports.keys().map(budgets).collect();
         let version = before.map_or(0, |before| before.version + 1);
-        Self { version, spec, network, limits, apps, credentials, store, ports, budgets }
+        let has_refused_reload = AtomicBool::new(false);
+        Self {
+            version,
+            spec,
+            network,
+            limits,
+            apps,
+            credentials,
+            store,
+            has_refused_reload,
+            ports,
+            budgets,
+        }
     }
 
     pub(super) fn budgets(&self, port: Port) -> PortBudgets {

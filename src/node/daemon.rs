@@ -4,7 +4,7 @@ use std::{
     collections::{HashMap, HashSet},
     fmt, io, mem,
     net::SocketAddr,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
 };
 
 use tokio::task::{JoinSet, spawn_blocking};
@@ -176,6 +176,9 @@ impl Daemon {
 
     /// Counts a reload that failed, here or while its file was read.
     pub(crate) fn count_failed_reload(&self) {
+        for node in &self.nodes {
+            node.0.config().has_refused_reload.store(true, Ordering::Relaxed);
+        }
         self.telemetry.iter().for_each(|telemetry| telemetry.count_failed_reload());
     }
 

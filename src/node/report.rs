@@ -1,6 +1,6 @@
 //! A node's report on itself, for `outernet status`.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use tokio::time::timeout;
 
@@ -8,6 +8,7 @@ use super::config::RuntimeConfig;
 use crate::{
     engine::LinkState,
     protocol::{LinkReport, Report},
+    transport::unix_now,
 };
 
 impl RuntimeConfig {
@@ -40,7 +41,27 @@ impl RuntimeConfig {
             certificate: self.credentials.as_ref().map(|credentials| credentials.expiry().0),
             queue,
             links: links.collect(),
+            warnings: self.warnings(),
             members: members.map(|node| node.name.clone()).collect(),
         }
+    }
+
+    /// Anyone may read a report, so paths and the text of files are left to the log.
+    fn warnings(&self) -> Vec<String> {
+        let (mut warnings, now) = (Vec::new(), unix_now());
+        if let Some(credentials) = &self.credentials {
+            let own = [("its certificate", credentials.expiry())];
+            let authorities = credentials.authority_expiries().map(|end| ("its authority", end));
+            for (what, expiry) in own.into_iter().chain(authorities) {
+                if expiry.is_near(now) {
+                    warnings.push(format!("{what} {}", expiry.describe(now)));
+                }
+            }
+        }
+        if self.has_refused_reload.load(Ordering::Relaxed) {
+            warnings.push("its last reload was refused, and its log says why".into());
+        }
+        warnings.extend(self.peers().filter_map(|peer| peer.twins_warning()));
+        warnings
     }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Report {
     /// `None` for a node with no store.
     pub(crate) queue: Option<QueueSummary>,
     pub(crate) links: Vec<LinkReport>,
+    /// What works for now, but needs an operator.
+    pub(crate) warnings: Vec<String>,
     /// Every node of its file. Only the node that the client is connected to lists them.
     pub(crate) members: Vec<Name>,
 }
@@ -93,6 +95,7 @@ impl Report {
                 "certificate" => report.certificate = Some(value.parse().ok()?),
                 "queue" => report.queue = Some(QueueSummary::parse(value)?),
                 "link" => report.links.push(LinkReport::parse(value)?),
+                "warning" => report.warnings.push(safe(value)),
                 "member" => report.members.push(Name::parse(value.as_bytes())?),
                 _ => {}
             }
@@ -137,6 +140,7 @@ impl fmt::Display for Report {
                 None => writeln!(f, "link {port} {neighbour} unknown"),
             }?;
         }
+        self.warnings.iter().try_for_each(|warning| writeln!(f, "warning {}", safe(warning)))?;
         self.members.iter().try_for_each(|name| writeln!(f, "member {name}"))?;
         f.write_str("end\n")
     }

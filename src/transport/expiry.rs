@@ -40,7 +40,7 @@ impl Expiry {
     }
 
     /// `expires on DATE, in 3 days` or `expired on DATE`.
-    pub(super) fn describe(self, now: u64) -> String {
+    pub(crate) fn describe(self, now: u64) -> String {
         let date = date(self.0);
         match self.0.checked_sub(now).map(|left| left.div_ceil(DAY)) {
             None => format!("expired on {date}"),

@@ -45,4 +45,5 @@ mod streams;
 mod support;
 mod terminals;
 mod tester;
+mod warnings;
 mod web_pages;
