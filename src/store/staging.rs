@@ -348,6 +348,23 @@ fn with_suffix(name: &Path, number: u64) -> PathBuf {
         _ => format!(".{}", fastrand::u64(100..10_000_000_000)),
     };
     let last = name.file_name().unwrap_or_default().as_bytes();
-    let kept = &last[..last.len().min(255 - suffix.len())];
-    name.with_file_name(OsStr::from_bytes(&[kept, suffix.as_bytes()].concat()))
+    let mut length = last.len().min(255 - suffix.len());
+    // Some file systems refuse a name with half a character in it.
+    if let Ok(text) = str::from_utf8(last) {
+        while !text.is_char_boundary(length) {
+            length -= 1;
+        }
+    }
+    name.with_file_name(OsStr::from_bytes(&[&last[..length], suffix.as_bytes()].concat()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_name_is_cut_between_two_characters() {
+        let name = PathBuf::from("é".repeat(127));
+        assert_eq!(with_suffix(&name, 1), PathBuf::from("é".repeat(126) + ".1"));
+    }
 }
