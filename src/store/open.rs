@@ -170,9 +170,11 @@ fn configured(files: &dyn FileSystem, folder: &Path) -> rusqlite::Result<Connect
     // Or else each new value of a LIMIT has its statement prepared again.
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     // A node may have no writable folder but its store's, so temporary tables stay in memory.
-    connection.execute_batch(
-        "PRAGMA synchronous = FULL; PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 8388608",
-    )?;
+    connection.pragma_update(None, "temp_store", "MEMORY")?;
+    connection.pragma_update(None, "synchronous", "FULL")?;
+    // On macOS, a plain fsync leaves the data in the drive's cache.
+    connection.pragma_update(None, "fullfsync", true)?;
+    connection.pragma_update(None, "journal_size_limit", 8 << 20)?;
     Ok(connection)
 }
 
@@ -187,9 +189,9 @@ mod tests {
         let (folder, node) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
         for start in [1, 2] {
             let (connection, counted) = begin(&Os, folder.path(), &node).unwrap();
-            let query = "SELECT * FROM pragma_journal_mode, pragma_synchronous";
-            let found = connection.query_row(query, (), |row| <(String, i64)>::try_from(row));
-            assert_eq!((found.unwrap(), counted), (("wal".into(), 2), start));
+            let query = "SELECT * FROM pragma_journal_mode, pragma_synchronous, pragma_fullfsync";
+            let found = connection.query_row(query, (), |row| <(String, i64, bool)>::try_from(row));
+            assert_eq!((found.unwrap(), counted), (("wal".into(), 2, true), start));
         }
     }
 }
