@@ -40,6 +40,8 @@ use crate::{
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How often the store is tidied, and what `outernet queue` has done is noticed.
 const TICK: Duration = Duration::from_secs(1);
+/// Confirmed messages are dropped together, since a commit rewrites whole pages for even one.
+const BETWEEN_DROPS: Duration = Duration::from_millis(50);
 const WINDOW: Window = Window { messages: 1024, bytes: 1 << 20 };
 
 /// The store that is being forwarded, and what ends its tasks.
@@ -247,6 +249,7 @@ impl Worker {
                 any_taken.notified().await;
                 let seq = *taken.lock();
                 self.store.drop_through(head, seq).await?;
+                sleep(BETWEEN_DROPS).await;
             }
         };
         let feeding = async {

@@ -102,7 +102,7 @@ impl Store {
                     queue,
                     key: QueueKey::from_row(row)?,
                     // A damaged one is set aside in its turn.
-via: via_in(row).unwrap_or_default(),
+                    via: via_in(row).unwrap_or_default(),
                     offered: row.get("offered")?,
                     next_expiry: row.get("expiry")?,
                 })
@@ -219,7 +219,8 @@ via: via_in(row).unwrap_or_default(),
         let queue = head.queue;
         let dropped = self.transact(move |db| {
             db.prepare_cached(
-                "DELETE FROM messages WHERE queue = ? AND state = 0 AND seq <= ? RETURNING file",
+                "DELETE FROM messages INDEXED BY messages_in_order
+                 WHERE queue = ? AND state = 0 AND seq <= ? RETURNING file",
             )?
             .query_map((queue, seq), |row| row.get::<_, Option<String>>(0))?
             .filter_map(Result::transpose)
@@ -255,7 +256,8 @@ via: via_in(row).unwrap_or_default(),
         let (store, Head { queue, via, .. }) = (self.clone(), head.clone());
         let moved = self.transact(move |db| {
             let mut oldest = db.prepare_cached(
-                "SELECT seq FROM messages WHERE queue = ? AND state = 0 AND via = ? ORDER BY seq LIMIT ?",
+                "SELECT seq FROM messages INDEXED BY messages_in_order
+                 WHERE queue = ? AND state = 0 AND via = ? ORDER BY seq LIMIT ?",
             )?;
             let all: Vec<i64> = match seq {
                 Some(seq) => vec![seq],
