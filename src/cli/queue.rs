@@ -15,7 +15,7 @@ use serde_json::json;
 use super::{Failure, output};
 use crate::{
     Network,
-    engine::after,
+    engine::{after, is_refusal_by_application},
     network::Limits,
     protocol::Timestamp,
     store::{Entry, FileSystem, Operator, Os, Selection, State},
@@ -196,6 +196,9 @@ fn in_words(entry: &Entry, now: Timestamp) -> String {
         (_, None, _) => return line,
         (State::Waiting, Some(why), _) => format!("{:15}last try: {why}\n", ""),
         (_, Some(why), true) => format!("{:15}{why}; it may have arrived\n", ""),
+        (_, Some(why), false) if is_refusal_by_application(&why) => {
+            format!("{:15}{why}; it arrived, and was not accepted\n", "")
+        }
         (_, Some(why), false) => format!("{:15}{why}; it was not delivered\n", ""),
     };
     line

@@ -50,5 +50,7 @@ pub(crate) use tunnel::{EndProgress, EndState, TunnelTimeouts};
 pub(crate) use twins::Twins;
 pub(crate) use upstream::{Answer, Ending, Upstream};
 pub(crate) use verdict::Verdict;
+#[cfg(feature = "cli")]
+pub(crate) use verdict::is_refusal_by_application;
 pub(crate) use walk::{FarEnd, Topology, walk};
 pub(crate) use walk_round::walk_round;

@@ -5,6 +5,14 @@ use std::fmt;
 use super::failure::{Failure, split_reason};
 use crate::protocol::{Code, Hop, Reply};
 
+const APPLICATION_FAILED: &str = "the application failed at";
+
+/// Whether a verdict that was kept as text is of a message that its application has seen.
+#[cfg(feature = "cli")]
+pub(crate) fn is_refusal_by_application(verdict: &str) -> bool {
+    verdict.starts_with(APPLICATION_FAILED)
+}
+
 /// Says what became of a session or a message, and at which node.
 pub(crate) struct Verdict<'a>(pub(crate) &'a Reply);
 
@@ -39,7 +47,7 @@ impl fmt::Display for Verdict<'_> {
             (Code::Unconfirmed, Some(port)) => {
                 write!(f, "{node} got no confirmation from {}", beyond(port))
             }
-            (Code::ApplicationFailed, None) => write!(f, "the application failed at {node}"),
+            (Code::ApplicationFailed, None) => write!(f, "{APPLICATION_FAILED} {node}"),
             (Code::Forbidden, _) => write!(f, "refused by {node}"),
             (Code::Unsupported, Some(port)) => write!(f, "not possible on port {port} of {node}"),
             (Code::OverLimit, _) => write!(f, "over a limit at {node}"),

@@ -261,7 +261,9 @@ impl Store {
             )?;
             let all: Vec<i64> = match seq {
                 Some(seq) => vec![seq],
-                None => oldest.query_map((queue, via.as_str(), STEP), |row| row.get(0))?.collect::<Result<_, _>>()?,
+                None => oldest
+                    .query_map((queue, via.as_str(), STEP), |row| row.get(0))?
+                    .collect::<Result<_, _>>()?,
             };
             all.into_iter().try_for_each(|seq| store.set_aside(db, seq, &verdict))
         });

@@ -123,7 +123,9 @@ fn an_undeliverable_message_is_kept_and_reported_and_can_be_saved_retried_and_dr
     }
     let listing = lab.run("outernet queue net.toml B").exits(0);
     assert!(
-        listing.ends_with("it was not delivered\nB: 0 waiting, 2 undeliverable, 0 reports\n"),
+        listing.ends_with(
+            "it arrived, and was not accepted\nB: 0 waiting, 2 undeliverable, 0 reports\n"
+        ),
         "{listing}"
     );
 
