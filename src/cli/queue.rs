@@ -22,6 +22,8 @@ use crate::{
     text::{counted, printable, quoted},
 };
 
+const ALL: &str = "all";
+
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("action").args(["json", "retry", "drop", "save"]))]
 pub(super) struct Queue {
@@ -60,7 +62,8 @@ impl Queue {
         let store = store.map_err(|error| Failure::BadInput(error.to_string()))?;
         match (&self.retry, &self.drop, &self.save) {
             (Some(id), ..) => self.retry(&store, select(id), &network.limits),
-            (_, Some(id), _) => self.remove(&store, select(id)),
+            (_, Some(id), _) if id == ALL => self.remove_all(&store),
+            (_, Some(id), _) => self.remove(&store, Some(id.as_bytes())),
             (.., Some(id)) => self.save(&store, id.as_bytes()),
             _ => self.list(&store),
         }
@@ -125,6 +128,24 @@ impl Queue {
         }
     }
 
+    /// A message may have the id `all`. Then it alone goes, since a drop cannot be undone.
+    fn remove_all(&self, store: &Operator) -> Result<(), Failure> {
+        let (mut has_namesake, mut others) = (false, 0);
+        store.visit(None, |page| {
+            let namesakes = page.iter().filter(|entry| entry.id == ALL.as_bytes()).count();
+            has_namesake |= namesakes > 0;
+            others += page.len() - namesakes;
+            Ok::<_, Failure>(())
+        })?;
+        if !has_namesake || others == 0 {
+            return self.remove(store, None);
+        }
+        self.remove(store, Some(ALL.as_bytes()))?;
+        Err(Failure::Negative(format!(
+            "only what has the id `all` was dropped; run this again to drop the other {others}"
+        )))
+    }
+
     fn remove(&self, store: &Operator, selection: Selection<'_>) -> Result<(), Failure> {
         let mut count = 0;
         store.visit(selection, |page| {
@@ -165,7 +186,7 @@ impl Queue {
 }
 
 fn select(id: &OsString) -> Selection<'_> {
-    Some(id.as_bytes()).filter(|id| id != b"all")
+    Some(id.as_bytes()).filter(|id| *id != ALL.as_bytes())
 }
 
 fn word(state: State) -> &'static str {

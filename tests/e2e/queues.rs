@@ -256,3 +256,13 @@ fn nothing_queued_is_lost_or_doubled_when_nodes_are_killed() {
     assert_eq!(lab.list("in"), [""; 0]);
     println!("{kills} kills; {} messages, each delivered once", written.load(SeqCst));
 }
+
+#[test]
+fn a_message_with_the_id_all_is_dropped_without_the_others() {
+    let lab = lab("");
+    let _node = lab.up_node("A");
+    lab.session_with(0, "hold", "C").ask("DATA id=all\n.\nDATA id=other\n.\n", &["102"; 2]);
+    lab.run("outernet queue net.toml A --drop all").fails(1, &["drop the other 1"]);
+    assert_eq!(states(&lab.queue("A")), ["other waiting"]);
+    assert_eq!(lab.run("outernet queue net.toml A --drop all").exits(0), "dropped 1\n");
+}
