@@ -115,7 +115,7 @@ mod tests {
     /// and the time for them all.
     async fn burst(delay: Duration) -> (usize, Duration) {
         let (bursts, start) = (Arc::new(Bursts::default()), Instant::now());
-        let offer = async move |bursts: Arc<Bursts>| {
+        let offer = |bursts: Arc<Bursts>| async move {
             let ticket = bursts.wait("D/ssh", TIME).await?;
             timeout_at(ticket.start + TIME, sleep(delay)).await.ok()?;
             ticket.accepted();
