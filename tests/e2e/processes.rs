@@ -13,7 +13,7 @@ use serde_json::Value;
 use crate::{
     applications::exec,
     signals::in_mid_body,
-    support::{Lab, Process, TIMEOUT, eventually},
+    support::{Lab, Mounted, Process, TIMEOUT, eventually},
 };
 
 const INBOX: &str = "nodes.B.app.inbox = \"in\"";
@@ -52,36 +52,6 @@ fn an_inbox_that_cannot_be_written_stops_the_start_and_a_full_one_warns() {
     let full = lab.start("chmod 755 in; ulimit -f 0; exec outernet up net.toml");
     full.log.wait_for("takes no message for now: file too large");
     assert_eq!(lab.list("in"), [""; 0]);
-}
-
-/// A file system in an image of the lab, mounted on its folder `in` until this is dropped.
-struct Mounted<'a>(&'a Lab);
-
-impl<'a> Mounted<'a> {
-    /// Both commands get the loop device as `$1`.
-    fn new(lab: &'a Lab, make: &str, mount: &str) -> Self {
-        let mounted = Self(lab);
-        lab.run("truncate -s 64M image; mkdir in").exits(0);
-        let script =
-            format!("set -e -- $(losetup --find --show image); echo $1 > device; {make}; {mount}");
-        assert!(mounted.as_root(&script));
-        mounted
-    }
-
-    fn as_root(&self, script: &str) -> bool {
-        let command = format!("$([ $(id -u) = 0 ] || echo sudo) sh -c '{script}' >&2");
-        self.0.shell(&command).status().unwrap().success()
-    }
-
-    fn fsfreeze(&self, flag: &str) -> bool {
-        self.as_root(&format!("mountpoint -q in && fsfreeze {flag} in"))
-    }
-}
-
-impl Drop for Mounted<'_> {
-    fn drop(&mut self) {
-        self.as_root("umount --lazy in; losetup --detach $(cat device)");
-    }
 }
 
 /// Thaws when dropped, since not even SIGKILL ends a process that waits for a frozen disk.

@@ -2,6 +2,7 @@
 
 mod forwarder;
 mod http;
+mod mounted;
 mod namespace;
 mod peer;
 mod process;
@@ -18,6 +19,7 @@ use std::{
 
 pub(crate) use forwarder::Forwarder;
 pub(crate) use http::request;
+pub(crate) use mounted::Mounted;
 pub(crate) use namespace::Namespace;
 pub(crate) use peer::{Mock, Peer};
 pub(crate) use process::{Finished, Process, finish};
