@@ -16,6 +16,7 @@ use crate::{
 pub(crate) trait Mesh: Sync {
     fn position(&self, name: &str) -> Option<usize>;
     fn member(&self, node: usize) -> Member<'_>;
+    fn has_port(&self, node: usize, port: Port) -> bool;
     /// Whether a session may leave its automatic route.
     fn has_failover(&self) -> bool;
 }
@@ -114,7 +115,10 @@ impl Place<'_> {
             }
             node = before;
         }
-        Some(claim)
+        // A session starts at a port of that node's own, and never at one of its links.
+        let is_own_port =
+            mesh.has_port(node, claim.port) && mesh.member(node).link(claim.port).is_none();
+        is_own_port.then_some(claim)
     }
 
     fn are_linked(&self, one: usize, other: usize) -> bool {

@@ -101,6 +101,10 @@ impl Mesh for Network {
         self.positions.get(name).copied()
     }
 
+    fn has_port(&self, node: usize, port: Port) -> bool {
+        self.nodes[node].ports.contains_key(&port)
+    }
+
     fn member(&self, node: usize) -> Member<'_> {
         let NodeSpec { name, table, is_transit, store, .. } = &*self.nodes[node];
         Member {

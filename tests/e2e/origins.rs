@@ -95,3 +95,13 @@ fn a_reload_that_drops_an_origin_reaches_its_open_session() {
     nodes.reload(1);
     open.ask("DATA\nlate.\n", &["400 HQ:1 R:3 V:0 -- the application takes nothing from HQ"]);
 }
+
+#[test]
+fn a_neighbour_cannot_claim_a_port_that_no_session_starts_at() {
+    let lab =
+        Lab::chain(2, "nodes.A.ports.7 = {}\nnodes.B.app = { discard = {}, from = ['A', 'A:7'] }");
+    let _node = lab.up_node("B");
+    for (origin, reply) in [("A", "101*"), ("A:7", "101*"), ("A:2", "405*"), ("A:9", "405*")] {
+        lab.connect(11).ask(format!("VIA:A\nWITH:from={origin}\nTO:B\n"), &["100", "100", reply]);
+    }
+}
