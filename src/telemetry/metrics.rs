@@ -32,6 +32,7 @@ pub(super) struct Families {
     queue_messages: IntGaugeVec,
     queue_bytes: IntGaugeVec,
     queue_age: IntGaugeVec,
+    store_faults: IntGaugeVec,
     tasks: IntGauge,
     pub(super) reload_failures: IntCounter,
     expiry: IntGaugeVec,
@@ -123,6 +124,11 @@ impl Families {
                 "How long the oldest waiting message of a node has been queued.",
                 &["node"],
             ),
+            store_faults: of_queue(
+                "outernet_store_faults",
+                "What is wrong with a node's store until an operator acts.",
+                &["node"],
+            ),
             tasks: add(
                 &registry,
                 IntGauge::new("outernet_tasks", "Asynchronous tasks alive in the process."),
@@ -210,6 +216,14 @@ impl Families {
             }
             self.queue_bytes.with_label_values(&[node.as_str()]).set(bytes as i64);
             self.queue_age.with_label_values(&[node.as_str()]).set(age as i64);
+        }
+    }
+
+    /// Replaces the nodes that have a store.
+    pub(super) fn set_store_faults(&self, faults: &HashMap<Name, usize>) {
+        self.store_faults.reset();
+        for (node, &count) in faults {
+            self.store_faults.with_label_values(&[node.as_str()]).set(count as i64);
         }
     }
 

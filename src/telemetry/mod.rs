@@ -43,6 +43,7 @@ pub(crate) struct Telemetry {
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     sessions: Mutex<Slab<OpenSession>>,
     queues: Mutex<HashMap<Name, QueueSummary>>,
+    store_faults: Mutex<HashMap<Name, usize>>,
     events: Mutex<VecDeque<Event>>,
     /// When the current second began, and the routine events in it.
     sampled: Mutex<(Instant, u32)>,
@@ -86,6 +87,7 @@ impl Telemetry {
             snapshot: Mutex::default(),
             sessions: Mutex::default(),
             queues: Mutex::default(),
+            store_faults: Mutex::default(),
             events: Mutex::default(),
             sampled: Mutex::new((Instant::now(), 0)),
             encoding: Mutex::default(),
@@ -130,16 +132,24 @@ impl Telemetry {
         self.queues.lock().insert(node.clone(), summary);
     }
 
-    /// Of the nodes with a store that this process runs.
+    pub(crate) fn set_store_faults(&self, node: &Name, faults: usize) {
+        self.store_faults.lock().insert(node.clone(), faults);
+    }
+
     pub(crate) fn queues(&self) -> HashMap<Name, QueueSummary> {
-        let (snapshot, mut queues) = (self.snapshot(), self.queues.lock());
+        self.of_stores(&self.queues)
+    }
+
+    /// Keeps and gives the values of the nodes with a store that this process runs.
+    fn of_stores<T: Clone>(&self, values: &Mutex<HashMap<Name, T>>) -> HashMap<Name, T> {
+        let (snapshot, mut values) = (self.snapshot(), values.lock());
         let has_store = |node: &Name| {
             let Snapshot { network, metrics, .. } = snapshot.as_deref()?;
             metrics.get(&(node.clone(), Port::LOCAL))?;
             network.node(node.as_str()).ok()?.store.as_ref()
         };
-        queues.retain(|node, _| has_store(node).is_some());
-        queues.clone()
+        values.retain(|node, _| has_store(node).is_some());
+        values.clone()
     }
 
     pub(crate) fn count_failed_reload(&self) {
@@ -166,6 +176,7 @@ impl Telemetry {
             self.families.set_links(links.map(|(key, metrics)| (key, &**metrics)));
         }
         self.families.set_queues(&self.queues());
+        self.families.set_store_faults(&self.of_stores(&self.store_faults));
         self.families.encode()
     }
 
