@@ -17,8 +17,10 @@ use super::{
     spool::{Spool, Spooler, not_stored, spooled},
 };
 use crate::{
-    engine::{Answer, bad_message, history, queue_full, relative_path, time_left},
-    protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Verb, Via, escape},
+    engine::{
+        Answer, after, bad_message, history, on_own_clock, queue_full, relative_path, time_left,
+    },
+    protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Timestamp, Verb, Via, escape},
     store::{
         Content, Digest, Disk, DiskError, DropOnDisk, Key, NewFile, NewMessage, Part, QueueKey,
         Store, new_id,
@@ -50,6 +52,8 @@ pub(crate) struct QueueTarget {
     pub(crate) hold: Option<Duration>,
     /// Stands for this session, if it is another store's.
     pub(crate) handover: Option<i64>,
+    /// What that store's clock showed, and when.
+    pub(crate) holders_clock: Option<(Timestamp, Instant)>,
     /// The node's large bodies that are on their way into the queue.
     pub(crate) arriving: Arc<Budget>,
 }
@@ -187,11 +191,13 @@ impl Once {
         queue: &QueueTarget,
         arrived: Vec<Arrived>,
     ) -> Vec<Result<(), Reply>> {
-        let (now, longest) = (self.store.now(), context.limits.hold);
+        let (now, longest) = (self.store.wall_time(), context.limits.hold);
+        let holders_now = queue.holders_clock.map_or(now, |(clock, at)| after(clock, at.elapsed()));
         let message = |Arrived { label, content, digest, .. }| {
             let Label { id, name, is_repeat, age, history: holders, .. } =
                 Arc::unwrap_or_clone(label);
             let holders = holders.filter(|_| queue.handover.is_some());
+            let holders = holders.map(|history| on_own_clock(history, holders_now, now));
             let asked = queue
                 .hold
                 .unwrap_or(longest)
@@ -207,7 +213,9 @@ impl Once {
             }
         };
         let messages = arrived.into_iter().map(message).collect();
-        self.store.enqueue(queue.key.clone(), queue.via.clone(), queue.handover, messages).await
+        self.store
+            .enqueue(queue.key.clone(), queue.via.clone(), queue.handover, now, messages)
+            .await
     }
 
     async fn file(
@@ -344,6 +352,7 @@ impl Incoming {
         let is_small =
             offset == 0 && !spool.has_file() && spool.memory() <= Content::LARGEST_IN_MEMORY;
         let (mut content, digest) = if is_small {
+            self.once.store.parts.forget(self.key);
             let bytes = spool.into_bytes();
             let digest = Digest::of(&bytes);
             (Content::Bytes(bytes), digest)

@@ -4,6 +4,7 @@
 //! take bytes and events, and say what to do. Moving the bytes is left to their drivers: the
 //! daemon, the client, offline replay and the route checker.
 
+mod clock;
 mod custody;
 mod downstream;
 mod failover;
@@ -29,6 +30,7 @@ mod verdict;
 mod walk;
 mod walk_round;
 
+pub(crate) use clock::{Moment, on_own_clock};
 pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
 pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
 pub(crate) use failover::Failover;
@@ -38,7 +40,8 @@ pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
 pub(crate) use mesh::{Link, Member, Mesh, Place};
 pub(crate) use once::{
-    Memory, Usage, after, bad_message, history, queue_full, relative_path, time_left,
+    Memory, QueueCount, Usage, after, bad_message, history, not_handed_on, queue_full,
+    relative_path, time_left,
 };
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;

@@ -40,6 +40,11 @@ pub(crate) fn bad_message(why: impl std::fmt::Display) -> Reply {
     Reply::from(Code::ApplicationFailed).of_kind(FailureKind::Final).because(why)
 }
 
+/// The refusal of a report. Any neighbour can send one, so a store takes only those it can expect.
+pub(crate) fn not_handed_on() -> Reply {
+    bad_message("this store expects no report on that message")
+}
+
 /// What is left of `remember` for a retry of this `age`. With nothing left, the destination may
 /// have delivered the message and forgotten it.
 pub(crate) fn time_left(age: Option<Duration>, remember: Duration) -> Result<Duration, Reply> {
@@ -92,6 +97,8 @@ pub(crate) struct Usage {
     pub(crate) total: u64,
     pub(crate) end: u64,
     pub(crate) destination: u64,
+    /// Those from the origin's node, unless that is this one.
+    pub(crate) origin: Option<u64>,
 }
 
 impl Usage {
@@ -101,16 +108,55 @@ impl Usage {
 
     /// Counts `bytes` more, if they fit. A destination gets three quarters of what the others have
     /// left, and all those at one node seven eighths, so some room always stays for the living.
+    /// Another node's senders get fifteen sixteenths, so some always stays for its neighbours.
     pub(crate) fn add(&mut self, bytes: u64, limit: u64) -> Result<(), Reply> {
-        let fits = |own: u64, eighths: u64| {
-            own.saturating_add(bytes) <= limit.saturating_sub(self.total - own) / 8 * eighths
-        };
+        let left_for = |own: u64| limit.saturating_sub(self.total.saturating_sub(own));
+        let fits =
+            |own: u64, eighths: u64| own.saturating_add(bytes) <= left_for(own) / 8 * eighths;
         if !fits(self.destination, Self::EIGHTHS_FOR_ONE) || !fits(self.end, 7) {
             return Err(queue_full(bytes, limit));
         }
-        (self.total, self.end, self.destination) =
-            (self.total + bytes, self.end + bytes, self.destination + bytes);
+        if self.origin.is_some_and(|own| own.saturating_add(bytes) > left_for(own) / 16 * 15) {
+            return Err(Reply::from(Code::OverLimit).of_kind(FailureKind::Temporary).because(
+                format_args!(
+                    "this origin's share of the queue limit of {} has no room for the message",
+                    ByteSize(limit)
+                ),
+            ));
+        }
+        self.total += bytes;
+        self.end += bytes;
+        self.destination += bytes;
+        self.origin = self.origin.map(|own| own + bytes);
         Ok(())
+    }
+}
+
+/// How many queues a store has: in all, for one end node, from one other node, and with both.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct QueueCount {
+    pub(crate) total: u64,
+    pub(crate) end: u64,
+    pub(crate) origin: u64,
+    pub(crate) origin_to_end: u64,
+}
+
+impl QueueCount {
+    /// Each has a task in the forwarder.
+    const MOST: u64 = 1024;
+    const MOST_FOR_ONE_END: u64 = 256;
+
+    /// Whether there may be one more. Another node gets three quarters of what the rest have left.
+    pub(crate) fn admit(self) -> Result<(), Reply> {
+        let has_room =
+            |all: u64, own: u64, most: u64| all < most && 4 * own < 3 * (most - (all - own));
+        if has_room(self.total, self.origin, Self::MOST)
+            && has_room(self.end, self.origin_to_end, Self::MOST_FOR_ONE_END)
+        {
+            return Ok(());
+        }
+        Err(Reply::from(Code::OverLimit)
+            .because("the queue holds messages for too many destinations"))
     }
 }
 
@@ -141,6 +187,22 @@ mod tests {
         assert_eq!(same_node.total, 7000);
         assert!(Usage { end: 0, destination: 0, ..same_node }.add(700, 8000).is_ok());
         assert!(Usage::default().add(1, 0).is_err());
+    }
+
+    #[test]
+    fn one_origin_leaves_room_for_others() {
+        let mut usage = Usage { origin: Some(0), ..Usage::default() };
+        while usage.add(100, 8000).is_ok() {
+            (usage.end, usage.destination) = (0, 0);
+        }
+        assert_eq!(usage.total, 7500);
+        assert!(Usage { origin: Some(0), ..usage }.add(300, 8000).is_ok());
+
+        let from_one =
+            |queues| QueueCount { total: queues, origin: queues, ..QueueCount::default() };
+        assert!(from_one(767).admit().is_ok() && from_one(768).admit().is_err());
+        assert!(QueueCount { origin: 0, ..from_one(1023) }.admit().is_ok());
+        assert!(QueueCount { origin: 0, ..from_one(1024) }.admit().is_err());
     }
 
     #[test]

@@ -31,7 +31,10 @@ use crate::{
         Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, Vocabulary, With,
         write_command,
     },
-    store::{Digest, Head, QueueId, Queued, QueuedBody, Store, StoreError, StoredBody},
+    store::{
+        CheckSchedule, Confirmed, Digest, Head, QueueId, Queued, QueuedBody, Store, StoreError,
+        StoredBody,
+    },
     telemetry::Topic,
     text::describe,
     transport::BufferedStream,
@@ -92,11 +95,13 @@ impl Worker {
         let context = &self.node.context;
         let (mut tasks, mut busy, mut edits) = (JoinSet::new(), HashSet::new(), None);
         let mut chores = pin!(self.chores());
+        let mut checks = pin!(self.checks());
         while !self.is_draining() {
             let changed = context.retry.notified();
             let round = async {
                 let (queues, new_edits) = self.store.waiting_queues().await?;
                 if edits.replace(new_edits).is_some_and(|old| old != new_edits) {
+                    self.store.notice_edits().await?;
                     context.retry.notify_waiters();
                 }
                 for queue in queues.into_iter().filter(|queue| busy.insert(*queue)) {
@@ -109,9 +114,13 @@ impl Worker {
             if let Err(error) = round.await {
                 self.log_failure(&error);
             }
+            if let Some(telemetry) = &context.telemetry {
+                telemetry.set_store_faults(&context.name, self.store.faults().len());
+            }
             tokio::select! {
                 biased;
                 () = &mut chores => {}
+                () = &mut checks => {}
                 Some(Ok(queue)) = tasks.join_next() => { busy.remove(&queue); }
                 () = self.store.changed.notified() => {}
                 () = changed => {}
@@ -123,11 +132,22 @@ impl Worker {
 
     /// Never ends.
     async fn chores(&self) {
-        let mut outcome = self.store.sweep_bodies().await;
         loop {
-            outcome.unwrap_or_else(|error| self.log_failure(&error));
             sleep(TICK).await;
-            outcome = self.store.tidy().await;
+            if let Err(error) = self.store.tidy().await {
+                self.log_failure(&error);
+            }
+        }
+    }
+
+    /// Never ends.
+    async fn checks(&self) {
+        let mut schedule = CheckSchedule::default();
+        loop {
+            if let Err(error) = self.store.check_if_due(&mut schedule).await {
+                self.log_failure(&error);
+            }
+            sleep(TICK).await;
         }
     }
 
@@ -192,12 +212,13 @@ impl Worker {
 
     async fn open(
         &self,
-        Head { key, via, .. }: &Head,
+        Head { key, via, moment, .. }: &Head,
         mode: Mode,
     ) -> Result<BufferedStream, Reply> {
         let (config, lost) =
             (self.node.config(), || Reply::from(Code::Unreachable).because("the node is stopping"));
         let (end, holder) = (Some(key.end.clone()), Some(config.name().clone()));
+        let clock = Some(moment.on_wall(self.store.now()));
         let with = With {
             mode,
             within: None,
@@ -206,7 +227,13 @@ impl Worker {
                 .custodian()
                 .map(|own| own.first_down(&key.destination, via))
                 .unwrap_or_default(),
-            custody: Some(Box::new(Custody { hold: None, end, holder, is_report: key.is_report })),
+            custody: Some(Box::new(Custody {
+                hold: None,
+                end,
+                holder,
+                clock,
+                is_report: key.is_report,
+            })),
         };
         let mut stream = connect_forwarder(&self.node).ok_or_else(lost)?;
         let mut last = Err(lost());
@@ -236,19 +263,31 @@ impl Worker {
         let timeout = 2 * (limits.delivery_timeout + limits.stall_timeout);
         let mut pipeline = Pipeline::new(self.store.disk.clone(), WINDOW, timeout);
         pipeline.slow_start = *slow_start;
-        let (taken, any_taken, mut any_queued) = (Mutex::new(0), Notify::new(), false);
+        let confirmed = Mutex::new(Vec::new());
+        let (any_confirmed, mut has_moved, mut any_queued) = (Notify::new(), false, false);
         let (feed, mut input) = mpsc::channel(16);
         let sending = pipeline.run(&mut stream, Vocabulary::With, &mut input, |step| {
-            if let Step::Taken(Outgoing { tag: seq, .. }, code) = step {
-                (*taken.lock(), any_queued) = (seq, any_queued || code == Some(Code::Queued));
-                any_taken.notify_one();
+            if let Step::Taken(Outgoing { tag: seq, label, .. }, code) = step {
+                let is_queued = code == Some(Code::Queued);
+                confirmed
+                    .lock()
+                    .push(Confirmed { seq, is_handed_on: is_queued || label.is_repeat });
+                has_moved = true;
+                any_queued |= is_queued;
+                any_confirmed.notify_one();
             }
         });
+        // The list keeps them until they are dropped, since this may be cancelled halfway.
+        let drop_confirmed = || async {
+            let some = confirmed.lock().clone();
+            self.store.drop_confirmed(head, &some).await?;
+            confirmed.lock().drain(..some.len());
+            Ok::<_, StoreError>(())
+        };
         let dropping = async {
             loop {
-                any_taken.notified().await;
-                let seq = *taken.lock();
-                self.store.drop_through(head, seq).await?;
+                any_confirmed.notified().await;
+                drop_confirmed().await?;
                 sleep(BETWEEN_DROPS).await;
             }
         };
@@ -263,14 +302,13 @@ impl Worker {
             failed = feeding => return failed,
         };
         *slow_start = pipeline.slow_start;
-        let taken = *taken.lock();
-        self.store.drop_through(head, taken).await?;
+        drop_confirmed().await?;
 
         let Err(error) = outcome else {
             if any_queued {
                 say_dropped(pipeline, stream).await;
             }
-            return Ok(taken > 0);
+            return Ok(has_moved);
         };
         let in_doubt = pipeline.unanswered.iter().rfind(|message| message.is_in_doubt);
         let (verdict, kind) = match &error {
@@ -288,7 +326,7 @@ impl Worker {
             Some(message) => {
                 self.store.give_up(head, Some(message.tag), verdict).await.map(|()| true)
             }
-            None => Ok(taken > 0),
+            None => Ok(has_moved),
         }
     }
 

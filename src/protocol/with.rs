@@ -2,7 +2,7 @@
 
 use std::{fmt, mem, time::Duration};
 
-use super::{down::DownLinks, name::Name, origin::Origin};
+use super::{down::DownLinks, label::Timestamp, name::Name, origin::Origin};
 use crate::text::quoted;
 
 /// Who is at the other end of a connection, which decides whose words are believed.
@@ -71,6 +71,8 @@ pub(crate) struct Custody {
     pub(crate) end: Option<Name>,
     /// The node whose store is offering the messages.
     pub(crate) holder: Option<Name>,
+    /// The holder's clock, by which the times in its `DATA` lines are.
+    pub(crate) clock: Option<Timestamp>,
     /// The messages are reports, for the store at the end.
     pub(crate) is_report: bool,
 }
@@ -118,7 +120,8 @@ impl With {
     }
 
     pub(crate) fn custody(&self) -> &Custody {
-        static NONE: Custody = Custody { hold: None, end: None, holder: None, is_report: false };
+        static NONE: Custody =
+            Custody { hold: None, end: None, holder: None, clock: None, is_report: false };
         self.custody.as_deref().unwrap_or(&NONE)
     }
 
@@ -134,9 +137,13 @@ impl With {
     fn add(&mut self, word: &str, caller: Caller) -> Option<()> {
         let name = |name: &str| Name::parse(name.as_bytes());
         match (word.split_once('=')?, caller) {
-            (("within" | "from" | "down" | "end" | "holder" | "for", _), Caller::Client) => {}
+            (
+                ("within" | "from" | "down" | "end" | "holder" | "clock" | "for", _),
+                Caller::Client,
+            ) => {}
             (_, Caller::Client) => return None,
             (("within", ms), _) => self.within = Some(Duration::from_millis(ms.parse().ok()?)),
+            (("clock", ms), _) => self.custody_mut().clock = Some(ms.parse().ok()?),
             (("from", origin), _) => self.origin = Some(Origin::parse(origin)?),
             (("down", list), _) => self.down = DownLinks::parse(list.as_bytes())?,
             (("end", node), _) => self.custody_mut().end = Some(name(node)?),
@@ -153,7 +160,7 @@ impl fmt::Display for With {
         let mut gap = "";
         let mut word =
             |word: fmt::Arguments<'_>| write!(f, "{}{word}", mem::replace(&mut gap, " "));
-        let Custody { hold, end, holder, is_report } = self.custody();
+        let Custody { hold, end, holder, clock, is_report } = self.custody();
         match (self.mode, hold) {
             (Mode::Messages, _) => {}
             (Mode::Hold, Some(time)) => {
@@ -163,6 +170,9 @@ impl fmt::Display for With {
         }
         end.iter().try_for_each(|end| word(format_args!("end={end}")))?;
         holder.iter().try_for_each(|holder| word(format_args!("holder={holder}")))?;
+        if let Some(clock) = clock {
+            word(format_args!("clock={clock}"))?;
+        }
         if *is_report {
             word(format_args!("for=store"))?;
         }

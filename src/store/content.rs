@@ -10,7 +10,7 @@ use blake3::{Hash, Hasher};
 
 use super::{
     file_system::{FileSystem, StoreFile},
-    open::BODIES,
+    folder::BODIES,
     parts::PartFile,
 };
 use crate::text::describe;

@@ -1,12 +1,6 @@
 //! The task that owns a store's database. All the work that is waiting shares one commit.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::time::Duration;
 
 use rusqlite::Connection;
 use tokio::{
@@ -14,30 +8,43 @@ use tokio::{
     time::timeout,
 };
 
-use super::{disk::Disk, error::StoreError, file_system::Lock};
+use super::{disk::Disk, error::StoreError, writer::Writer};
 
 const MOST_WAITING: usize = 256;
 
 /// The worker waits for its thread, however long that takes: each caller has a timeout of its own.
-const FOR_EVER: Duration = Duration::from_secs(366 * 24 * 3600);
+pub(super) const FOR_EVER: Duration = Duration::from_secs(366 * 24 * 3600);
 
 pub(super) struct Database {
     jobs: mpsc::Sender<Box<dyn Job>>,
-    empties_log: Arc<AtomicBool>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// A sender will be told that it is done. It is refused unless the store can keep its word.
+    Promise,
+    /// It reads, or works on what the store has already.
+    Upkeep,
 }
 
 trait Job: Send {
+    fn purpose(&self) -> Purpose;
     fn run(&mut self, connection: &Connection) -> rusqlite::Result<()>;
     fn finish(self: Box<Self>, commit: Result<(), StoreError>);
 }
 
 struct Transaction<F, T> {
+    purpose: Purpose,
     work: Option<F>,
     result: Option<T>,
     done: oneshot::Sender<Result<T, StoreError>>,
 }
 
 impl<F: FnOnce(&Connection) -> rusqlite::Result<T> + Send, T: Send> Job for Transaction<F, T> {
+    fn purpose(&self) -> Purpose {
+        self.purpose
+    }
+
     fn run(&mut self, connection: &Connection) -> rusqlite::Result<()> {
         self.result = self.work.take().map(|work| work(connection)).transpose()?;
         Ok(())
@@ -49,41 +56,34 @@ impl<F: FnOnce(&Connection) -> rusqlite::Result<T> + Send, T: Send> Job for Tran
 }
 
 impl Database {
-    /// The `lock` is held until the database is closed.
-    pub(super) fn start(connection: Connection, lock: Lock, disk: Disk) -> Self {
+    pub(super) fn start(writer: Writer, disk: Disk) -> Self {
         let (sender, mut waiting) = mpsc::channel(MOST_WAITING);
-        let database = Self { jobs: sender, empties_log: Arc::default() };
-        let empties_log = database.empties_log.clone();
         tokio::spawn(async move {
-            let (mut open, mut jobs) = (disk.guard((connection, lock)), Vec::new());
+            let mut writer = disk.guard(writer);
+            let mut jobs = Vec::new();
             while waiting.recv_many(&mut jobs, MOST_WAITING).await > 0 {
-                let (jobs, empties_log) =
-                    (std::mem::take(&mut jobs), empties_log.swap(false, Relaxed));
+                let jobs = std::mem::take(&mut jobs);
                 let committed = disk.run(FOR_EVER, move || {
-                    let open = open.into_inner();
-                    commit(&open.0, jobs, empties_log);
-                    Ok(open)
+                    let mut writer = writer.into_inner();
+                    run_batch(&mut writer, jobs);
+                    Ok(writer)
                 });
-                let Ok(reopened) = committed.await else { return };
-                open = disk.guard(reopened);
+                let Ok(returned) = committed.await else { return };
+                writer = disk.guard(returned);
             }
         });
-        database
-    }
-
-    /// Has the log moved into the database after the next commit, which gives its space back.
-    pub(super) fn empty_log(&self) {
-        self.empties_log.store(true, Relaxed);
+        Self { jobs: sender }
     }
 
     /// Work runs in the order in which it is asked for, even if its caller has stopped waiting.
     pub(super) async fn transact<T: Send + 'static>(
         &self,
+        purpose: Purpose,
         wait: Duration,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
         let (done, outcome) = oneshot::channel();
-        let job = Box::new(Transaction { work: Some(work), result: None, done });
+        let job = Box::new(Transaction { purpose, work: Some(work), result: None, done });
         let outcome = async {
             self.jobs.send(job).await.ok()?;
             outcome.await.ok()
@@ -92,25 +92,28 @@ impl Database {
     }
 }
 
-fn commit(connection: &Connection, mut jobs: Vec<Box<dyn Job>>, empties_log: bool) {
-    let outcome = in_transaction(connection, |db| jobs.iter_mut().try_for_each(|job| job.run(db)));
-    if let Err(StoreError::Full) = outcome {
-        // Then the log starts again from its beginning, in space that it has already.
-        _ = connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
-    } else if empties_log {
-        _ = connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)");
+fn run_batch(writer: &mut Writer, mut jobs: Vec<Box<dyn Job>>) {
+    writer.look_after();
+    if jobs.iter().any(|job| job.purpose() == Purpose::Promise)
+        && let Err(fault) = writer.check_promises()
+    {
+        for job in jobs.extract_if(.., |job| job.purpose() == Purpose::Promise) {
+            job.finish(Err(fault.clone()));
+        }
     }
-    jobs.into_iter().for_each(|job| job.finish(outcome.clone()));
+    // On a full disk the log has room for one job at a time.
+    if writer.is_full() {
+        for job in jobs {
+            commit(writer, vec![job]);
+        }
+    } else if !jobs.is_empty() {
+        commit(writer, jobs);
+    }
 }
 
-/// Takes the write lock first, so that it waits for another process and does not fail halfway.
-pub(super) fn in_transaction<T>(
-    connection: &Connection,
-    work: impl FnOnce(&Connection) -> rusqlite::Result<T>,
-) -> Result<T, StoreError> {
-    let transaction =
-        rusqlite::Transaction::new_unchecked(connection, rusqlite::TransactionBehavior::Immediate)?;
-    let result = work(&transaction)?;
-    transaction.commit()?;
-    Ok(result)
+fn commit(writer: &mut Writer, mut jobs: Vec<Box<dyn Job>>) {
+    let outcome = writer.commit(|db| jobs.iter_mut().try_for_each(|job| job.run(db)));
+    for job in jobs {
+        job.finish(outcome.clone());
+    }
 }

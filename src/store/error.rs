@@ -2,7 +2,7 @@
 
 use std::io;
 
-use rusqlite::ErrorCode;
+use rusqlite::{ErrorCode, ffi};
 
 use super::disk::{DiskError, NOT_ANSWERING};
 use crate::{
@@ -17,6 +17,14 @@ pub(crate) enum StoreError {
     Full,
     #[error("store.db is damaged: {0}")]
     Damaged(String),
+    /// Damage where no checksum says what is sound.
+    #[error("store.db is damaged: {0}")]
+    BeyondSalvage(String),
+    #[error("{0} has been deleted or replaced while the node was running")]
+    Deleted(&'static str),
+    /// The cause may be a quota.
+    #[error("store.db: {0}")]
+    NotWritten(String),
     #[error("it has format version {0}, which only a newer outernet can read")]
     Newer(i64),
     #[error("another process has it open")]
@@ -30,6 +38,23 @@ pub(crate) enum StoreError {
 }
 
 impl StoreError {
+    /// A node with such a store still relays. The other errors are mistakes in its set-up.
+    pub(super) fn lets_node_start(&self) -> bool {
+        matches!(self, Self::Full | Self::Damaged(_) | Self::BeyondSalvage(_))
+    }
+
+    pub(super) fn beyond_salvage(self) -> Self {
+        match self {
+            Self::Damaged(how) => Self::BeyondSalvage(how),
+            other => other,
+        }
+    }
+
+    /// Whether the transaction that met it is certain to have left nothing.
+    pub(super) fn has_rolled_back(&self) -> bool {
+        matches!(self, Self::Full | Self::Damaged(_) | Self::BeyondSalvage(_) | Self::Deleted(_))
+    }
+
     /// The reply for a message that has gone no further.
     pub(crate) fn refusal(&self) -> Reply {
         self.reply(Code::ApplicationFailed)
@@ -38,11 +63,7 @@ impl StoreError {
     /// The reply for a message whose commit has failed. A failed sync confirms nothing, and yet
     /// what it wrote may be there at the next start.
     pub(super) fn after_commit(&self) -> Reply {
-        self.reply(if matches!(self, Self::Full) {
-            Code::ApplicationFailed
-        } else {
-            Code::Unconfirmed
-        })
+        self.reply(if self.has_rolled_back() { Code::ApplicationFailed } else { Code::Unconfirmed })
     }
 
     pub(super) fn reply(&self, code: Code) -> Reply {
@@ -54,11 +75,22 @@ impl StoreError {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
+        let is_a_write = matches!(
+            error.sqlite_error().map(|error| error.extended_code.get()),
+            Some(ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_CANTOPEN)
+        );
         match error.sqlite_error_code() {
             Some(ErrorCode::DiskFull) => Self::Full,
-            Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None => {
-                Self::Damaged(error.to_string())
-            }
+            _ if is_a_write => Self::NotWritten(error.to_string()),
+            // The statements are fixed, so only damage can make one wrong.
+            Some(
+                ErrorCode::DatabaseCorrupt
+                | ErrorCode::NotADatabase
+                | ErrorCode::ConstraintViolation
+                | ErrorCode::TooBig
+                | ErrorCode::Unknown,
+            )
+            | None => Self::Damaged(error.to_string()),
             Some(_) => Self::Failed(format!("store.db: {error}")),
         }
     }
@@ -66,12 +98,26 @@ impl From<rusqlite::Error> for StoreError {
 
 impl From<io::Error> for StoreError {
     fn from(error: io::Error) -> Self {
-        Self::Failed(describe(&error))
+        match error.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full,
+            _ => Self::Failed(describe(&error)),
+        }
     }
 }
 
 impl From<DiskError> for StoreError {
     fn from(error: DiskError) -> Self {
         io::Error::from(error).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_is_a_full_disk() {
+        let error = io::Error::from(rustix::io::Errno::DQUOT);
+        assert!(matches!(StoreError::from(error), StoreError::Full));
     }
 }

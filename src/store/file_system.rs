@@ -4,8 +4,11 @@ use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, ErrorKind},
-    os::{fd::OwnedFd, unix::fs::DirBuilderExt},
-    path::Path,
+    os::{
+        fd::OwnedFd,
+        unix::fs::{DirBuilderExt, MetadataExt},
+    },
+    path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},
 };
 
@@ -13,6 +16,7 @@ use rusqlite::{Connection, OpenFlags};
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, renameat, statat, statvfs},
     io::Errno,
+    time::{ClockId, clock_gettime},
 };
 
 use super::{disk::Disk, os_file::OsFile};
@@ -21,22 +25,37 @@ use crate::protocol::Timestamp;
 /// Is released when it is dropped.
 pub(crate) type Lock = Box<dyn Send + Sync>;
 
-/// Every call but the first two may block.
+/// Tells a file from another that has taken its name: its device and its inode.
+pub(crate) type FileId = (u64, u64);
+
+/// The bytes of a file system.
+pub(crate) struct Space {
+    pub(crate) free: u64,
+    pub(crate) total: u64,
+}
+
+/// Every call but the first three may block.
 pub(crate) trait FileSystem: Send + Sync {
     /// Where to run the other calls.
     fn disk(&self) -> Disk;
     fn now(&self) -> Timestamp;
+    /// Milliseconds on a clock that nobody sets, and that goes on while the machine sleeps.
+    fn uptime(&self) -> Timestamp;
 
     fn connect(&self, path: &Path) -> rusqlite::Result<Connection>;
     /// `None` if another process has it.
     fn lock(&self, path: &Path) -> io::Result<Option<Lock>>;
-    fn free_space(&self, folder: &Path) -> io::Result<u64>;
+    fn space(&self, folder: &Path) -> io::Result<Space>;
+    /// Where the volume is mounted that has `folder`, or that would get it if it were made.
+    fn mount_point(&self, folder: &Path) -> io::Result<PathBuf>;
 
     /// Fails if the file exists.
     fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>>;
     fn open(&self, path: &Path, for_writing: bool) -> io::Result<Box<dyn StoreFile>>;
     /// `None` if nothing has that name.
     fn size(&self, path: &Path) -> io::Result<Option<u64>>;
+    /// `None` if nothing has that name.
+    fn file_id(&self, path: &Path) -> io::Result<Option<FileId>>;
     fn remove(&self, path: &Path) -> io::Result<()>;
     fn list(
         &self,
@@ -58,6 +77,8 @@ pub(crate) trait StoreFile: Send + Sync {
     fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
     fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
     fn truncate(&self, size: u64) -> io::Result<()>;
+    /// Takes the disk space for `size` bytes, and makes the file that long if it is shorter.
+    fn allocate(&self, size: u64) -> io::Result<()>;
     /// Sets the disk to work on what was written, so that a later sync has less to wait for.
     fn start_writeback(&self);
     fn sync(&self) -> io::Result<()>;
@@ -91,6 +112,14 @@ impl FileSystem for Os {
             .map_or(0, |since| since.as_millis() as Timestamp)
     }
 
+    fn uptime(&self) -> Timestamp {
+        #[cfg(target_os = "linux")]
+        let time = clock_gettime(ClockId::Boottime);
+        #[cfg(not(target_os = "linux"))]
+        let time = clock_gettime(ClockId::Monotonic);
+        time.tv_sec * 1000 + time.tv_nsec / 1_000_000
+    }
+
     fn connect(&self, path: &Path) -> rusqlite::Result<Connection> {
         Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI)
     }
@@ -104,14 +133,28 @@ impl FileSystem for Os {
         }
     }
 
-    fn free_space(&self, folder: &Path) -> io::Result<u64> {
+    fn space(&self, folder: &Path) -> io::Result<Space> {
         let details = statvfs(folder)?;
         // Some file systems do not count their blocks.
-        Ok(if details.f_blocks == 0 {
-            u64::MAX
-        } else {
-            details.f_bavail.saturating_mul(details.f_frsize)
+        if details.f_blocks == 0 {
+            return Ok(Space { free: u64::MAX, total: u64::MAX });
+        }
+        Ok(Space {
+            free: details.f_bavail.saturating_mul(details.f_frsize),
+            total: details.f_blocks.saturating_mul(details.f_frsize),
         })
+    }
+
+    fn mount_point(&self, folder: &Path) -> io::Result<PathBuf> {
+        let existing = folder.ancestors().find(|folder| folder.exists());
+        let mut folder = fs::canonicalize(existing.unwrap_or(Path::new(".")))?;
+        let mount = mount_of(&folder)?;
+        while let Some(parent) = folder.parent()
+            && mount_of(parent)? == mount
+        {
+            folder.pop();
+        }
+        Ok(folder)
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
@@ -126,6 +169,13 @@ impl FileSystem for Os {
         match fs::symlink_metadata(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             details => Ok(Some(details?.len())),
+        }
+    }
+
+    fn file_id(&self, path: &Path) -> io::Result<Option<FileId>> {
+        match fs::metadata(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            details => details.map(|details| Some((details.dev(), details.ino()))),
         }
     }
 
@@ -185,6 +235,19 @@ pub(crate) fn make_folder(folder: &Path, mode: u32) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(mode).create(folder)?;
     // A synced file is no use in a folder that a crash can take away.
     folder.ancestors().skip(1).take(missing).try_for_each(|parent| Os.sync_folder(parent))
+}
+
+/// Differs between two folders if a file cannot be renamed from one into the other.
+fn mount_of(folder: &Path) -> io::Result<(u64, u64)> {
+    let device = fs::metadata(folder)?.dev();
+    // A bind mount has the device of its source.
+    #[cfg(target_os = "linux")]
+    if let Ok(details) =
+        rustix::fs::statx(CWD, folder, AtFlags::empty(), rustix::fs::StatxFlags::MNT_ID)
+    {
+        return Ok((device, details.stx_mnt_id));
+    }
+    Ok((device, 0))
 }
 
 /// Opens each folder from the one before, and makes it if need be.

@@ -8,12 +8,13 @@ use super::{
     Store,
     content::{Digest, QueuedBody, damaged},
     error::StoreError,
-    file_system::FileSystem,
-    open::{BODIES, DATABASE},
-    queue::{Filing, NewMessage, Place, QueueId, QueueKey, STEP, find_or_add, insert, parsed},
+    folder::{BODIES, DATABASE, Folder},
+    queue::{Filing, NewMessage, Place, QueueId, QueueKey, find_or_add, insert, parsed},
+    record::{corrupt, verify},
+    reports::{note_handed_on, pair_of},
 };
 use crate::{
-    engine::history,
+    engine::{Moment, history},
     protocol::{Bounce, History, Label, Name, Origin, Port, Timestamp, Via},
     telemetry::Topic,
     text::quoted,
@@ -21,6 +22,7 @@ use crate::{
 
 /// The bodies in one call of [`Store::next_messages`] stop at this size.
 const BATCH_BYTES: usize = 256 * 1024;
+const BATCH_MESSAGES: i64 = 1000;
 
 /// Whether the waiting message in a row of `messages JOIN queues` may have arrived.
 pub(super) const MAY_HAVE_ARRIVED: &str =
@@ -36,6 +38,16 @@ pub(crate) struct Head {
     /// The messages up to this one may have arrived in an earlier try.
     offered: i64,
     pub(crate) next_expiry: Timestamp,
+    /// The times of one session are all by the machine's clock as it was set at this moment.
+    pub(crate) moment: Moment,
+}
+
+/// A waiting message that the network has taken.
+#[derive(Clone, Copy)]
+pub(crate) struct Confirmed {
+    pub(crate) seq: i64,
+    /// A later store has it, or may have it from an earlier try.
+    pub(crate) is_handed_on: bool,
 }
 
 /// A waiting message.
@@ -53,19 +65,15 @@ pub(crate) enum Body {
 
 impl Body {
     /// The error is damage, and says where.
-    pub(super) fn from_row(
-        row: &Row<'_>,
-        files: &Arc<dyn FileSystem>,
-        store: &Path,
-    ) -> rusqlite::Result<io::Result<Self>> {
+    pub(super) fn from_row(row: &Row<'_>, folder: &Folder) -> rusqlite::Result<io::Result<Self>> {
         let digest = Digest {
             size: row.get::<_, i64>("size")? as u64,
             hash: row.get::<_, [u8; 32]>("hash")?.into(),
         };
         Ok(match (row.get::<_, Option<String>>("file")?, row.get::<_, Option<Vec<u8>>>("body")?) {
             (Some(file), _) => Ok(Self::File(QueuedBody {
-                files: files.clone(),
-                path: store.join(BODIES).join(file),
+                files: folder.files.clone(),
+                path: folder.join(BODIES).join(file),
                 digest,
             })),
             (None, Some(bytes)) if Digest::of(&bytes) == digest => Ok(Self::Bytes(bytes)),
@@ -91,41 +99,50 @@ impl Store {
     /// `None` if nothing waits in `queue`, once what has expired is given up.
     pub(crate) async fn head(self: &Arc<Self>, queue: QueueId) -> Result<Option<Head>, StoreError> {
         self.expire(queue).await?;
-        self.transact(move |db| {
-            db.prepare_cached(
-                "SELECT queues.*, via, (SELECT min(expires) FROM messages WHERE queue = ?1 AND state = 0) AS expiry
-                 FROM messages JOIN queues USING (queue)
-                 WHERE seq = (SELECT min(seq) FROM messages WHERE queue = ?1 AND state = 0)",
-            )?
-            .query_row([queue], |row| {
+        self.transact_at(move |db, moment| {
+            let mut query = db.prepare_cached(
+                "SELECT *,
+                    (SELECT via FROM messages INDEXED BY messages_in_order
+                     WHERE queue = ?1 AND state = 0 ORDER BY seq LIMIT 1) AS via,
+                    (SELECT min(expires) FROM messages WHERE queue = ?1 AND state = 0) AS expiry
+                 FROM queues WHERE queue = ?1 AND waiting > 0",
+            )?;
+            let head = query.query_row([queue], |row| {
+                verify(row)?;
+                let next_expiry: Option<_> = row.get("expiry")?;
                 Ok(Head {
                     queue,
                     key: QueueKey::from_row(row)?,
-                    // A damaged one is set aside in its turn.
+                    // One that cannot be read is set aside in its turn.
                     via: via_in(row).unwrap_or_default(),
                     offered: row.get("offered")?,
-                    next_expiry: row.get("expiry")?,
+                    next_expiry: next_expiry.ok_or_else(|| corrupt("its queues do not add up"))?,
+                    moment,
                 })
-            })
-            .optional()
+            });
+            head.optional()
         })
         .await
     }
 
     async fn expire(self: &Arc<Self>, queue: QueueId) -> Result<(), StoreError> {
         loop {
-            let (store, now) = (self.clone(), self.now());
-            let expired = self.transact(move |db| {
+            let store = self.clone();
+            let expired = self.transact_at(move |db, now| {
                 let mut query = db.prepare_cached(
                     "SELECT seq, last_failure FROM messages INDEXED BY messages_by_expiry JOIN queues USING (queue)
                      WHERE queue = ? AND state = 0 AND expires <= ? LIMIT ?",
                 )?;
-                let expired = query.query_map((queue, now, STEP), |row| row.try_into())?;
+                let values = (queue, now.elapsed, store.reserve.step());
+                let expired = query.query_map(values, |row| row.try_into())?;
                 let expired: Vec<(i64, Option<String>)> = expired.collect::<Result<_, _>>()?;
                 for (seq, failure) in &expired {
                     let cause = failure.as_ref().map(|why| format!("; last try: {why}"));
-                    let verdict = format!("expired at {}{}", store.node, cause.unwrap_or_default());
-                    store.set_aside(db, *seq, &verdict)?;
+                    let node = &store.folder.node;
+                    let verdict = format!("expired at {node}{}", cause.unwrap_or_default());
+                    if !store.set_aside(db, *seq, &verdict)? {
+                        return Err(corrupt("an index has a message that is not there"));
+                    }
                 }
                 Ok(expired.len())
             });
@@ -143,20 +160,21 @@ impl Store {
         head: &Head,
         seq: i64,
     ) -> Result<Vec<Queued>, StoreError> {
-        let (store, head, now) = (self.clone(), head.clone(), self.now());
-        self.transact(move |db| {
+        let (store, head) = (self.clone(), head.clone());
+        self.transact_at(move |db, now| {
             let mut query = db.prepare_cached(
                 "SELECT * FROM messages INDEXED BY messages_in_order
                  WHERE queue = ? AND state = 0 AND seq > ? ORDER BY seq LIMIT ?",
             )?;
-            let (mut rows, mut batch) = (query.query((head.queue, seq, STEP))?, Vec::new());
+            let (mut rows, mut batch) =
+                (query.query((head.queue, seq, BATCH_MESSAGES))?, Vec::new());
             let (mut bytes, mut damage) = (0, None);
             while bytes < BATCH_BYTES
                 && let Some(row) = rows.next()?
             {
+                verify(row)?;
                 let seq = row.get("seq")?;
-                let (label, body) = match (via_in(row), store.message_in(row, seq <= head.offered))
-                {
+                let (label, body) = match (via_in(row), store.message_in(row, seq, &head)) {
                     (Ok(via), _) if via != head.via => break,
                     (Ok(_), Ok(Ok(message))) => message,
                     (_, Ok(Err(error))) => {
@@ -171,7 +189,7 @@ impl Store {
                         break;
                     }
                 };
-                if label.history.as_ref().is_some_and(|history| history.expires <= now) {
+                if row.get::<_, Timestamp>("expires")? <= now.elapsed {
                     break;
                 }
                 bytes += if let Body::Bytes(bytes) = &body { bytes.len() } else { 0 };
@@ -179,7 +197,7 @@ impl Store {
             }
             drop(rows);
             if let Some((seq, error)) = damage {
-                store.set_aside(db, seq, &format!("damaged at {}: {error}", store.node))?;
+                store.set_aside(db, seq, &format!("damaged at {}: {error}", store.folder.node))?;
             }
             if let Some(last) = batch.last() {
                 db.prepare_cached(
@@ -195,40 +213,61 @@ impl Store {
     fn message_in(
         &self,
         row: &Row<'_>,
-        was_offered: bool,
+        seq: i64,
+        head: &Head,
     ) -> rusqlite::Result<io::Result<(Label, Body)>> {
         let has_other_copy =
             row.get("is_repeat")? || row.get::<_, Option<i64>>("handover")?.is_some();
         let label = Label {
             id: Some(row.get("id")?),
             name: row.get("name")?,
-            is_repeat: has_other_copy || was_offered,
-            history: Some(history_in(row)?),
+            is_repeat: has_other_copy || seq <= head.offered,
+            history: Some(history_in(row, head.moment)?),
             ..Label::default()
         };
         label.check().map_err(|_| rusqlite::Error::InvalidQuery)?;
-        Ok(Body::from_row(row, &self.files, &self.folder)?.map(|body| (label, body)))
+        Ok(Body::from_row(row, &self.folder)?.map(|body| (label, body)))
     }
 
-    /// Drops the waiting messages up to the one at `seq`, which have all been confirmed.
-    pub(crate) async fn drop_through(
+    /// Drops each message by its own number, so that not even a damaged index can take another.
+    pub(crate) async fn drop_confirmed(
         self: &Arc<Self>,
         head: &Head,
-        seq: i64,
+        confirmed: &[Confirmed],
     ) -> Result<(), StoreError> {
-        let queue = head.queue;
-        let dropped = self.transact(move |db| {
-            db.prepare_cached(
-                "DELETE FROM messages INDEXED BY messages_in_order
-                 WHERE queue = ? AND state = 0 AND seq <= ? RETURNING file",
-            )?
-            .query_map((queue, seq), |row| row.get::<_, Option<String>>(0))?
-            .filter_map(Result::transpose)
-            .collect()
-        });
-        self.remove_bodies(dropped.await?).await;
-        self.changed.notify_one();
+        let pair = pair_of(&head.key);
+        for some in confirmed.chunks(self.rows_in_a_drop()) {
+            let (some, node) = (some.to_vec(), self.folder.node.clone());
+            let has_reports = !head.key.is_report;
+            let dropped = self.transact_at(move |db, now| {
+                let mut find = db.prepare_cached(
+                    "SELECT file, id, expires, first_store = ? FROM messages WHERE seq = ? AND state = 0",
+                )?;
+                let mut delete = db.prepare_cached("DELETE FROM messages WHERE seq = ?")?;
+                let mut files = Vec::new();
+                for Confirmed { seq, is_handed_on } in some {
+                    let found = find.query_row((node.as_str(), seq), |row| {
+                        <(Option<String>, Vec<u8>, Timestamp, bool)>::try_from(row)
+                    });
+                    let Some((file, id, expires, is_first)) = found.optional()? else { continue };
+                    delete.execute([seq])?;
+                    files.extend(file);
+                    if is_handed_on && is_first && has_reports {
+                        note_handed_on(db, pair, &id, expires.max(now.elapsed))?;
+                    }
+                }
+                Ok(files)
+            });
+            self.remove_bodies(dropped.await?).await;
+            self.changed.notify_one();
+        }
         Ok(())
+    }
+
+    /// Many share a commit, unless the log of a full disk has to hold it.
+    fn rows_in_a_drop(&self) -> usize {
+        let is_sound = self.condition.lock().fault.is_none();
+        self.reserve.step() as usize * if is_sound { 16 } else { 1 }
     }
 
     /// Notes why a try has failed, and that in it nothing after the message at `in_doubt` can have
@@ -262,32 +301,45 @@ impl Store {
             let all: Vec<i64> = match seq {
                 Some(seq) => vec![seq],
                 None => oldest
-                    .query_map((queue, via.as_str(), STEP), |row| row.get(0))?
+                    .query_map((queue, via.as_str(), store.reserve.step()), |row| row.get(0))?
                     .collect::<Result<_, _>>()?,
             };
-            all.into_iter().try_for_each(|seq| store.set_aside(db, seq, &verdict))
+            for seq in all {
+                store.set_aside(db, seq, &verdict)?;
+            }
+            Ok(())
         });
         moved.await.inspect(|()| self.changed.notify_one())
     }
 
-    /// Makes a waiting message undeliverable, and queues the report to its first store.
-    fn set_aside(&self, db: &Connection, seq: i64, verdict: &str) -> rusqlite::Result<()> {
+    /// Makes a message undeliverable, and queues the report to its first store. Tells whether it
+    /// was still waiting.
+    fn set_aside(&self, db: &Connection, seq: i64, verdict: &str) -> rusqlite::Result<bool> {
+        let now = self.clock.now();
         let mut query = db.prepare_cached(&format!(
             "SELECT queues.*, id, name, first_store, since, expires, {MAY_HAVE_ARRIVED} AS doubt
              FROM messages JOIN queues USING (queue) WHERE seq = ? AND state = 0"
         ))?;
         let found = query.query_row([seq], |row| {
-            let QueueKey { destination, origin, end, is_report } = QueueKey::from_row(row)?;
-            let (first_store, since) =
-                (history_in(row).ok().map(|history| history.first_store), row.get("since")?);
-            let (id, name, may_have_arrived) =
-                (row.get("id")?, row.get("name")?, row.get("doubt")?);
-            let verdict = verdict.into();
-            let bounce =
-                Bounce { id, name, destination, origin, end, since, verdict, may_have_arrived };
-            Ok((bounce, first_store.filter(|first| !is_report && *first != self.node)))
+            verify(row)?;
+            let key = QueueKey::from_row(row)?;
+            let first_store = history_in(row, now).ok().map(|history| history.first_store);
+            let bounce = Bounce {
+                id: row.get("id")?,
+                name: row.get("name")?,
+                destination: key.destination.clone(),
+                origin: key.origin.clone(),
+                end: key.end.clone(),
+                since: now.on_wall(row.get("since")?),
+                verdict: verdict.into(),
+                may_have_arrived: row.get("doubt")?,
+            };
+            let expires: Timestamp = row.get("expires")?;
+            Ok((bounce, first_store.filter(|_| !key.is_report), pair_of(&key), expires))
         });
-        let Some((bounce, report_to)) = found.optional()? else { return Ok(()) };
+        let Some((bounce, first_store, pair, expires)) = found.optional()? else {
+            return Ok(false);
+        };
         db.prepare_cached(
             "UPDATE messages SET state = 1, verdict = ?, is_repeat = ? WHERE seq = ?",
         )?
@@ -295,18 +347,25 @@ impl Store {
         let (id, destination) = (quoted(&bounce.id), quoted(&bounce.destination));
         let event = format!("the message {id} for {destination} is undeliverable: {verdict}");
         self.log.warn(Topic::Undeliverable, Port::LOCAL, event);
-        report_to.map_or(Ok(()), |first_store| self.queue_report(db, first_store, &bounce))
+        match first_store {
+            Some(first) if first != self.folder.node => self.queue_report(db, first, &bounce)?,
+            Some(_) if bounce.may_have_arrived => {
+                note_handed_on(db, pair, &bounce.id, expires.max(now.elapsed))?;
+            }
+            _ => {}
+        }
+        Ok(true)
     }
 
     /// A report is taken even by a full queue. Its message's own cost bounds their number.
     fn queue_report(&self, db: &Connection, end: Name, bounce: &Bounce) -> rusqlite::Result<()> {
-        let origin = Origin { node: self.node.clone(), port: Port::LOCAL };
+        let origin = Origin { node: self.folder.node.clone(), port: Port::LOCAL };
         let key = QueueKey { destination: end.to_string(), origin, end, is_report: true };
         let body = bounce.to_string().into_bytes();
         let report = NewMessage {
             id: format!("report-{}", super::new_id()).into(),
             name: None,
-            history: history(&self.node, self.now(), [self.limits().hold; 2], None),
+            history: history(&self.folder.node, self.now(), [self.limits().hold; 2], None),
             is_repeat: false,
             digest: Digest::of(&body),
             body: Place::Database(body),
@@ -323,10 +382,11 @@ fn via_in(row: &Row<'_>) -> rusqlite::Result<Via> {
     parsed(row, "via", |via| Via::parse(via.as_bytes()))
 }
 
-fn history_in(row: &Row<'_>) -> rusqlite::Result<History> {
+/// By the machine's clock as it was set at `moment`.
+fn history_in(row: &Row<'_>, moment: Moment) -> rusqlite::Result<History> {
     Ok(History {
         first_store: parsed(row, "first_store", |name| Name::parse(name.as_bytes()))?,
-        since: row.get("since")?,
-        expires: row.get("expires")?,
+        since: moment.on_wall(row.get("since")?),
+        expires: moment.on_wall(row.get("expires")?),
     })
 }

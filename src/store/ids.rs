@@ -7,9 +7,9 @@ use parking_lot::Mutex;
 use rusqlite::{Connection, OptionalExtension};
 use tokio::{sync::Notify, time::timeout};
 
-use super::{Store, error::StoreError, staging::staged};
+use super::{Store, error::StoreError, publishing::staged, record::verify};
 use crate::{
-    engine::Memory,
+    engine::{Memory, Moment},
     protocol::{Code, Origin, Reply, Timestamp},
 };
 
@@ -79,19 +79,22 @@ impl Store {
 
     /// A file that is still staged gets its name first, since only then is it delivered.
     pub(crate) async fn recall(self: &Arc<Self>, key: Key, hash: Hash) -> Result<Memory, Reply> {
+        self.recover().await.map_err(|error| error.refusal())?;
         let claim = self.claim(vec![key]).await?;
         let found = self.transact(move |db| Ok((recall(db, key, hash)?, staged(db, key)?)));
         let (memory, staged) = found.await.map_err(|error| error.refusal())?;
-        if let (Memory::Delivered, Some(staged)) = (memory, staged) {
-            self.publish(vec![staged], Arc::new(claim)).await?;
+        if let (Memory::Delivered, Some(staged)) = (memory, staged)
+            && let Some((_, refusal)) = self.publish(vec![staged], Arc::new(claim)).await?.pop()
+        {
+            return Err(refusal);
         }
         Ok(memory)
     }
 
     /// For messages whose delivery is nothing but this. Gives the outcomes up to the first refusal.
     pub(crate) async fn note_delivered(&self, ids: Vec<(Key, Hash)>) -> Vec<Result<(), Reply>> {
-        let (now, count) = (self.now(), ids.len());
-        let noted = self.transact(move |db| {
+        let count = ids.len();
+        let noted = self.promise(move |db, now| {
             let mut outcomes = Vec::with_capacity(count);
             for (key, hash) in ids {
                 match recall(db, key, hash)?.outcome() {
@@ -109,8 +112,7 @@ impl Store {
 
     /// Notes that an application is about to get the message, unless its id is known.
     pub(crate) async fn note_start(&self, key: Key, hash: Hash) -> Result<Memory, StoreError> {
-        let now = self.now();
-        self.transact(move |db| {
+        self.promise(move |db, now| {
             let memory = recall(db, key, hash)?;
             if memory == Memory::Nothing {
                 remember(db, key, hash, false, now)?;
@@ -135,8 +137,12 @@ impl Store {
 }
 
 pub(super) fn recall(db: &Connection, key: Key, hash: Hash) -> rusqlite::Result<Memory> {
-    let mut query = db.prepare_cached("SELECT hash = ?, is_delivered FROM ids WHERE key = ?")?;
-    Ok(match query.query_row((hash.as_bytes(), key.0), |row| row.try_into()).optional()? {
+    let mut query = db.prepare_cached("SELECT * FROM ids WHERE key = ?")?;
+    let found = query.query_row([key.0], |row| {
+        verify(row)?;
+        Ok((hash == row.get::<_, [u8; 32]>("hash")?, row.get("is_delivered")?))
+    });
+    Ok(match found.optional()? {
         None => Memory::Nothing,
         Some((false, _)) => Memory::OtherContent,
         Some((true, true)) => Memory::Delivered,
@@ -149,10 +155,10 @@ pub(super) fn remember(
     key: Key,
     hash: Hash,
     is_delivered: bool,
-    now: Timestamp,
+    now: Moment,
 ) -> rusqlite::Result<()> {
     let mut insert = db.prepare_cached("INSERT INTO ids VALUES (?, ?, ?, ?)")?;
-    insert.execute((key.0, hash.as_bytes(), is_delivered, now)).map(drop)
+    insert.execute((key.0, hash.as_bytes(), is_delivered, now.running)).map(drop)
 }
 
 /// Forgets at most `most` of the ids that were noted `before`, and gives their number.

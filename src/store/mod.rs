@@ -4,46 +4,68 @@
 //! messages, and `parts` those that are still arriving or were cut short. One process owns it, by
 //! a lock on the file `lock`. All its state is in those, so its memory does not grow with them.
 
+mod check;
+mod chores;
+mod clock;
 mod content;
+mod damage;
 mod database;
 mod disk;
 mod error;
 mod file_system;
+mod folder;
+mod format;
 mod forwarding;
 mod ids;
 mod open;
 mod operator;
 mod os_file;
+mod pages;
 mod parts;
+mod publishing;
 mod queue;
+mod record;
+mod reports;
+mod reserve;
+mod salvage;
 mod staging;
+mod witness;
+mod writer;
 
 use std::{
     path::{Path, PathBuf},
     sync::Arc,
 };
 
+pub(crate) use chores::CheckSchedule;
 pub(crate) use content::{Content, Digest, QueuedBody};
 pub(crate) use disk::{Disk, DiskError, DropOnDisk, NOT_ANSWERING};
 pub(crate) use error::StoreError;
 #[cfg(test)]
-pub(crate) use file_system::Lock;
+pub(crate) use file_system::{FileId, Lock, Space};
 pub(crate) use file_system::{FileSystem, MOST_OPEN, Os, StoreFile, make_folder, sync_together};
-pub(crate) use forwarding::{Body as StoredBody, Head, Queued};
+pub(crate) use forwarding::{Body as StoredBody, Confirmed, Head, Queued};
 pub(crate) use ids::Key;
 pub(crate) use operator::{Entry, Operator, Selection};
 pub(crate) use os_file::OsFile;
 use parking_lot::Mutex;
 pub(crate) use parts::Part;
 pub(crate) use queue::{NewMessage, QueueId, QueueKey, State};
+use rusqlite::Connection;
 pub(crate) use staging::NewFile;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, OnceCell};
 
-use self::{database::Database, ids::Claims, parts::Parts};
+use self::{
+    clock::Clock,
+    database::{Database, Purpose},
+    folder::Folder,
+    ids::Claims,
+    parts::Parts,
+    reserve::Reserve,
+    writer::Condition,
+};
 use crate::{
-    network::Limits,
-    protocol::{Name, Timestamp},
-    telemetry::RateLimitedLog,
+    engine::Moment, network::Limits, protocol::Timestamp, telemetry::RateLimitedLog, text::counted,
 };
 
 /// An id for a message whose sender gave none.
@@ -53,17 +75,22 @@ pub(crate) fn new_id() -> String {
 
 /// The open store of one node.
 pub(crate) struct Store {
-    node: Name,
     log: RateLimitedLog,
-    folder: PathBuf,
-    files: Arc<dyn FileSystem>,
+    folder: Folder,
+    clock: Arc<Clock>,
+    reserve: Reserve,
+    condition: Arc<Mutex<Condition>>,
     pub(crate) disk: Disk,
     database: Database,
     pub(crate) parts: Arc<Parts>,
     claims: Arc<Claims>,
     limits: Mutex<Arc<Limits>>,
-    /// How often the store has been opened. New bodies have it in their names.
-    start: i64,
+    /// Stands for this opening of the store. New bodies have it in their names.
+    run: u64,
+    /// As they were when it was opened.
+    inboxes: Vec<PathBuf>,
+    /// Is set once the deliveries of the last run are finished.
+    recovered: OnceCell<()>,
     /// Staged files that have their final names. Their rows go with a later commit.
     published: Mutex<Vec<Key>>,
     /// What the queue holds has changed.
@@ -72,11 +99,34 @@ pub(crate) struct Store {
 
 impl Store {
     pub(crate) fn folder(&self) -> &Path {
-        &self.folder
+        &self.folder.path
     }
 
+    /// The machine's clock.
+    pub(crate) fn wall_time(&self) -> Timestamp {
+        self.folder.files.now()
+    }
+
+    /// The clock by which queued messages expire.
     pub(crate) fn now(&self) -> Timestamp {
-        self.files.now()
+        self.clock.now().elapsed
+    }
+
+    /// What is wrong with the store until an operator acts. Anyone may read it, so it has no paths.
+    pub(crate) fn faults(&self) -> Vec<String> {
+        let condition = self.condition.lock();
+        let mut faults = Vec::new();
+        if let Some(fault) = &condition.fault {
+            faults.push(format!("its store takes no messages: {fault}"));
+        }
+        if !condition.damages.is_empty() {
+            faults.push("its store was damaged, and `outernet queue` says what is lost".into());
+        }
+        if condition.damaged_messages > 0 {
+            let messages = counted(condition.damaged_messages as usize, "damaged message");
+            faults.push(format!("its store has {messages}, which `outernet queue` lists"));
+        }
+        faults
     }
 
     fn limits(&self) -> Arc<Limits> {
@@ -100,8 +150,27 @@ impl Store {
     /// Runs `work` in a transaction, and returns once that is on disk.
     async fn transact<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&rusqlite::Connection) -> rusqlite::Result<T> + Send + 'static,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        self.database.transact(self.limits().stall_timeout, work).await
+        self.database.transact(Purpose::Upkeep, self.limits().stall_timeout, work).await
+    }
+
+    /// [`Self::transact`], for work that needs the time.
+    async fn transact_at<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection, Moment) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let clock = self.clock.clone();
+        self.transact(move |db| work(db, clock.now())).await
+    }
+
+    /// [`Self::transact_at`], for work on whose strength a sender will let go of a message.
+    async fn promise<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection, Moment) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let clock = self.clock.clone();
+        let work = move |db: &Connection| work(db, clock.now());
+        self.database.transact(Purpose::Promise, self.limits().stall_timeout, work).await
     }
 }

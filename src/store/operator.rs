@@ -9,25 +9,43 @@ use std::{
 use rusqlite::{Connection, Row};
 
 use super::{
-    database::in_transaction,
+    check::check,
+    damage::{Damage, list_damage},
     error::StoreError,
-    file_system::FileSystem,
+    file_system::{FileId, FileSystem},
+    folder::{BODIES, DATABASE, Folder, LOCK, PARTS},
+    format::{Found, connect},
     forwarding::{Body, MAY_HAVE_ARRIVED},
-    open::{BODIES, connect, unusable},
-    queue::{QueueKey, STEP, State},
+    parts::parse_name,
+    queue::{QueueKey, State},
+    reserve::Reserve,
+    witness::Witness,
 };
 use crate::{
-    engine::after,
+    engine::{Moment, after},
     network::Limits,
     protocol::{Name, Timestamp},
 };
 
-/// A second connection to a store's database. It takes no lock on the store.
+/// The entries that are read at a time.
+const PAGE: i64 = 1000;
+
+/// A second connection to a store's database. It takes no lock on the store, and migrates nothing.
+/// The times that it gives and takes are by the machine's clock.
 pub(crate) struct Operator {
-    files: Arc<dyn FileSystem>,
-    folder: PathBuf,
+    folder: Folder,
+    reserve: Reserve,
     /// `None` if the node has never run.
     connection: Option<Connection>,
+    database_id: Option<FileId>,
+    has_checksums: bool,
+    now: Moment,
+}
+
+/// A large body that has arrived in part. Only its sender knows its id.
+pub(crate) struct PartEntry {
+    path: PathBuf,
+    pub(crate) size: u64,
 }
 
 /// A message or a report in a store.
@@ -52,7 +70,7 @@ pub(crate) struct Entry {
 pub(crate) type Selection<'a> = Option<&'a [u8]>;
 
 impl Entry {
-    fn from_row(row: &Row<'_>) -> rusqlite::Result<Self> {
+    fn from_row(row: &Row<'_>, now: Moment) -> rusqlite::Result<Self> {
         let state = match row.get("state")? {
             0 => State::Waiting,
             1 => State::Undeliverable,
@@ -67,8 +85,8 @@ impl Entry {
             name: row.get("name")?,
             size: row.get::<_, i64>("size")? as u64,
             hash: row.get("hash")?,
-            since: row.get("since")?,
-            expires: row.get("expires")?,
+            since: now.on_wall(row.get("since")?),
+            expires: now.on_wall(row.get("expires")?),
             verdict: row.get(if state == State::Waiting { "last_failure" } else { "verdict" })?,
             may_have_arrived: row.get("doubt")?,
         })
@@ -82,19 +100,84 @@ impl Entry {
 
 impl Operator {
     /// Every error of an operator's names the store's folder.
-    pub(crate) fn open(
-        files: Arc<dyn FileSystem>,
-        folder: PathBuf,
-        node: &Name,
-    ) -> io::Result<Self> {
-        match connect(&*files, &folder, node) {
-            Ok(connection) => Ok(Self { files, folder, connection }),
-            Err(error) => Err(io::Error::other(unusable(&folder, &error))),
+    pub(crate) fn open(files: Arc<dyn FileSystem>, path: PathBuf, node: &Name) -> io::Result<Self> {
+        let folder = Folder { files, path, node: node.clone() };
+        Self::connect(folder.clone()).map_err(|error| folder.unusable(&error))
+    }
+
+    fn connect(folder: Folder) -> Result<Self, StoreError> {
+        let _no_salvage = Witness::lock(&folder)?;
+        let reserve = Reserve::new(folder.clone());
+        let had_reserve = reserve.is_held();
+        let wall = folder.files.now();
+        let (connection, progress) = match reserve.spend_on(|| connect(&folder))? {
+            Found::Nothing => (None, None),
+            Found::Version1(connection) => (Some(connection), None),
+            Found::Current(connection, progress) => (Some(connection), Some(progress)),
+        };
+        if let Some(connection) = &connection {
+            if had_reserve && !reserve.is_held() {
+                reserve.release(connection);
+            }
+            reserve.configure(connection)?;
         }
+        Ok(Self {
+            database_id: folder.files.file_id(&folder.join(DATABASE))?,
+            folder,
+            reserve,
+            connection,
+            has_checksums: progress.is_some(),
+            now: progress.map_or(Moment::first(wall, wall), |last| last.moment.resumed(wall)),
+        })
     }
 
     fn failed(&self, error: impl Into<StoreError>) -> io::Error {
-        io::Error::other(unusable(&self.folder, &error.into()))
+        self.folder.unusable(&error.into())
+    }
+
+    /// Looks for damage, unless a running node does that.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let Some(db) = self.connection.as_ref().filter(|_| self.has_checksums) else {
+            return Ok(());
+        };
+        let Folder { files, .. } = &self.folder;
+        let is_running = self.folder.has(LOCK)? && files.lock(&self.folder.join(LOCK))?.is_none();
+        if is_running { Ok(()) } else { check(db).map_err(|error| self.failed(error)) }
+    }
+
+    pub(crate) fn damages(&self) -> io::Result<Vec<Damage>> {
+        if self.connection.is_none() {
+            return Ok(Vec::new());
+        }
+        list_damage(&self.folder).map_err(|error| self.failed(error))
+    }
+
+    pub(crate) fn parts(&self) -> io::Result<Vec<PartEntry>> {
+        let mut parts = Vec::new();
+        if self.folder.has(PARTS)? {
+            let folder = self.folder.join(PARTS);
+            let listed = self.folder.files.list(&folder, &mut |name| {
+                let path = folder.join(name);
+                if let (Some(_), Some(size)) = (parse_name(name), self.folder.files.size(&path)?) {
+                    parts.push(PartEntry { path, size });
+                }
+                Ok(())
+            });
+            listed.map_err(|error| self.failed(error))?;
+        }
+        Ok(parts)
+    }
+
+    pub(crate) fn remove_parts(&self, parts: &[PartEntry]) -> io::Result<()> {
+        for part in parts {
+            match self.folder.files.remove(&part.path) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(self.failed(error));
+                }
+                _ => {}
+            }
+        }
+        self.retry(&[])
     }
 
     /// Gives `visit` the selected entries that are there now, oldest first and a page at a time.
@@ -116,7 +199,11 @@ impl Operator {
         );
         loop {
             let page = db.prepare_cached(&query).and_then(|mut query| {
-                query.query_map((seq, newest, selection, STEP), Entry::from_row)?.collect()
+                query
+                    .query_map((seq, newest, selection, PAGE), |row| {
+                        Entry::from_row(row, self.now)
+                    })?
+                    .collect()
             });
             let page: Vec<_> = page.map_err(|error| self.failed(error))?;
             let Some(last) = page.last() else { return Ok(()) };
@@ -125,46 +212,60 @@ impl Operator {
         }
     }
 
-    /// Runs `change` in a transaction, which a running node notices.
-    fn edit(&self, change: impl FnOnce(&Connection) -> rusqlite::Result<()>) -> io::Result<()> {
+    /// Runs `change` on each of `items`, in transactions that fit a full disk's log. A running node
+    /// notices, even if there are no items.
+    fn edit<T>(
+        &self,
+        items: &[T],
+        mut change: impl FnMut(&Connection, &T) -> rusqlite::Result<()>,
+    ) -> io::Result<()> {
         let Some(db) = &self.connection else { return Ok(()) };
-        let edited = in_transaction(db, |db| {
-            change(db)?;
-            db.execute("UPDATE store SET edits = edits + 1", ())
-        });
-        edited.map(drop).map_err(|error| self.failed(error))
+        let mut commit = |items: &[T]| {
+            self.reserve.transact(db, |db| {
+                items.iter().try_for_each(|item| change(db, item))?;
+                db.execute("UPDATE store SET edits = edits + 1", ())
+            })
+        };
+        let steps = items.chunks(self.reserve.step() as usize);
+        for items in steps.chain(items.is_empty().then_some(items)) {
+            let mut committed = commit(items);
+            if let Err(StoreError::Full) = committed {
+                self.reserve.release(db);
+                committed = commit(items);
+            }
+            committed.map_err(|error| self.failed(error))?;
+        }
+        if self.folder.files.file_id(&self.folder.join(DATABASE))? != self.database_id {
+            return Err(self.failed(StoreError::Deleted(DATABASE)));
+        }
+        Ok(())
     }
 
     /// Puts each undeliverable message at the end of its queue, to expire at the time beside it.
     /// The waiting messages are tried at once too.
     pub(crate) fn retry(&self, messages: &[(&Entry, Timestamp)]) -> io::Result<()> {
-        self.edit(|db| {
-            for (entry, expires) in messages {
-                let next = "UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'messages' RETURNING seq";
-                let seq: i64 = db.prepare_cached(next)?.query_row((), |row| row.get(0))?;
-                db.prepare_cached(
-                    "UPDATE messages SET seq = ?, state = 0, verdict = NULL, expires = ? WHERE seq = ? AND state = 1",
-                )?
-                .execute((seq, expires, entry.seq))?;
-            }
+        self.edit(messages, |db, (entry, expires)| {
+            let next = "UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'messages' RETURNING seq";
+            let seq: i64 = db.prepare_cached(next)?.query_row((), |row| row.get(0))?;
+            db.prepare_cached(
+                "UPDATE messages SET seq = ?, state = 0, verdict = NULL, expires = ? WHERE seq = ? AND state = 1",
+            )?
+            .execute((seq, self.now.in_store(*expires), entry.seq))?;
             Ok(())
         })
     }
 
     pub(crate) fn remove(&self, entries: &[Entry]) -> io::Result<()> {
         let mut files = Vec::new();
-        self.edit(|db| {
-            let mut delete = db.prepare_cached("DELETE FROM messages WHERE seq = ?")?;
-            for entry in entries {
-                if delete.execute([entry.seq])? > 0 {
-                    files.extend(&entry.file);
-                }
+        self.edit(entries, |db, entry| {
+            if db.prepare_cached("DELETE FROM messages WHERE seq = ?")?.execute([entry.seq])? > 0 {
+                files.extend(entry.file.clone());
             }
             Ok(())
         })?;
         // A file that stays is found at the node's next start.
         for file in files {
-            _ = self.files.remove(&self.folder.join(BODIES).join(file));
+            _ = self.folder.files.remove(&self.folder.join(BODIES).join(file));
         }
         Ok(())
     }
@@ -173,9 +274,7 @@ impl Operator {
     pub(crate) fn body(&self, entry: &Entry) -> io::Result<Box<dyn Read>> {
         let query = "SELECT size, hash, file, body FROM messages WHERE seq = ?";
         let db = self.connection.as_ref().ok_or(io::ErrorKind::NotFound)?;
-        let body = match db
-            .query_row(query, [entry.seq], |row| Body::from_row(row, &self.files, &self.folder))
-        {
+        let body = match db.query_row(query, [entry.seq], |row| Body::from_row(row, &self.folder)) {
             Err(rusqlite::Error::QueryReturnedNoRows) => {
                 Err(io::Error::other("it has just left the queue"))
             }

@@ -8,6 +8,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use rustix::{
+    fs::{FallocateFlags, fallocate},
+    io::Errno,
+};
 
 use super::file_system::StoreFile;
 
@@ -80,6 +84,15 @@ impl StoreFile for OsFile {
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.file.set_len(size)
+    }
+
+    fn allocate(&self, size: u64) -> io::Result<()> {
+        match fallocate(&self.file, FallocateFlags::empty(), 0, size) {
+            // Some file systems cannot. There the size alone says that the store has done its part.
+            Err(Errno::OPNOTSUPP) if self.file.metadata()?.len() < size => self.file.set_len(size),
+            Err(Errno::OPNOTSUPP) => Ok(()),
+            allocated => Ok(allocated?),
+        }
     }
 
     fn start_writeback(&self) {

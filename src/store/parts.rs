@@ -4,6 +4,7 @@
 
 use std::{
     collections::{BTreeMap, HashMap},
+    ffi::OsStr,
     io::{self, ErrorKind, Write},
     mem,
     path::{Path, PathBuf},
@@ -17,6 +18,7 @@ use blake3::Hasher;
 use parking_lot::Mutex;
 
 use super::{
+    clock::Clock,
     content::{Content, Digest, read_in_pieces},
     file_system::{FileSystem, StoreFile},
     ids::Key,
@@ -29,6 +31,7 @@ const MOST_KEPT: usize = 1024;
 pub(crate) struct Parts {
     files: Arc<dyn FileSystem>,
     folder: PathBuf,
+    clock: Arc<Clock>,
     kept: Mutex<BTreeMap<Key, Kept>>,
     /// The newest writer for each key. Its connection may be dead, and not yet known to be.
     arriving: Mutex<HashMap<Key, Weak<Slot>>>,
@@ -67,18 +70,18 @@ pub(crate) struct Part {
 }
 
 impl Parts {
-    pub(super) fn open(files: Arc<dyn FileSystem>, folder: PathBuf) -> io::Result<Self> {
+    pub(super) fn open(
+        files: Arc<dyn FileSystem>,
+        folder: PathBuf,
+        clock: Arc<Clock>,
+    ) -> io::Result<Self> {
         files.make_folder(&folder, false)?;
         let (kept, arriving, queued) = Default::default();
-        let parts = Self { files, folder, kept, arriving, limit: u64::MAX.into(), queued };
+        let parts = Self { files, folder, clock, kept, arriving, limit: u64::MAX.into(), queued };
         parts.files.list(&parts.folder, &mut |name| {
-            let (path, name) = (parts.folder.join(name), name.to_string_lossy());
-            let mut words = name.split('-');
-            let (key, since) = (words.next().and_then(Key::parse), words.next().map(str::parse));
-            match (key, since, parts.files.size(&path)?) {
-                (Some(key), Some(Ok(since)), Some(size)) => {
-                    parts.keep(key, Kept { path, size, since })
-                }
+            let path = parts.folder.join(name);
+            match (parse_name(name), parts.files.size(&path)?) {
+                (Some((key, since)), Some(size)) => parts.keep(key, Kept { path, size, since }),
                 _ => _ = parts.files.remove(&path),
             }
             Ok(())
@@ -104,7 +107,8 @@ impl Parts {
     }
 
     pub(crate) fn create(self: &Arc<Self>, key: Option<Key>) -> io::Result<Part> {
-        let (since, name) = (self.files.now(), key.map_or("none".into(), |key| key.to_string()));
+        let (since, name) =
+            (self.clock.now().running, key.map_or("none".into(), |key| key.to_string()));
         let path = self.folder.join(format!("{name}-{since}-{:016x}", fastrand::u64(..)));
         let file = self.files.create(&path)?;
         let file = PartFile { parts: self.clone(), key, path, file, size: 0, since };
@@ -157,9 +161,17 @@ impl Parts {
     }
 
     /// Removes the part of a message that is now whole.
-    fn forget(&self, key: Key) {
+    pub(crate) fn forget(&self, key: Key) {
         let kept = self.kept.lock().remove(&key);
         kept.inspect(|kept| _ = self.files.remove(&kept.path));
+    }
+
+    /// Stops counting the parts that an operator has removed.
+    pub(super) fn forget_missing(&self) {
+        let paths: Vec<_> = self.kept.lock().values().map(|kept| kept.path.clone()).collect();
+        for path in paths.iter().filter(|path| matches!(self.files.size(path), Ok(None))) {
+            self.kept.lock().retain(|_, kept| kept.path != *path);
+        }
     }
 
     /// Removes the parts that began `before`, and the oldest of the rest until they fit.
@@ -176,6 +188,12 @@ impl Parts {
             }
         }
     }
+}
+
+/// The key and the start of a part that can be resumed.
+pub(super) fn parse_name(name: &OsStr) -> Option<(Key, Timestamp)> {
+    let mut words = name.to_str()?.split('-');
+    Some((Key::parse(words.next()?)?, words.next()?.parse().ok()?))
 }
 
 fn taken_over() -> io::Error {

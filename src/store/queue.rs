@@ -1,4 +1,4 @@
-//! Taking messages and reports into the queue, within its limit, and keeping it tidy.
+//! Taking messages into the queue, within its limits.
 
 use std::{io, sync::Arc};
 
@@ -8,19 +8,16 @@ use super::{
     Store,
     content::{Content, Digest},
     error::StoreError,
-    ids::{self, Key},
-    open::{BODIES, DATABASE},
-    staging::forget_published,
+    folder::{BODIES, LOG},
+    record::verify,
 };
 use crate::{
-    engine::{Memory, Usage, after},
-    protocol::{Bounce, Code, History, Name, Origin, QueueSummary, Reply, Timestamp, Via},
+    engine::{Moment, QueueCount, Usage},
+    protocol::{History, Name, Origin, QueueSummary, Reply, Timestamp, Via},
 };
 
-/// Each has a task in the forwarder. One end node may have a quarter of them.
-const MOST_QUEUES: i64 = 1024;
-/// The rows that one transaction changes when there may be many, so that others get their turn.
-pub(super) const STEP: i64 = 1000;
+/// Whether the origin in a row of `queues` is the node `?2`, or one of its ports.
+const IS_FROM: &str = "(instr(origin || ':', ?2 || ':') = 1)";
 
 pub(crate) type QueueId = i64;
 
@@ -68,7 +65,7 @@ pub(super) struct Filing<'a> {
 }
 
 impl<B> NewMessage<B> {
-    fn cost(&self) -> u64 {
+    pub(super) fn cost(&self) -> u64 {
         let label = self.id.len() + self.name.as_ref().map_or(0, Vec::len);
         self.digest.size.saturating_add(Usage::OVERHEAD + label as u64)
     }
@@ -76,12 +73,14 @@ impl<B> NewMessage<B> {
 
 impl Store {
     /// Gives the outcomes in order. The messages after the last outcome were not tried.
-    /// `handover` stands for the session, if the messages come from another store.
+    /// `handover` stands for the session, if the messages come from another store. Their histories
+    /// are by a clock that shows `wall` now.
     pub(crate) async fn enqueue(
         self: &Arc<Self>,
         key: QueueKey,
         via: Via,
         handover: Option<i64>,
+        wall: Timestamp,
         messages: Vec<NewMessage>,
     ) -> Vec<Result<(), Reply>> {
         let messages = self.disk.guard(messages);
@@ -92,18 +91,32 @@ impl Store {
             };
         let (files, count) = (files_of(&placed), placed.len());
         let limit = self.limits().queue;
-        let committed = self.transact(move |db| {
-            let (mut usage, mut queue, mut taken) = (usage(db, &key)?, None, 0);
-            for message in &placed {
+        // A node's own senders have the whole queue. Those of another node have a share.
+        let guest = Some(key.origin.node.clone()).filter(|origin| *origin != self.folder.node);
+        let committed = self.promise(move |db, now| {
+            let now = Moment { wall, ..now };
+            let mut usage = usage(db, &key, guest.as_ref())?;
+            let mut queue = None;
+            for (taken, mut message) in placed.into_iter().enumerate() {
                 if let Err(full) = usage.add(message.cost(), limit) {
                     return Ok((taken, Some(full), usage));
                 }
-                queue = queue.map_or_else(|| admit(db, &key), |queue| Ok(Some(queue)))?;
-                let Some(queue) = queue else { return Ok((taken, Some(too_many_queues()), usage)) };
-                insert(db, &Filing { queue, via: via.as_str(), handover, verdict: None }, message)?;
-                taken += 1;
+                let queue = match queue {
+                    Some(queue) => queue,
+                    None => match admit(db, &key, guest.as_ref())? {
+                        Ok(admitted) => *queue.insert(admitted),
+                        Err(too_many) => return Ok((taken, Some(too_many), usage)),
+                    },
+                };
+                message.history.since = now.in_store(message.history.since);
+                message.history.expires = now.in_store(message.history.expires);
+                insert(
+                    db,
+                    &Filing { queue, via: via.as_str(), handover, verdict: None },
+                    &message,
+                )?;
             }
-            Ok((taken, None, usage))
+            Ok((count, None, usage))
         });
         match committed.await {
             Ok((taken, refusal, usage)) => {
@@ -113,7 +126,7 @@ impl Store {
                 vec![Ok(()); taken].into_iter().chain(refusal.or(unplaced).map(Err)).collect()
             }
             Err(error) => {
-                if let StoreError::Full = error {
+                if error.has_rolled_back() {
                     self.remove_bodies(files.into_iter().flatten().collect()).await;
                 }
                 vec![Err(error.after_commit()); count.max(1)]
@@ -130,17 +143,18 @@ impl Store {
         let (mut placed, mut refusal) = (Vec::with_capacity(messages.len()), None);
         for NewMessage { id, name, history, is_repeat, digest, body } in messages {
             let in_row = if let Content::Bytes(bytes) = &body { bytes.len() } else { 0 };
-            let Some(left) = room.checked_sub(2 * (in_row + id.len()) as u64 + 2 * Usage::OVERHEAD)
-            else {
+            let row = (in_row + id.len() + name.as_ref().map_or(0, Vec::len)) as u64;
+            // A row can leave half a page empty, and is written to the log and then to the database.
+            let Some(left) = room.checked_sub(4 * (row + Usage::OVERHEAD)) else {
                 refusal = Some(StoreError::Full.refusal());
-                self.database.empty_log();
+                self.condition.lock().empties_log = true;
                 { body }.discard();
                 break;
             };
             let body = match body {
                 Content::Bytes(bytes) => Place::Database(bytes),
                 Content::File(mut part) => {
-                    let file = format!("{}-{:016x}", self.start, fastrand::u64(..));
+                    let file = format!("{}-{:016x}", self.run, fastrand::u64(..));
                     if let Err(error) = part.move_to(&folder, &file) {
                         refusal = Some(StoreError::from(error).refusal());
                         break;
@@ -152,93 +166,57 @@ impl Store {
             placed.push(NewMessage { id, name, history, is_repeat, digest, body });
         }
         if files_of(&placed).iter().any(Option::is_some) {
-            self.files.sync_folder(&folder)?;
+            self.folder.files.sync_folder(&folder)?;
         }
         Ok((placed, refusal))
     }
 
-    /// Dropping a message takes a write too. So new ones leave the space that it takes to move the
-    /// log into the database, and a queue on a full disk can still run empty.
+    /// New messages leave the space that it takes to move the log into the database, so that the
+    /// store's own growth does not cost it its reserve.
     fn room_for_rows(&self) -> io::Result<u64> {
-        const SPARE: u64 = 256 * 1024;
-        let log = self.files.size(&self.folder.join(format!("{DATABASE}-wal")))?;
-        Ok(self.files.free_space(&self.folder)?.saturating_sub(log.unwrap_or(0) + SPARE))
+        const SPARE: u64 = 128 * 1024;
+        Ok(self.folder.free_space()?.saturating_sub(self.folder.size(LOG)? + SPARE))
     }
 
     /// A file that stays by mischance is found at the next start.
     pub(super) async fn remove_bodies(self: &Arc<Self>, files: Vec<String>) {
-        if !files.is_empty() {
-            let folder = self.folder.join(BODIES);
-            let remove = move |store: &Self| {
-                files.iter().for_each(|file| _ = store.files.remove(&folder.join(file)))
-            };
-            _ = self
-                .on_disk(move |store| {
-                    remove(store);
-                    Ok(())
-                })
-                .await;
+        if files.is_empty() {
+            return;
         }
-    }
-
-    /// Keeps a later store's report for `remember`, unless its `key` shows it to be a copy.
-    pub(crate) async fn take_report(
-        &self,
-        key: Key,
-        digest: Digest,
-        bounce: Bounce,
-    ) -> Result<(), Reply> {
-        let Bounce { id, name, destination, origin, end, since, verdict, may_have_arrived } =
-            bounce;
-        let (now, limits) = (self.now(), self.limits());
-        let history =
-            History { first_store: self.node.clone(), since, expires: after(now, limits.remember) };
-        let body = Place::Database(Vec::new());
-        let report = NewMessage {
-            id,
-            name,
-            history,
-            is_repeat: may_have_arrived,
-            digest: Digest::of(b""),
-            body,
-        };
-        let queue = QueueKey { destination, origin, end, is_report: false };
-        let taken = self.transact(move |db| {
-            let memory = ids::recall(db, key, digest.hash)?;
-            if memory != Memory::Nothing {
-                return Ok(memory.outcome().unwrap_or(Ok(())));
+        let removed = self.on_disk(move |store| {
+            for file in files {
+                _ = store.folder.files.remove(&store.folder.join(BODIES).join(file));
             }
-            // Its destination may have used up its own share, as a dead one does.
-            let total = usage(db, &queue)?.total;
-            if let Err(full) =
-                (Usage { total, ..Usage::default() }).add(report.cost(), limits.queue)
-            {
-                return Ok(Err(full));
-            }
-            let Some(queue) = admit(db, &queue)? else { return Ok(Err(too_many_queues())) };
-            ids::remember(db, key, digest.hash, true, now)?;
-            insert(db, &Filing { queue, via: "", handover: None, verdict: Some(&verdict) }, &report)
-                .map(Ok)
+            Ok(())
         });
-        let taken = taken.await.map_err(|error| error.after_commit())?;
-        self.changed.notify_one();
-        taken
+        _ = removed.await;
     }
 
     /// The holder before this one has dropped what it handed over in that session.
     pub(crate) async fn end_handover(&self, handover: i64) -> Result<(), StoreError> {
         let statement = "UPDATE messages SET handover = NULL WHERE seq IN
                          (SELECT seq FROM messages WHERE handover = ? LIMIT ?)";
-        while self
-            .transact(move |db| db.prepare_cached(statement)?.execute((handover, STEP)))
-            .await?
-            == STEP as usize
-        {}
-        Ok(())
+        let step = self.reserve.step();
+        loop {
+            let ended =
+                self.transact(move |db| db.prepare_cached(statement)?.execute((handover, step)));
+            if ended.await? < step as usize {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Takes note of what `outernet queue` has done to the files.
+    pub(crate) async fn notice_edits(self: &Arc<Self>) -> Result<(), StoreError> {
+        let noticed = self.on_disk(|store| {
+            store.parts.forget_missing();
+            Ok(())
+        });
+        Ok(noticed.await?)
     }
 
     pub(crate) async fn has_waiting(&self, key: QueueKey) -> Result<bool, StoreError> {
-        self.transact(move |db| Ok(find(db, &key)?.is_some_and(|(_, waiting)| waiting > 0))).await
+        self.transact(move |db| Ok(find(db, &key)?.is_some_and(|found| found.waiting > 0))).await
     }
 
     pub(crate) async fn summary(&self) -> Result<QueueSummary, StoreError> {
@@ -246,11 +224,14 @@ impl Store {
             db.prepare_cached(
                 "SELECT total(waiting), total(undeliverable), total(reports), total(bytes), min((
                      SELECT since FROM messages WHERE queue = queues.queue AND state = 0 ORDER BY seq LIMIT 1
-                 )) FROM queues",
+                 )), (
+                     SELECT count(*) FROM messages WHERE state = 1 AND verdict GLOB 'damaged at *'
+                 ) FROM queues",
             )?
-            .query_row((), |row| <(f64, f64, f64, f64, Option<Timestamp>)>::try_from(row))
+            .query_row((), |row| <(f64, f64, f64, f64, Option<Timestamp>, u32)>::try_from(row))
         });
-        let (waiting, undeliverable, reports, bytes, oldest) = sums.await?;
+        let (waiting, undeliverable, reports, bytes, oldest, damaged) = sums.await?;
+        self.condition.lock().damaged_messages = damaged;
         self.parts.set_queued(bytes as u64);
         Ok(QueueSummary {
             waiting: waiting as u64,
@@ -259,82 +240,6 @@ impl Store {
             bytes: bytes as u64 + self.parts.kept_bytes(),
             age: oldest.map_or(0, |since| (self.now().saturating_sub(since).max(0) / 1000) as u64),
         })
-    }
-
-    /// Forgets the ids, parts and reports that have had their time.
-    pub(crate) async fn tidy(self: &Arc<Self>) -> Result<(), StoreError> {
-        let now = self.now();
-        let before = now.saturating_sub(after(0, self.limits().remember));
-        self.on_disk(move |store| {
-            store.parts.trim(before);
-            Ok(())
-        })
-        .await?;
-        loop {
-            let published = self.take_published();
-            let forgotten = self.transact(move |db| {
-                forget_published(db, published)?;
-                let mut delete = db.prepare_cached(
-                    "DELETE FROM messages WHERE seq IN
-                     (SELECT seq FROM messages WHERE state = 2 AND expires < ? LIMIT ?)",
-                )?;
-                Ok(delete.execute((now, STEP))?.max(ids::forget(db, before, STEP)?))
-            });
-            if forgotten.await? < STEP as usize {
-                return self.shrink().await;
-            }
-        }
-    }
-
-    /// Gives the disk back some of the pages that dropped messages have left.
-    async fn shrink(&self) -> Result<(), StoreError> {
-        let shrunk = self.transact(|db| {
-            let free: i64 =
-                db.prepare_cached("PRAGMA freelist_count")?.query_row((), |row| row.get(0))?;
-            // A busy queue uses a few again at once.
-            let has_many = free > 64;
-            if has_many {
-                db.prepare_cached("PRAGMA incremental_vacuum(4096)")?
-                    .query(())?
-                    .mapped(|_| Ok(()))
-                    .try_for_each(|step| step)?;
-            }
-            Ok(has_many)
-        });
-        shrunk.await.map(|has_shrunk| {
-            if has_shrunk {
-                self.database.empty_log()
-            }
-        })
-    }
-
-    /// Removes the bodies of earlier starts that no message has.
-    pub(crate) async fn sweep_bodies(self: &Arc<Self>) -> Result<(), StoreError> {
-        let listed = self.on_disk(|store| {
-            let mut files = Vec::new();
-            store.files.list(&store.folder.join(BODIES), &mut |name| {
-                let file = name.to_str().and_then(|name| name.split_once('-'));
-                let numbers = file.and_then(|(start, rest)| {
-                    start.parse::<i64>().ok().zip(u64::from_str_radix(rest, 16).ok())
-                });
-                files.extend(numbers.filter(|(start, _)| *start < store.start));
-                Ok(())
-            })?;
-            Ok(files)
-        });
-        for files in listed.await?.chunks(STEP as usize) {
-            let files: Vec<_> =
-                files.iter().map(|(start, rest)| format!("{start}-{rest:016x}")).collect();
-            let unused = self.transact(|db| {
-                let mut query = db.prepare_cached("SELECT 1 FROM messages WHERE file = ?")?;
-                let if_unused = |file| {
-                    query.exists([&file]).map(|is_used| (!is_used).then_some(file)).transpose()
-                };
-                files.into_iter().filter_map(if_unused).collect()
-            });
-            self.remove_bodies(unused.await?).await;
-        }
-        Ok(())
     }
 }
 
@@ -346,18 +251,21 @@ fn files_of(messages: &[NewMessage<Place>]) -> Vec<Option<String>> {
     messages.iter().map(file).collect()
 }
 
-fn too_many_queues() -> Reply {
-    Reply::from(Code::OverLimit).because("the queue holds messages for too many destinations")
-}
-
-fn usage(db: &Connection, key: &QueueKey) -> rusqlite::Result<Usage> {
-    db.prepare_cached(
+/// `guest` is the origin's node, if its share is limited.
+pub(super) fn usage(
+    db: &Connection,
+    key: &QueueKey,
+    guest: Option<&Name>,
+) -> rusqlite::Result<Usage> {
+    db.prepare_cached(&format!(
         "SELECT total(bytes), total(bytes * (end_node = ?1)),
-                total(bytes * (end_node = ?1 AND destination = ?2)) FROM queues",
-    )?
-    .query_row((key.end.as_str(), &key.destination), |row| {
+                total(bytes * (end_node = ?1 AND destination = ?3)),
+                total(bytes * {IS_FROM}) FROM queues"
+    ))?
+    .query_row((key.end.as_str(), guest.map(Name::as_str), &key.destination), |row| {
         let sum = |column| row.get(column).map(|sum: f64| sum as u64);
-        Ok(Usage { total: sum(0)?, end: sum(1)?, destination: sum(2)? })
+        let origin = if guest.is_some() { Some(sum(3)?) } else { None };
+        Ok(Usage { total: sum(0)?, end: sum(1)?, destination: sum(2)?, origin })
     })
 }
 
@@ -387,28 +295,61 @@ pub(super) fn parsed<T>(
         .ok_or_else(|| rusqlite::Error::InvalidColumnType(0, column.into(), Type::Text))
 }
 
-/// The queue, and how many wait in it.
-fn find(db: &Connection, key: &QueueKey) -> rusqlite::Result<Option<(QueueId, i64)>> {
+/// A queue, and how many messages it has.
+pub(super) struct Found {
+    queue: QueueId,
+    waiting: i64,
+    undeliverable: i64,
+}
+
+pub(super) fn find(db: &Connection, key: &QueueKey) -> rusqlite::Result<Option<Found>> {
     db.prepare_cached(
-        "SELECT queue, waiting FROM queues
+        "SELECT * FROM queues
          WHERE destination = ? AND origin = ? AND end_node = ? AND is_report = ?",
     )?
-    .query_row(key.columns(), |row| row.try_into())
+    .query_row(key.columns(), |row| {
+        verify(row)?;
+        Ok(Found {
+            queue: row.get("queue")?,
+            waiting: row.get("waiting")?,
+            undeliverable: row.get("undeliverable")?,
+        })
+    })
     .optional()
 }
 
-/// [`find_or_add`], unless that would make too many queues.
-fn admit(db: &Connection, key: &QueueKey) -> rusqlite::Result<Option<QueueId>> {
-    let mut count =
-        db.prepare_cached("SELECT count(*) < ?1 AND total(end_node = ?2) < ?1 / 4 FROM queues")?;
-    let has_room = find(db, key)?.is_some()
-        || count.query_row((MOST_QUEUES, key.end.as_str()), |row| row.get(0))?;
-    has_room.then(|| find_or_add(db, key)).transpose()
+/// [`find_or_add`], unless that would make too many queues with messages.
+fn admit(
+    db: &Connection,
+    key: &QueueKey,
+    guest: Option<&Name>,
+) -> rusqlite::Result<Result<QueueId, Reply>> {
+    if let Some(found) = find(db, key)?.filter(|found| found.waiting > 0 || found.undeliverable > 0)
+    {
+        return Ok(Ok(found.queue));
+    }
+    let mut query = db.prepare_cached(&format!(
+        "SELECT count(*), total(end_node = ?1), total({IS_FROM}), total(end_node = ?1 AND {IS_FROM})
+         FROM queues WHERE waiting + undeliverable > 0"
+    ))?;
+    let count = query.query_row((key.end.as_str(), guest.map(Name::as_str)), |row| {
+        let count = |column| row.get(column).map(|count: f64| count as u64);
+        Ok(QueueCount {
+            total: count(0)?,
+            end: count(1)?,
+            origin: count(2)?,
+            origin_to_end: count(3)?,
+        })
+    })?;
+    match count.admit() {
+        Ok(()) => Ok(Ok(find_or_add(db, key)?)),
+        Err(too_many) => Ok(Err(too_many)),
+    }
 }
 
 pub(super) fn find_or_add(db: &Connection, key: &QueueKey) -> rusqlite::Result<QueueId> {
     match find(db, key)? {
-        Some((queue, _)) => Ok(queue),
+        Some(found) => Ok(found.queue),
         None => db
             .prepare_cached(
                 "INSERT INTO queues (destination, origin, end_node, is_report) VALUES (?, ?, ?, ?)",

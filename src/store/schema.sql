@@ -1,13 +1,28 @@
--- Format version 1 of a store. Times are milliseconds since 1970.
+-- Format version 2 of a store. Times are milliseconds on the store's own clocks.
+-- A `checksum` covers the columns before it. A store's schema must be this text, to the letter.
 
-CREATE TABLE store (node TEXT NOT NULL, starts INTEGER NOT NULL, edits INTEGER NOT NULL) STRICT;
+CREATE TABLE store (
+    node TEXT NOT NULL,
+    checksum INTEGER AS (checksum(node)) STORED,
+    edits INTEGER NOT NULL
+) STRICT;
+
+-- How many commits the node has made, and its clocks at the last one.
+CREATE TABLE progress (
+    commits INTEGER NOT NULL,
+    running INTEGER NOT NULL,
+    elapsed INTEGER NOT NULL,
+    wall INTEGER NOT NULL,
+    checksum INTEGER AS (checksum(commits, running, elapsed, wall)) STORED
+) STRICT;
 
 -- The messages that have ended here. A key is a digest of the origin, the destination and the id.
 CREATE TABLE ids (
     key BLOB PRIMARY KEY,
     hash BLOB NOT NULL,
     is_delivered INTEGER NOT NULL,
-    noted INTEGER NOT NULL
+    noted INTEGER NOT NULL,
+    checksum INTEGER AS (checksum(key, hash, is_delivered, noted)) STORED
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX ids_by_age ON ids (noted);
 
@@ -17,8 +32,21 @@ CREATE TABLE staged (
     key BLOB NOT NULL UNIQUE,
     folder BLOB NOT NULL,
     file TEXT NOT NULL,
-    name BLOB NOT NULL
+    name BLOB NOT NULL,
+    mount_point BLOB,
+    checksum INTEGER AS (checksum(seq, key, folder, file, name, mount_point)) STORED
 ) STRICT;
+
+-- The messages that a later store may report on. A pair is a digest of an origin and a destination.
+CREATE TABLE handed_on (
+    pair BLOB NOT NULL,
+    id BLOB NOT NULL,
+    expires INTEGER NOT NULL,
+    checksum INTEGER AS (checksum(pair, id, expires)) STORED,
+    reports INTEGER NOT NULL DEFAULT 0,
+    PRIMARY KEY (pair, id)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX handed_on_by_expiry ON handed_on (expires);
 
 -- The messages from one origin to one destination. The triggers below keep the sums.
 CREATE TABLE queues (
@@ -27,15 +55,23 @@ CREATE TABLE queues (
     origin TEXT NOT NULL,
     end_node TEXT NOT NULL,
     is_report INTEGER NOT NULL,
+    -- It is not generated, or else each new sum would rewrite the index too.
+    checksum INTEGER NOT NULL DEFAULT 0,
     waiting INTEGER NOT NULL DEFAULT 0,
     undeliverable INTEGER NOT NULL DEFAULT 0,
     reports INTEGER NOT NULL DEFAULT 0,
     bytes INTEGER NOT NULL DEFAULT 0,
     -- The waiting messages up to this seq may have arrived.
     offered INTEGER NOT NULL DEFAULT 0,
-    last_failure TEXT,
-    UNIQUE (destination, origin, end_node, is_report)
+    last_failure TEXT
 ) STRICT;
+-- With the checksum, this is a second copy of the one record that many messages depend on.
+CREATE INDEX queues_by_key ON queues (destination, origin, end_node, is_report, checksum);
+
+CREATE TRIGGER sum_queue AFTER INSERT ON queues BEGIN
+    UPDATE queues SET checksum = checksum(queue, destination, origin, end_node, is_report)
+    WHERE queue = new.queue;
+END;
 
 CREATE TABLE messages (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
@@ -58,8 +94,12 @@ CREATE TABLE messages (
     cost INTEGER NOT NULL,
     size INTEGER NOT NULL,
     hash BLOB NOT NULL,
-    -- The body is in this file of `bodies`, or else here.
+    -- The body is in this file of `bodies`, or else in `body`. The hash covers it.
     file TEXT,
+    checksum INTEGER AS (checksum(
+        seq, queue, state, id, name, via, first_store, since, expires, is_repeat, handover, verdict,
+        cost, size, hash, file
+    )) STORED,
     body BLOB
 ) STRICT;
 CREATE INDEX messages_in_order ON messages (queue) WHERE state = 0;
@@ -67,6 +107,20 @@ CREATE INDEX messages_by_expiry ON messages (queue, expires) WHERE state = 0;
 CREATE INDEX messages_by_handover ON messages (handover) WHERE handover IS NOT NULL;
 CREATE INDEX messages_by_file ON messages (file) WHERE file IS NOT NULL;
 CREATE INDEX reports_by_expiry ON messages (expires) WHERE state = 2;
+CREATE INDEX damaged_messages ON messages (queue) WHERE state = 1 AND verdict GLOB 'damaged at *';
+
+-- An update would give a damaged record a checksum that fits it.
+CREATE TRIGGER verify_message BEFORE UPDATE ON messages WHEN old.checksum IS NOT checksum(
+    old.seq, old.queue, old.state, old.id, old.name, old.via, old.first_store, old.since,
+    old.expires, old.is_repeat, old.handover, old.verdict, old.cost, old.size, old.hash, old.file
+) BEGIN
+    SELECT RAISE(ABORT, 'a record does not match its checksum');
+END;
+
+CREATE TRIGGER verify_id BEFORE UPDATE ON ids
+WHEN old.checksum IS NOT checksum(old.key, old.hash, old.is_delivered, old.noted) BEGIN
+    SELECT RAISE(ABORT, 'a record does not match its checksum');
+END;
 
 CREATE TRIGGER count_new AFTER INSERT ON messages BEGIN
     UPDATE queues SET
@@ -91,5 +145,6 @@ CREATE TRIGGER count_dropped AFTER DELETE ON messages BEGIN
         reports = reports - (old.state = 2),
         bytes = bytes - old.cost
     WHERE queue = old.queue;
-    DELETE FROM queues WHERE queue = old.queue AND bytes = 0;
+    DELETE FROM queues
+    WHERE queue = old.queue AND bytes = 0 AND waiting = 0 AND undeliverable = 0 AND reports = 0;
 END;

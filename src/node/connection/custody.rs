@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::{
     opener::{Offered, Opener},
     outlet::Outlet,
@@ -57,6 +59,7 @@ impl Opener {
             via: route.via.clone(),
             hold: custody.hold,
             handover: custody.holder.as_ref().map(|_| fastrand::i64(..)),
+            holders_clock: custody.clock.map(|clock| (clock, Instant::now())),
             arriving: self.node.queueing.clone(),
         });
         let app =

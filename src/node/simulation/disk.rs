@@ -21,7 +21,7 @@ use tokio::time::Instant;
 
 use crate::{
     protocol::Timestamp,
-    store::{Disk, FileSystem, Lock, StoreFile},
+    store::{Disk, FileId, FileSystem, Lock, Space, StoreFile},
 };
 
 pub(super) const STORE: &str = "/store";
@@ -197,6 +197,10 @@ impl FileSystem for Mount {
         1_000_000_000_000 + self.disk.epoch.elapsed().as_millis() as Timestamp
     }
 
+    fn uptime(&self) -> Timestamp {
+        self.disk.epoch.elapsed().as_millis() as Timestamp
+    }
+
     fn connect(&self, _: &Path) -> rusqlite::Result<Connection> {
         let (mut connection, mount) = (Connection::open(&self.disk.database)?, self.clone());
         connection.commit_hook(Some(move || {
@@ -213,8 +217,16 @@ impl FileSystem for Mount {
         Ok(Some(Box::new(())))
     }
 
-    fn free_space(&self, _: &Path) -> io::Result<u64> {
-        Ok(u64::MAX)
+    fn space(&self, _: &Path) -> io::Result<Space> {
+        Ok(Space { free: u64::MAX, total: u64::MAX })
+    }
+
+    fn mount_point(&self, _: &Path) -> io::Result<PathBuf> {
+        Ok("/".into())
+    }
+
+    fn file_id(&self, _: &Path) -> io::Result<Option<FileId>> {
+        Ok(Some((0, 0)))
     }
 
     fn create(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
@@ -310,6 +322,11 @@ impl StoreFile for Open {
 
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.write_from(size, b"")
+    }
+
+    /// One byte stands for the space.
+    fn allocate(&self, _: u64) -> io::Result<()> {
+        self.write_from(0, &[0])
     }
 
     fn start_writeback(&self) {}

@@ -1,0 +1,287 @@
+//! A store's one writing connection, and what keeps its commits worth something. It all blocks.
+
+use std::{mem, sync::Arc};
+
+use parking_lot::Mutex;
+use rusqlite::{Connection, config::DbConfig};
+
+use super::{
+    clock::{Clock, Progress},
+    damage::{Damage, list_damage},
+    error::StoreError,
+    file_system::{FileId, Lock},
+    folder::{BODIES, DATABASE, Folder, LOCK, LOG},
+    format::{self, Found},
+    reserve::{Reserve, checkpoint},
+    salvage::{finish_salvage, salvage},
+    witness::Witness,
+};
+use crate::protocol::Timestamp;
+
+/// How often the files are looked after, in milliseconds.
+const WATCH: Timestamp = 1000;
+/// An idle node notes its clocks this often, in milliseconds.
+const CLOCKS: Timestamp = 3_600_000;
+
+/// What the writer and the rest of the store tell each other.
+#[derive(Default)]
+pub(super) struct Condition {
+    pub(super) is_open: bool,
+    /// Why the store takes no messages.
+    pub(super) fault: Option<StoreError>,
+    /// What earlier salvages have left.
+    pub(super) damages: Vec<Damage>,
+    /// The undeliverable messages whose verdict is damage.
+    pub(super) damaged_messages: u32,
+    /// A transaction has failed, so the database is due for a check.
+    pub(super) is_suspect: bool,
+    /// What a check has found. The database is salvaged before the next transaction.
+    pub(super) damage: Option<String>,
+    /// The log is to give its space back after the next commit.
+    pub(super) empties_log: bool,
+}
+
+pub(super) struct Writer {
+    folder: Folder,
+    reserve: Reserve,
+    clock: Arc<Clock>,
+    condition: Arc<Mutex<Condition>>,
+    state: State,
+    /// A salvage must not set the clocks back.
+    has_set_clock: bool,
+    /// The uptime at which the files are looked after again, or else opening is tried again.
+    next_watch: Timestamp,
+    lock_id: Option<FileId>,
+    /// It is dropped last, once the database is closed.
+    _lock: Lock,
+}
+
+enum State {
+    Open(Box<Open>),
+    Closed(StoreError),
+}
+
+struct Open {
+    connection: Connection,
+    progress: Progress,
+    witness: Witness,
+    /// The files that a commit must be in, for the next start to find it.
+    file_ids: [(&'static str, Option<FileId>); 3],
+}
+
+impl Writer {
+    /// Leaves a migration or a salvage for the first transaction, so that the node starts at once.
+    pub(super) fn new(
+        folder: Folder,
+        lock: Lock,
+        reserve: Reserve,
+        clock: Arc<Clock>,
+        condition: Arc<Mutex<Condition>>,
+    ) -> Result<Self, StoreError> {
+        let mut writer = Self {
+            lock_id: folder.files.file_id(&folder.join(LOCK))?,
+            folder,
+            reserve,
+            clock,
+            condition,
+            state: State::Closed(StoreError::NotAnswering),
+            has_set_clock: false,
+            next_watch: Timestamp::MIN,
+            _lock: lock,
+        };
+        let opened = match writer.connect() {
+            Ok(Found::Nothing) => {
+                let (connection, progress) = format::create(&writer.folder)?;
+                writer.adopt(connection, progress)
+            }
+            Ok(Found::Current(connection, progress)) => writer.adopt(connection, progress),
+            Ok(Found::Version1(_)) => Ok(()),
+            Err(error) => Err(error),
+        };
+        match opened {
+            Err(error) if !error.lets_node_start() => return Err(error),
+            Err(error) => writer.close(error),
+            Ok(()) => {}
+        }
+        Ok(writer)
+    }
+
+    fn connect(&self) -> Result<Found, StoreError> {
+        finish_salvage(&self.folder)?;
+        self.reserve.spend_on(|| format::connect(&self.folder))
+    }
+
+    fn adopt(&mut self, connection: Connection, progress: Progress) -> Result<(), StoreError> {
+        let folder = &self.folder;
+        let witness = self.reserve.spend_on(|| {
+            folder.files.make_folder(&folder.join(BODIES), false)?;
+            Ok(Witness::open(folder, progress.commits)?)
+        })?;
+        let id_of = |name| folder.files.file_id(&folder.join(name));
+        let file_ids = [(DATABASE, id_of(DATABASE)?), (LOG, id_of(LOG)?), (LOCK, self.lock_id)];
+        if self.reserve.hold().is_err() {
+            self.reserve.release(&connection);
+        }
+        self.reserve.configure(&connection)?;
+        if !mem::replace(&mut self.has_set_clock, true) {
+            self.clock.resume(progress.moment);
+        }
+        self.notice_damage();
+        self.state = State::Open(Box::new(Open { connection, progress, witness, file_ids }));
+        let mut condition = self.condition.lock();
+        condition.is_open = true;
+        condition.fault = None;
+        Ok(())
+    }
+
+    fn close(&mut self, cause: StoreError) {
+        if let State::Open(open) = &self.state {
+            _ = open.connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
+        }
+        self.state = State::Closed(cause.clone());
+        let mut condition = self.condition.lock();
+        condition.is_open = false;
+        condition.fault = Some(cause);
+    }
+
+    /// Does whatever the database needs before it can be used.
+    fn reopen(&mut self) -> Result<(), StoreError> {
+        let found = match &self.state {
+            State::Closed(damage @ StoreError::Damaged(_)) => Err(damage.clone()),
+            _ => self.connect(),
+        };
+        let found = match found {
+            Err(StoreError::Damaged(how)) => {
+                finish_salvage(&self.folder)?;
+                if let Err(error) = salvage(&self.folder, &how) {
+                    tracing::error!(node = %self.folder.node, "cannot salvage the store: {error}");
+                    return Err(StoreError::Damaged(how));
+                }
+                // A database that was salvaged a moment ago would come out no better.
+                self.connect().map_err(StoreError::beyond_salvage)?
+            }
+            found => found?,
+        };
+        let (connection, progress) = match found {
+            Found::Nothing => format::create(&self.folder)?,
+            Found::Current(connection, progress) => (connection, progress),
+            Found::Version1(connection) => {
+                let migrated =
+                    self.reserve.transact(&connection, |db| format::migrate(db, &self.folder));
+                checkpoint(&connection, "TRUNCATE");
+                (connection, migrated.map_err(StoreError::beyond_salvage)?)
+            }
+        };
+        self.adopt(connection, progress)
+    }
+
+    /// Comes before each batch of transactions.
+    pub(super) fn look_after(&mut self) {
+        let damage = self.condition.lock().damage.take();
+        if let Some(how) = damage {
+            self.close(StoreError::Damaged(how));
+            self.next_watch = Timestamp::MIN;
+        }
+        let start = self.folder.files.uptime();
+        if start < self.next_watch {
+            return;
+        }
+        self.next_watch = start + WATCH;
+        if let State::Open(open) = &mut self.state {
+            open.witness.sync();
+            self.notice_damage();
+            _ = self.check_promises();
+        } else if let Err(error) = self.reopen() {
+            self.close(error);
+            // A long try that keeps failing must leave the disk to others.
+            self.next_watch += 10 * (self.folder.files.uptime() - start);
+        }
+    }
+
+    fn notice_damage(&self) {
+        let Ok(damages) = list_damage(&self.folder) else { return };
+        let known = mem::replace(&mut self.condition.lock().damages, damages.clone());
+        for damage in damages.iter().filter(|damage| !known.contains(damage)) {
+            tracing::error!(node = %self.folder.node, "{damage}");
+        }
+    }
+
+    /// Whether a new record would be there at the next start, and could be dropped again.
+    pub(super) fn check_promises(&self) -> Result<(), StoreError> {
+        let open = match &self.state {
+            State::Open(open) => open,
+            State::Closed(cause) => return Err(cause.clone()),
+        };
+        let checked = self.check_files(open).and_then(|()| self.reserve.hold());
+        let before = mem::replace(&mut self.condition.lock().fault, checked.clone().err());
+        if before.is_some() != checked.is_err() {
+            _ = self.reserve.configure(&open.connection);
+            if let Err(fault) = &checked {
+                self.log_fault(fault);
+            }
+        }
+        checked
+    }
+
+    fn log_fault(&self, fault: &StoreError) {
+        let path = self.folder.path.display();
+        tracing::error!(node = %self.folder.node, "the store {path} takes no messages: {fault}");
+    }
+
+    fn check_files(&self, open: &Open) -> Result<(), StoreError> {
+        for (name, id) in open.file_ids {
+            if self.folder.files.file_id(&self.folder.join(name))? != id {
+                // What only a deleted log has would go with this process.
+                checkpoint(&open.connection, "PASSIVE");
+                return Err(StoreError::Deleted(name));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        matches!(self.condition.lock().fault, Some(StoreError::Full))
+    }
+
+    pub(super) fn commit(
+        &mut self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<()>,
+    ) -> Result<(), StoreError> {
+        let open = match &mut self.state {
+            State::Open(open) => open,
+            State::Closed(cause) => return Err(cause.clone()),
+        };
+        let last = open.progress;
+        let committed = self.reserve.transact(&open.connection, |db| {
+            let changes = db.total_changes();
+            work(db)?;
+            let moment = self.clock.now();
+            let is_due = moment.has_stepped_since(last.moment)
+                || moment.running.saturating_sub(last.moment.running) > CLOCKS;
+            if db.total_changes() == changes && !is_due {
+                return Ok(None);
+            }
+            let progress = Progress { commits: last.commits + 1, moment };
+            progress.write(db)?;
+            Ok(Some(progress))
+        });
+        match &committed {
+            Ok(None) => {}
+            Ok(Some(progress)) => {
+                open.progress = *progress;
+                open.witness.note(progress.commits);
+            }
+            Err(StoreError::Full) => {
+                self.reserve.release(&open.connection);
+                self.condition.lock().fault = Some(StoreError::Full);
+            }
+            Err(_) => self.condition.lock().is_suspect = true,
+        }
+        let empties_log = mem::take(&mut self.condition.lock().empties_log);
+        if empties_log {
+            let mode = if self.reserve.is_held() { "TRUNCATE" } else { "RESTART" };
+            checkpoint(&open.connection, mode);
+        }
+        committed.map(drop)
+    }
+}
