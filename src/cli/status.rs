@@ -32,16 +32,18 @@ impl Status {
         let nodes = client.survey(own.members).await;
         let nodes_down = nodes.iter().filter(|node| node.found.is_err()).count();
         let links_down: Vec<_> = nodes.iter().flat_map(outages).collect();
-        let is_well = nodes_down == 0 && links_down.is_empty();
+        let faults: Vec<_> = nodes.iter().flat_map(faults).collect();
+        let is_well = nodes_down == 0 && links_down.is_empty() && faults.is_empty();
         output::result(if self.json {
             let nodes: Vec<_> = nodes.iter().map(|node| node.to_json(&own.file)).collect();
             format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
         } else {
             format!(
-                "{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
+                "{}{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
                 table(&nodes, &own.file),
                 nodes.iter().filter_map(queue).collect::<String>(),
                 nodes.iter().flat_map(warnings).collect::<String>(),
+                faults.concat(),
                 links_down.concat(),
                 own.name,
                 counted(nodes.len(), "node"),
@@ -68,6 +70,11 @@ fn outages(node: &NodeStatus) -> impl Iterator<Item = String> {
 fn warnings(node: &NodeStatus) -> impl Iterator<Item = String> {
     let warnings = node.report().into_iter().flat_map(|report| &report.warnings);
     warnings.map(|warning| format!("warning from {}: {warning}\n", node.name))
+}
+
+fn faults(node: &NodeStatus) -> impl Iterator<Item = String> {
+    let faults = node.report().into_iter().flat_map(|report| &report.faults);
+    faults.map(|fault| format!("fault at {}: {fault}\n", node.name))
 }
 
 /// A line for a node that has a store.
