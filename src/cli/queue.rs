@@ -77,14 +77,28 @@ impl Queue {
             output::result(page.iter().map(line).collect::<String>())
         })?;
         let [waiting, undeliverable, reports] = counts;
-        match self.json {
-            true => Ok(()),
-            false => output::result(format!(
+        if !self.json {
+            for part in store.parts()? {
+                let size = ByteSize(part.size);
+                output::result(format!(
+                    "{:13}  {size} of a message that is not whole yet\n",
+                    "part"
+                ))?;
+            }
+            output::result(format!(
                 "{}: {waiting} waiting, {undeliverable} undeliverable, {}\n",
                 self.node,
                 counted(reports, "report")
-            )),
+            ))?;
         }
+        for damage in store.damages()? {
+            if self.json {
+                output::note(format_args!("{}: {damage}", self.node));
+            } else {
+                output::result(format!("{}: {damage}\n", self.node))?;
+            }
+        }
+        Ok(store.check()?)
     }
 
     fn retry(
@@ -138,7 +152,13 @@ impl Queue {
             Ok::<_, Failure>(())
         })?;
         if !has_namesake || others == 0 {
-            return self.remove(store, None);
+            self.remove(store, None)?;
+            let parts = store.parts()?;
+            if !parts.is_empty() {
+                store.remove_parts(&parts)?;
+                output::result(format!("dropped {}\n", counted(parts.len(), "part")))?;
+            }
+            return Ok(());
         }
         self.remove(store, Some(ALL.as_bytes()))?;
         Err(Failure::Negative(format!(
