@@ -12,7 +12,7 @@ use std::{
 use fastrand::Rng;
 use serde_json::Value;
 
-use crate::support::{Lab, chain, eventually};
+use crate::support::{Lab, Peer, chain, eventually};
 
 const STORES: &str =
     "nodes.A.store = 'a'\nnodes.B.store = 'b'\nnodes.C.store = 'c'\nnodes.C.app.inbox = 'in'";
@@ -262,7 +262,54 @@ fn a_message_with_the_id_all_is_dropped_without_the_others() {
     let lab = lab("");
     let _node = lab.up_node("A");
     lab.session_with(0, "hold", "C").ask("DATA id=all\n.\nDATA id=other\n.\n", &["102"; 2]);
-    lab.run("outernet queue net.toml A --drop all").fails(1, &["drop the other 1"]);
+    let dropping = lab.run("outernet queue net.toml A --drop all");
+    assert!(dropping.log.contains("drop the other 1"), "{dropping:?}");
+    assert_eq!(dropping.exits(1), "dropped 1\n");
     assert_eq!(states(&lab.queue("A")), ["other waiting"]);
     assert_eq!(lab.run("outernet queue net.toml A --drop all").exits(0), "dropped 1\n");
+}
+
+/// A session on A's link, as B would open it for its reports.
+fn reports_from_b(lab: &Lab) -> Peer {
+    let mut peer = lab.connect(2);
+    peer.ask("VIA:B\nWITH:once end=A holder=B for=store from=B\nTO:A\n", &["100", "100", "101*"]);
+    peer
+}
+
+fn report(number: usize, id: &str, destination: &str) -> String {
+    format!(
+        "DATA id=r{number}\nid {id}\nto {destination}\nfrom A\nend C\nsince 0\nverdict no\nmay_have_arrived false\n.\n"
+    )
+}
+
+#[test]
+fn a_store_takes_reports_only_on_what_it_has_handed_on() {
+    let lab = lab("");
+    let _near = lab.start("exec outernet up net.toml --node A --node B");
+    lab.session_with(0, "hold", "C").ask("DATA id=x\n.\n", &["102"]);
+    comes_to_hold(&lab, "A", &[]);
+    let refusal = "402 A:0 failure=final -- this store expects no report on that message";
+    reports_from_b(&lab).ask(report(0, "y", "C"), &[refusal]);
+    reports_from_b(&lab).ask(report(0, "x", "C/other"), &[refusal]);
+    let mut peer = reports_from_b(&lab);
+    for number in 0..16 {
+        peer.ask(report(number, "x", "C"), &["101"]);
+    }
+    peer.ask(report(16, "x", "C"), &[refusal]);
+    assert_eq!(states(&lab.queue("A")), ["x report"; 16]);
+}
+
+#[test]
+fn one_origin_cannot_take_all_the_queues_of_a_relay() {
+    let apps: Vec<_> =
+        (0..200).map(|app| format!("nodes.C.apps.app{app}.discard = {{}}")).collect();
+    let lab = lab(&apps.join("\n"));
+    let _relay = lab.up_node("B");
+    let from_a = |number: usize, reply: &str| {
+        let wire = format!("VIA:A\nWITH:hold from=A\nTO:C/app{number}\nDATA\n.\n");
+        lab.connect(11).ask(wire, &["100", "100", "10*", reply]);
+    };
+    (0..192).for_each(|number| from_a(number, "102"));
+    from_a(192, "403*");
+    lab.session_with(10, "hold", "C").ask("DATA\n.\n", &["102"]);
 }

@@ -1,8 +1,10 @@
-//! A store that is locked, damaged, newer or full, and the keys that ask for one.
+//! A store that is locked, older, newer or full, and the keys that ask for one.
 
 use std::fs;
 
-use crate::support::{Lab, chain, eventually, in_repository};
+use rusqlite::Connection;
+
+use crate::support::{Lab, Process, chain, eventually, in_repository};
 
 const STORES: &str = "nodes.A.store = 'a'\nnodes.B.store = 'b'\nnodes.B.app.inbox = 'in'";
 
@@ -22,18 +24,19 @@ fn a_store_that_cannot_be_used_is_named_and_left_as_it_is() {
     let sound = fs::read(lab.path("a/store.db")).unwrap();
     let changed =
         |at: usize, bytes: &[u8]| [&sound[..at], bytes, &sound[at + bytes.len()..]].concat();
+    let newer = changed(60, &3u32.to_be_bytes());
+    let cause = "it has format version 3, which only a newer outernet can read";
+    lab.write("a/store.db", &newer);
+    lab.run("outernet up net.toml --node A").fails(1, &["cannot use the store", cause]);
+    lab.run("outernet queue net.toml A").fails(2, &[cause]);
+    assert!(fs::read(lab.path("a/store.db")).unwrap() == newer);
     for (database, cause) in [
-        (
-            changed(60, &2u32.to_be_bytes()),
-            "it has format version 2, which only a newer outernet can read",
-        ),
         (changed(0, b"garbage"), "store.db is damaged"),
         (changed(100, &[0xff; 500]), "store.db is damaged"),
         (sound[..5000].into(), "store.db is damaged"),
         (Vec::new(), "store.db is damaged: it is missing or empty"),
     ] {
         lab.write("a/store.db", &database);
-        lab.run("outernet up net.toml --node A").fails(1, &["cannot use the store", cause]);
         lab.run("outernet queue net.toml A").fails(2, &[cause]);
         assert!(fs::read(lab.path("a/store.db")).unwrap() == database);
     }
@@ -87,6 +90,89 @@ fn a_store_of_the_first_format_opens_whole() {
     let _nodes = lab.up();
     lab.run("outernet queue net.toml A --retry all").exits(0);
     eventually("both arrive", || lab.inbox("in") == ["small\n".into(), "large\n".repeat(12_000)]);
+}
+
+/// The sample, with so many more messages that its migration takes a while.
+fn long_store_of_the_first_format(lab: &Lab) -> usize {
+    let sample = in_repository("tests/data/store-1");
+    lab.run(&format!("rm -rf a && cp -r {} a", sample.display())).exits(0);
+    let db = Connection::open(lab.path("a/store.db")).unwrap();
+    let copy = "INSERT INTO messages SELECT NULL, queue, state, id, name, via, first_store, since, expires,
+                is_repeat, handover, verdict, cost, size, hash, file, body FROM messages WHERE file IS NULL";
+    2 + (0..15).map(|_| db.execute(copy, ()).unwrap()).sum::<usize>()
+}
+
+fn format_version(lab: &Lab) -> i64 {
+    let db = Connection::open(lab.path("a/store.db")).unwrap();
+    db.pragma_query_value(None, "user_version", |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn a_migration_that_is_killed_leaves_the_first_format_whole() {
+    let lab = Lab::chain(2, STORES);
+    let count = long_store_of_the_first_format(&lab);
+    let listing = || lab.run("outernet queue net.toml A --json | cksum").exits(0);
+    let before = listing();
+    let node = Process::spawn(lab.shell("exec outernet up net.toml --node A"));
+    eventually("it has begun", || {
+        fs::metadata(lab.path("a/store.db-wal")).is_ok_and(|log| log.len() > 100_000)
+    });
+    drop(node);
+    assert_eq!((format_version(&lab), listing()), (1, before));
+
+    let node = lab.up_node("A");
+    eventually("it has migrated", || {
+        lab.run("outernet status").out.contains(&format!("{count} undeliverable"))
+    });
+    node.stop().exits(0);
+    assert_eq!((format_version(&lab), lab.queue("A").len()), (2, count));
+}
+
+#[test]
+fn a_damaged_store_of_the_first_format_is_left_as_it_is_and_its_node_relays() {
+    let lab = Lab::chain(2, STORES);
+    lab.run(&format!("cp -r {} a", in_repository("tests/data/store-1").display())).exits(0);
+    let database = fs::read(lab.path("a/store.db")).unwrap()[..5000].to_vec();
+    lab.write("a/store.db", &database);
+    let _nodes = lab.up();
+    lab.run("echo | outernet send B").exits(0);
+    lab.run("echo | outernet send --queue B").fails(1, &["store.db is damaged"]);
+    assert!(lab.run("outernet status").exits(1).contains("its store takes no messages"));
+    lab.run("outernet queue net.toml A").fails(2, &["restore the folder, or move it aside"]);
+    assert!(fs::read(lab.path("a/store.db")).unwrap() == database);
+}
+
+#[test]
+fn a_reader_of_the_database_holds_nobody_up() {
+    let lab = Lab::chain(2, &format!("{STORES}\nlimits.stall_timeout = '10s'"));
+    let _node = lab.up_node("A");
+    lab.run("yes $(seq -s, 300) | head -n 2000 | outernet send --queue --lines B").exits(0);
+    let reader = Connection::open(lab.path("a/store.db")).unwrap();
+    reader.execute_batch("BEGIN; SELECT count(*) FROM messages").unwrap();
+    // The node then shrinks the database, and tries to empty the log.
+    lab.run("outernet queue net.toml A --drop all").exits(0);
+    let other = Connection::open(lab.path("a/store.db")).unwrap();
+    let pages =
+        || other.pragma_query_value(None, "page_count", |row| row.get::<_, i64>(0)).unwrap();
+    eventually("it has shrunk", || pages() < 200);
+    lab.run("echo | outernet send --queue B").exits(0);
+}
+
+#[test]
+fn a_part_is_listed_and_can_be_dropped() {
+    let lab = Lab::chain(2, STORES);
+    let _nodes = lab.up();
+    let mut session = lab.session_with(0, "once", "B");
+    session.say(format!("DATA id=cut\n{}", "x".repeat(300_000)));
+    eventually("it arrives", || lab.list("b/parts").len() == 1);
+    drop(session);
+    eventually("it counts", || !lab.run("outernet status").out.contains("the queue of B is empty"));
+    assert!(lab.run("outernet queue net.toml B").exits(0).starts_with("part "));
+    assert_eq!(
+        lab.run("outernet queue net.toml B --drop all").exits(0),
+        "dropped 0\ndropped 1 part\n"
+    );
+    eventually("it is gone", || lab.run("outernet status").out.contains("the queue of B is empty"));
 }
 
 #[test]
