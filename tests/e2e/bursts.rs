@@ -31,8 +31,10 @@ fn fleet(more: &str) -> Lab {
 fn open_at_once(lab: &Lab, count: usize) -> usize {
     let target = TcpListener::bind(lab.address(50)).unwrap();
     SockRef::from(&target).listen(4096).unwrap();
+    SockRef::from(&target).set_read_timeout(Some(TIMEOUT)).unwrap();
+    // It may be dialled more than `count` times, since an offer on a silent spare is made again.
     thread::spawn(move || {
-        for mut stream in target.incoming().take(count).flatten() {
+        while let Ok((mut stream, _)) = target.accept() {
             _ = stream.write_all(b"!");
         }
     });
