@@ -178,7 +178,9 @@ impl OnTerminal {
     /// `line` is what is typed there, with `sh node` for the node.
     fn start(lab: &Lab, line: &str) -> Self {
         lab.write("node", "echo $$ > pid; exec outernet up net.toml 2> log");
-        let script = format!("SHELL=/bin/sh exec script -qec '{line}' /dev/null");
+        // The terminal must not inherit the ignored SIGHUP of `nohup cargo test`.
+        let script =
+            format!("SHELL=/bin/sh exec env --default-signal=HUP script -qec '{line}' /dev/null");
         let terminal = Some(Process::spawn(lab.shell(&script)));
         wait_for_text(lab, "log", "listening");
         Self { terminal, node: Pid::from_raw(lab.read("pid").trim().parse().unwrap()).unwrap() }
