@@ -6,6 +6,7 @@ mod browser;
 mod bursts;
 mod calls;
 mod certificates;
+mod changing_files;
 mod clocks;
 mod commands;
 mod compose;
