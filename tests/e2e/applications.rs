@@ -114,3 +114,12 @@ fn a_full_disk_is_reported_in_mid_body_to_a_client_that_can_take_that() {
     nodes.log.wait_for_nth(2, "answered 402");
     netcat.ask(".\nDATA\nsmall.\n", &["402", "100"]);
 }
+
+#[test]
+fn a_short_message_for_a_program_needs_no_temporary_folder() {
+    let lab = Lab::chain(1, "nodes.A.app.exec = ['sh', '-c', 'cat > got']");
+    let _node = lab.start("TMPDIR=$PWD/missing exec outernet up net.toml");
+    lab.run("echo a | outernet send A").exits(0);
+    assert_eq!(lab.read("got"), "a\n");
+    lab.run("head -c 1000000 /dev/zero | outernet send A").fails(1, &["no spool in $TMPDIR"]);
+}

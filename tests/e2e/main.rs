@@ -44,6 +44,7 @@ mod send_all;
 mod signals;
 mod status;
 mod stolen;
+mod stopping_programs;
 mod stores;
 mod streams;
 mod support;
