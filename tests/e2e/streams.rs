@@ -2,8 +2,9 @@
 
 use std::{
     fs,
-    io::{self, ErrorKind, Read},
+    io::{self, ErrorKind, Read, Write},
     net::{Shutdown, TcpStream},
+    os::{fd::OwnedFd, unix::net::UnixStream},
     thread,
     time::Duration,
 };
@@ -13,7 +14,7 @@ use socket2::SockRef;
 
 use crate::{
     calls::{LINKS, with_shell},
-    support::{Lab, Mock, Peer, Process, eventually},
+    support::{Lab, Mock, Peer, Process, TIMEOUT, eventually},
 };
 
 /// C's `apps.svc` leads to `@50`, and A forwards `@60` to it.
@@ -81,6 +82,28 @@ fn connect_sends_all_its_input_after_the_far_end_has_finished_talking() {
     far.half_close();
     assert_eq!(far.rest().len(), 30_000_000);
     upload.wait().exits(0);
+}
+
+#[test]
+fn connect_passes_the_far_ends_close_on_when_one_socket_is_its_input_and_output() {
+    let lab = tunnelled("");
+    let (target, _nodes) = (lab.mock(50), lab.up());
+    let (mut own, given) = UnixStream::pair().unwrap();
+    own.set_read_timeout(Some(TIMEOUT)).unwrap();
+    let mut connect = lab
+        .shell("exec outernet connect C/svc")
+        .stdin(OwnedFd::from(given.try_clone().unwrap()))
+        .stdout(OwnedFd::from(given))
+        .spawn()
+        .unwrap();
+    let mut far = target.accept();
+    far.say("all");
+    far.half_close();
+    assert_eq!(io::read_to_string(&own).unwrap(), "all");
+    own.write_all(b"still open").unwrap();
+    drop(own);
+    assert_eq!(far.rest(), "still open");
+    assert!(connect.wait().unwrap().success());
 }
 
 #[test]
