@@ -186,7 +186,10 @@ fn block_on<T>(
     let runtime = runtime.enable_all().build();
     let runtime = runtime
         .map_err(|error| Failure::negative(format_args!("cannot start: {}", describe(&error))))?;
-    let outcome = runtime.block_on(work);
+    let outcome = runtime.block_on(async {
+        signals::keep_exit_statuses()?;
+        work.await
+    });
     // A thread may be stuck on standard input or output for good.
     runtime.shutdown_timeout(Duration::from_millis(200));
     outcome

@@ -76,6 +76,12 @@ impl Signals {
     }
 }
 
+/// Catches SIGCHLD. A parent may have left it ignored, and the kernel then throws away the exit
+/// status of every program that this process runs.
+pub(super) fn keep_exit_statuses() -> io::Result<()> {
+    signal(SignalKind::child()).map(drop)
+}
+
 /// The controlling terminal. When it closes, SIGHUP can come a moment before or after it is gone,
 /// so both are remembered for a few looks.
 struct Terminal {

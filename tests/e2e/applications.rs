@@ -116,6 +116,14 @@ fn a_full_disk_is_reported_in_mid_body_to_a_client_that_can_take_that() {
 }
 
 #[test]
+fn a_program_has_its_status_though_the_node_inherits_an_ignored_sigchld() {
+    let lab = Lab::chain(1, "nodes.A.app.exec = ['sh']");
+    let _node = lab.start("exec env --ignore-signal=CHLD outernet up net.toml");
+    let replies = ["101*", "402 A:0 -- sh exited with status 3"];
+    lab.session(0, "A").ask("DATA\ntrue.\nDATA\nexit 3.\n", &replies);
+}
+
+#[test]
 fn a_short_message_for_a_program_needs_no_temporary_folder() {
     let lab = Lab::chain(1, "nodes.A.app.exec = ['sh', '-c', 'cat > got']");
     let _node = lab.start("TMPDIR=$PWD/missing exec outernet up net.toml");
