@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeSet, path::PathBuf};
 
-use super::{Failure, output};
+use super::{Failure, load_and_warn, output};
 use crate::{
-    FileError, Network,
+    FileError,
     transport::{Credentials, Folder, unix_now},
 };
 
@@ -19,7 +19,7 @@ pub(super) struct Certs {
 
 impl Certs {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let network = Network::load(&self.file)?;
+        let network = load_and_warn(&self.file)?;
         let no_tls = || {
             FileError::whole_file(
                 network.source.name(),

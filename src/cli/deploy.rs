@@ -9,7 +9,7 @@ use std::{
 
 use tempfile::NamedTempFile;
 
-use super::{Failure, output};
+use super::{Failure, load_and_warn, output};
 use crate::{
     Network,
     lab::deploy::{Deployment, Output, Platform, deployment},
@@ -42,7 +42,7 @@ fn image(name: &str) -> Result<String, &'static str> {
 
 impl Deploy {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let network = Network::load(&self.file)?;
+        let network = load_and_warn(&self.file)?;
         let Deployment { files, warnings, command } = deployment(&network, self.to, &self.image)?;
         // Nothing is written unless everything may be.
         files.iter().try_for_each(|file| self.check(file, &network))?;

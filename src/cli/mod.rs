@@ -28,12 +28,12 @@ mod test;
 mod trace;
 mod up;
 
-use std::{env, fmt, io, process::ExitCode, time::Duration};
+use std::{env, fmt, io, path::Path, process::ExitCode, time::Duration};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use tokio::runtime::Builder;
 
-use crate::{FileError, text::describe, transport::raise_descriptor_limit};
+use crate::{FileError, Network, text::describe, transport::raise_descriptor_limit};
 
 /// Relays messages between machines that cannot reach each other directly.
 #[derive(Parser)]
@@ -177,6 +177,15 @@ impl From<FileError> for Failure {
     fn from(error: FileError) -> Self {
         Self::BadInput(error.to_string())
     }
+}
+
+/// Loads a network file for a command that acts on its paths, and gives the warnings about its text.
+fn load_and_warn(file: &Path) -> Result<Network, FileError> {
+    let network = Network::load(file)?;
+    for (line, warning) in network.warnings() {
+        output::note(format_args!("{}:{line}: warning: {warning}", network.source.name()));
+    }
+    Ok(network)
 }
 
 fn block_on<T>(

@@ -105,14 +105,20 @@ impl Up {
         let (recorder, records) = self.record.is_some().then(Recorder::with_records).unzip();
         let telemetry = Arc::new(Telemetry::new(recorder.clone()));
         let admin = self.bind_admin(&telemetry).await?;
+        let place = |(line, warning)| format!("{}:{line}: {warning}", network.source.name());
+        let warnings: Vec<_> = network.warnings().map(place).collect();
         let builder =
             self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
         let telemetry = (admin.is_some() || recorder.is_some()).then_some(telemetry);
-        let daemon =
-            builder.with_telemetry(telemetry).start().await.map_err(|error| match error {
-                StartError::File(error) => error.into(),
-                error => Failure::negative(error),
-            })?;
+        let started = builder.with_telemetry(telemetry).start().await;
+        if started.is_err() {
+            // A daemon logs them once it runs. They may be why it does not, or name what it made.
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+        let daemon = started.map_err(|error| match error {
+            StartError::File(error) => error.into(),
+            error => Failure::negative(error),
+        })?;
         let map =
             admin.as_ref().map(|admin| format!("Live map: {}\n", admin.url())).unwrap_or_default();
         let admin = admin.map(Admin::serve);

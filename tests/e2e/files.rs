@@ -185,6 +185,23 @@ fn check_and_up_give_the_same_warnings_about_a_file_that_loads() {
 }
 
 #[test]
+fn a_path_that_is_not_expanded_gets_its_warning_wherever_it_is_used() {
+    for folder in ["$HOME/keys", "~user/keys"] {
+        let lab = Lab::chain(2, &format!("tls.dir = '{folder}'"));
+        for (command, status) in
+            [("up net.toml", 2), ("certs net.toml", 0), ("deploy net.toml --to compose --out x", 0)]
+        {
+            let run = lab.run(&format!("outernet {command}"));
+            let is_it = |line: &&str| {
+                line.contains("net.toml:4: ") && line.contains("only a leading ~/ is expanded")
+            };
+            assert_eq!(run.log.lines().filter(is_it).count(), 1, "{command}: {}", run.log);
+            run.exits(status);
+        }
+    }
+}
+
+#[test]
 fn an_ipv4_mapped_range_admits_its_ipv4_addresses_and_no_others() {
     for (range, status) in [("::ffff:127.0.0.0/104", 0), ("::ffff:10.0.0.0/104", 1), ("::/0", 1)] {
         let lab = Lab::with(&format!("{NODE}terminals = [1]\nallow = [\"{range}\"]\n"));
