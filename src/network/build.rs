@@ -17,7 +17,7 @@ use super::{
     fault::{Fault, fault},
     file::{LinkEnd, NetworkFile, NodeFile, port_number},
     listeners::check_listeners,
-    model::Network,
+    model::{Network, StoreSite},
     parse::{invisible_characters, parse, placed},
     paths,
     port_lists::Ports,
@@ -53,6 +53,7 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
     if file.tls.is_some() {
         drafts.check_for_tls().map_err(placed)?;
     }
+    let stores = drafts.store_sites();
     let positions = drafts.positions;
     let links = links(&nodes, &positions);
     if file.auto_routes.unwrap_or(true) {
@@ -72,6 +73,7 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         source,
         positions,
         warnings,
+        stores,
         digest: OnceLock::new(),
     })
 }
@@ -258,6 +260,13 @@ impl<'a> Drafts<'a> {
         };
         let address = near.peer.clone().map_or_else(|| far_node.reached_at(*far_port), Ok)?;
         Ok(Some(spec(address, dials, far_node.shares_port(*far_port))))
+    }
+
+    fn store_sites(&self) -> Vec<StoreSite> {
+        let site = |(node, draft): (usize, &Draft<'_>)| {
+            Some(StoreSite { node, machine: draft.machine(), at: at(draft.file.store.as_ref()?) })
+        };
+        self.nodes.iter().enumerate().filter_map(site).collect()
     }
 
     fn check_for_tls(&self) -> Result<(), Fault> {

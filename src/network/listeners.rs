@@ -19,6 +19,14 @@ impl Draft<'_> {
         self.file.address.as_ref().map_or(DEFAULT_ADDRESS, |address| address.get_ref())
     }
 
+    pub(super) fn machine(&self) -> Machine {
+        match self.file.address.as_ref().map(|address| &address.get_ref().host) {
+            None => Machine::Of(self.name.clone()),
+            Some(host) if host.is_loopback() => Machine::Loopback,
+            Some(host) => Machine::At(host.clone()),
+        }
+    }
+
     /// Marks the ports that only dial out. Only a node with no other link may lack an `address`.
     pub(super) fn mark_outbound(&mut self) -> Result<(), Fault> {
         let name = &self.name;
@@ -112,24 +120,20 @@ impl Draft<'_> {
 }
 
 /// The machine that a node runs on, as far as the file shows.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Machine<'a> {
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub(super) enum Machine {
     Loopback,
-    At(&'a Host),
+    At(Host),
     /// That of a node with no `address`.
-    Of(&'a Name),
+    Of(Name),
 }
 
 /// Finds two ports that would listen on one address. Nodes on different machines may.
 pub(super) fn check_listeners(drafts: &[Draft<'_>], nodes: &[NodeSpec]) -> Result<(), Fault> {
+    let machines: Vec<_> = drafts.iter().map(Draft::machine).collect();
     let mut taken = HashMap::<_, Vec<(&Host, &Name, Entrance)>>::default();
     let (mut exact, mut wide) = (HashSet::default(), HashSet::default());
-    for (draft, node) in drafts.iter().zip(nodes) {
-        let machine = match draft.file.address.as_ref().map(|address| &address.get_ref().host) {
-            None => Machine::Of(&node.name),
-            Some(host) if host.is_loopback() => Machine::Loopback,
-            Some(host) => Machine::At(host),
-        };
+    for ((draft, node), machine) in drafts.iter().zip(nodes).zip(&machines) {
         for (entrance, listen) in node.listeners() {
             let place = (machine, listen.port);
             let rivals = taken.entry(place).or_default();

@@ -7,7 +7,7 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{fault::Fault, limits::Limits, spec::NodeSpec};
+use super::{fault::Fault, limits::Limits, listeners::Machine, spec::NodeSpec};
 use crate::{
     engine::{
         Ability, Applications, Dialect, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology,
@@ -32,6 +32,16 @@ pub struct Network {
     pub(super) positions: HashMap<Name, usize>,
     /// In the order of the file.
     pub(super) warnings: Vec<Fault>,
+    pub(super) stores: Vec<StoreSite>,
+}
+
+/// Where a node keeps its store.
+#[derive(Debug)]
+pub(super) struct StoreSite {
+    pub(super) node: usize,
+    pub(super) machine: Machine,
+    /// Where `store` stands in the file.
+    pub(super) at: usize,
 }
 
 impl Network {

@@ -202,6 +202,36 @@ fn a_path_that_is_not_expanded_gets_its_warning_wherever_it_is_used() {
 }
 
 #[test]
+fn check_finds_two_nodes_on_one_machine_with_one_store() {
+    let lab = Lab::new();
+    lab.run("mkdir real && ln -s real link").exits(0);
+    let check = |[a, b]: [&str; 2], store: &str| {
+        lab.set_network(&format!(
+            "links = [['A:1', 'B:1']]\nnodes.A = {{ address = '{a}', store = 'real/s' }}\n\
+             nodes.B = {{ address = '{b}', store = '{store}' }}"
+        ));
+        lab.run("outernet check net.toml")
+    };
+    for addresses in [["@0", "@10"], ["one.example:7100", "one.example:7200"]] {
+        for store in ["real/s", "./real/s/", "link/s", "real/../real/s"] {
+            let report = check(addresses, store).exits(1);
+            assert!(report.contains("net.toml:3: error: shared store: A and B both"), "{report}");
+        }
+        assert!(!check(addresses, "real/t").exits(0).contains("shared store"));
+    }
+    let report = check(["one.example:7100", "two.example:7100"], "real/s").exits(0);
+    assert!(!report.contains("shared store"), "{report}");
+
+    lab.set_network(
+        "links = [['A:1', 'R:1'], ['B:1', 'R:2']]\nnodes.R.address = 'relay.example:7100'\n\
+         nodes.A = { address = '@0', outbound = true, store = 's' }\n\
+         nodes.B = { address = '@10', outbound = true, store = 's' }",
+    );
+    let report = lab.run("outernet check net.toml").exits(0);
+    assert!(report.contains("net.toml:4: warning: shared store: A and B both"), "{report}");
+}
+
+#[test]
 fn an_ipv4_mapped_range_admits_its_ipv4_addresses_and_no_others() {
     for (range, status) in [("::ffff:127.0.0.0/104", 0), ("::ffff:10.0.0.0/104", 1), ("::/0", 1)] {
         let lab = Lab::with(&format!("{NODE}terminals = [1]\nallow = [\"{range}\"]\n"));

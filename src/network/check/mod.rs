@@ -5,6 +5,7 @@ mod connectivity;
 mod fallbacks;
 mod loops;
 mod probes;
+mod stores;
 mod survey;
 
 use std::fmt;
@@ -77,7 +78,9 @@ pub(crate) fn check(network: &Network) -> Report {
     for (severity, offset, message) in fallbacks.findings() {
         checker.report(severity, offset, message);
     }
-    for (severity, offset, message) in applications::findings(network) {
+    for (severity, offset, message) in
+        applications::findings(network).into_iter().chain(stores::findings(network))
+    {
         checker.report(severity, Some(offset), message);
     }
     checker.report_distance();
