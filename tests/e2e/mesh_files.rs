@@ -78,6 +78,27 @@ fn a_chain_gets_one_note_and_the_relays_none_and_neither_fails() {
 }
 
 #[test]
+fn two_relays_that_cannot_reach_each_other_are_one_warning_and_no_single_points() {
+    let (mut links, mut nodes) = (String::new(), String::new());
+    for n in 1..=21 {
+        links += &format!("['E{n}:1', 'R1:{n}'], ['E{n}:2', 'R2:{n}'], ");
+        nodes += &format!("nodes.E{n} = {{ outbound = true, transit = false }}\n");
+    }
+    let check = |links: &str| {
+        let relays = "nodes.R1.address = '@0'\nnodes.R2.address = '@30'";
+        let lab = Lab::with(&format!("links = [{links}]\n{relays}\n{nodes}"));
+        lab.run("outernet check net.toml").exits(0)
+    };
+    let report = check(&links);
+    assert!(report.contains("partition: no path of links leads from R2 to R1"), "{report}");
+    assert!(!report.contains("single points"), "{report}");
+
+    // Now every device needs R1 to reach E21.
+    let report = check(&links.replace("['E21:2', 'R2:21'], ", ""));
+    assert!(report.contains("1 node: R1\n    21 links: R1:1 - E1:1,"), "{report}");
+}
+
+#[test]
 fn check_and_up_warn_of_an_outbound_link_beyond_loopback_without_tls() {
     let lab = Lab::chain(
         2,

@@ -122,7 +122,9 @@ impl<'a> Connectivity<'a> {
         let bridges: HashSet<_> = bridges(&self.graph)
             .map(|edge| [edge.source().index(), edge.target().index()])
             .collect();
+        let replaceable = self.replaceable_relays();
         let is_vital = |near, far| match (self.core_of(near), self.core_of(far)) {
+            _ if replaceable.contains(&[near, far]) || replaceable.contains(&[far, near]) => false,
             (Some(_), Some(_)) => bridges.contains(&[near, far]),
             (Some(core), None) => self.cores[far][&core] == 1,
             (None, Some(core)) => self.cores[near][&core] == 1,
@@ -135,23 +137,55 @@ impl<'a> Connectivity<'a> {
             .collect()
     }
 
-    /// Two of `ends` that have no link and share no core but the `lost` one. Ends that touch the
-    /// same cores are compared as one, so a thousand devices on two relays cost one comparison.
+    /// Each end with a relay that is a core by itself, where the end's other cores reach every
+    /// other node behind that relay. The end would miss only the relay, and that only because the
+    /// relays cannot reach each other, which [`Self::partition`] reports once.
+    fn replaceable_relays(&self) -> HashSet<[usize; 2]> {
+        let mut found = HashSet::default();
+        for (relay, links) in self.network.links.iter().enumerate() {
+            let Some(core) = self.core_of(relay).filter(|&core| self.sizes[core] == 1) else {
+                continue;
+            };
+            let kinds = self.by_cores(links.iter().map(|link| link.far), Some(core));
+            for (own, ends) in kinds.iter().filter(|(own, _)| !own.is_empty()) {
+                let apart: Vec<_> =
+                    kinds.iter().filter(|(other, _)| are_disjoint(own, other)).collect();
+                for &end in ends {
+                    let mut others = apart.iter().flat_map(|(_, others)| *others);
+                    if others.all(|&other| self.joined.contains_key(&[end, other])) {
+                        found.insert([end, relay]);
+                    }
+                }
+            }
+        }
+        found
+    }
+
+    /// `ends`, grouped by the cores that they touch besides the `lost` one. A group is compared as
+    /// one, so a thousand devices on two relays cost one comparison.
+    fn by_cores(
+        &self,
+        ends: impl Iterator<Item = usize>,
+        lost: Option<usize>,
+    ) -> BTreeMap<Vec<usize>, Vec<usize>> {
+        let mut kinds = BTreeMap::<Vec<_>, Vec<_>>::new();
+        for end in ends {
+            let cores = self.cores[end].keys().copied().filter(|&core| Some(core) != lost);
+            kinds.entry(cores.collect()).or_default().push(end);
+        }
+        kinds
+    }
+
+    /// Two of `ends` that have no link and share no core but the `lost` one.
     fn ends_apart(
         &self,
         ends: impl Iterator<Item = usize>,
         lost: Option<usize>,
     ) -> Option<[usize; 2]> {
-        let mut kinds = BTreeMap::<Vec<_>, Vec<_>>::new();
-        for end in ends {
-            let cores = self.cores[end].keys().filter(|&&core| Some(core) != lost);
-            kinds.entry(cores.collect()).or_default().push(end);
-        }
+        let kinds = self.by_cores(ends, lost);
         let pairs = kinds.iter().flat_map(|one| kinds.iter().map(move |other| (one, other)));
         pairs
-            .filter(|((one, _), (other, _))| {
-                one.iter().all(|core| other.binary_search(core).is_err())
-            })
+            .filter(|((one, _), (other, _))| are_disjoint(one, other))
             .flat_map(|((_, these), (_, those))| {
                 these.iter().flat_map(move |&one| those.iter().map(move |&other| [one, other]))
             })
@@ -166,6 +200,11 @@ impl<'a> Connectivity<'a> {
     fn names(&self, nodes: &[usize]) -> String {
         some_of(nodes.iter().map(|&node| &self.network.nodes[node].name))
     }
+}
+
+/// For sorted lists.
+fn are_disjoint(one: &[usize], other: &[usize]) -> bool {
+    one.iter().all(|core| other.binary_search(core).is_err())
 }
 
 /// Each link, once from either end.
@@ -232,8 +271,23 @@ mod tests {
                 "{seed}"
             );
 
-            let splits =
-                |&n: &usize| pairs(&is_transit, &[&links[..n], &links[n + 1..]].concat()) != whole;
+            let splits = |&n: &usize| {
+                let left = [&links[..n], &links[n + 1..]].concat();
+                let has_relay = |node| {
+                    let mut both_ways = left.iter().flat_map(|&[a, b]| [[a, b], [b, a]]);
+                    both_ways.any(|[near, far]| near == node && is_transit[far])
+                };
+                let is_spare_relay = |end: usize, relay: usize| {
+                    !is_transit[end] && has_relay(end) && is_transit[relay] && !has_relay(relay)
+                };
+                let [a, b] = links[n];
+                // A pair is there once in each direction.
+                match whole.difference(&pairs(&is_transit, &left)).count() {
+                    0 => false,
+                    2 => !is_spare_relay(a, b) && !is_spare_relay(b, a),
+                    _ => true,
+                }
+            };
             let number = |(_, link): &(usize, &Link)| usize::from(link.port.number() - 1);
             let mut vital: Vec<_> = found.vital_links().iter().map(number).collect();
             vital.sort_unstable();
