@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Write,
+    net::Ipv4Addr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -29,7 +30,7 @@ use crate::{
     engine::{Dialect, walk},
     lab::recording::Writer,
     network::{Dials, Endpoint, NodeSpec, PeerSpec, Role},
-    protocol::Port,
+    protocol::{Origin, Port, With},
     routing::Destination,
     telemetry::{Recorder, Records, Telemetry},
     text::{counted, describe},
@@ -242,7 +243,7 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
         }
     }
     if let Some(first) = running.first()
-        && let (port, destination) = example_session(daemon.network(), first)
+        && let Some((port, destination)) = example_session(daemon.network(), first)
         && let Some(listen) = first.ports[&port].listen.endpoint()
     {
         let netcat = listen.netcat().replacen("nc", "nc -N", 1);
@@ -270,16 +271,30 @@ fn role(node: &NodeSpec, role: &Role) -> String {
     }
 }
 
-/// A port of `node` to type into, and the farthest node that it reaches.
-fn example_session<'a>(network: &'a Network, node: &'a NodeSpec) -> (Port, &'a str) {
+/// A port of `node` to type into, and the farthest node that takes a message from there.
+fn example_session<'a>(network: &'a Network, node: &'a NodeSpec) -> Option<(Port, &'a str)> {
     const MOST_TRIED: usize = 64;
-    let terminal = node.ports.iter().rev().find(|(_, details)| details.role == Role::Terminal);
-    let start = network.position(node.name.as_str()).unwrap_or(0);
-    let sessions = network.nodes.iter().take(MOST_TRIED).filter_map(|far| {
-        let reply = walk(network, start, Some(Destination::Name(far.name.as_str())));
-        (reply.path.last()?.port? == Port::LOCAL).then_some((reply.path.len(), far.name.as_str()))
-    });
-    let farthest =
-        sessions.max_by_key(|(hops, _)| *hops).map_or(node.name.as_str(), |(_, name)| name);
-    (terminal.map_or(Port::LOCAL, |(port, _)| *port), farthest)
+    let is_open_terminal = |port: &Port| {
+        node.ports[port].role == Role::Terminal && node.admits(*port, Ipv4Addr::LOCALHOST.into())
+    };
+    // Of equals the last wins, so the terminal is preferred.
+    let ports = [Some(Port::LOCAL), node.ports.keys().copied().rfind(is_open_terminal)];
+    let start = network.position(node.name.as_str()).ok()?;
+    let mut sessions = Vec::new();
+    for far in network.nodes.iter().take(MOST_TRIED).chain([&network.nodes[start]]) {
+        let name = far.name.as_str();
+        let reply = walk(network, start, Some(Destination::Name(name)));
+        let Some(last) = reply.path.last().filter(|last| last.port == Some(Port::LOCAL)) else {
+            continue;
+        };
+        let terms = network.node(last.node()).ok()?.terms(None).ok()?;
+        for port in ports.into_iter().flatten() {
+            let origin = Some(Origin { node: node.name.clone(), port });
+            if terms.check(&With { origin, ..With::default() }).is_ok() {
+                sessions.push((reply.path.len(), port, name));
+            }
+        }
+    }
+    let (_, port, name) = sessions.into_iter().max_by_key(|(hops, ..)| *hops)?;
+    Some((port, name))
 }

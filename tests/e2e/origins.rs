@@ -105,3 +105,28 @@ fn a_neighbour_cannot_claim_a_port_that_no_session_starts_at() {
         lab.connect(11).ask(format!("VIA:A\nWITH:from={origin}\nTO:B\n"), &["100", "100", reply]);
     }
 }
+
+#[test]
+fn the_banner_suggests_only_a_message_that_is_taken() {
+    let only =
+        |node, origin| format!("nodes.{node}.app = {{ print = {{}}, from = ['{origin}'] }}\n");
+    for (more, port, destination) in [
+        (String::new(), 3, "C"),
+        (only("C", "A"), 0, "C"),
+        (only("C", "A:3"), 3, "C"),
+        (only("C", "B"), 3, "B"),
+        (only("C", "B") + "nodes.B.app.tcp = '@50'", 3, "A"),
+        ("nodes.A.allow = ['192.0.2.1']".into(), 0, "C"),
+    ] {
+        let lab = Lab::chain(3, &format!("nodes.A.terminals = [3]\n{more}"));
+        let nodes = lab.up();
+        let banner = nodes.out.wait_for("leave out -N");
+        let due = format!(
+            "Try: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | nc -N 127.0.0.1 %{port}\n"
+        );
+        assert!(banner.contains(&lab.fill(&due)), "{more}\n{banner}");
+        lab.connect(port).ask(format!("TO:{destination}\nDATA\nHELLO\n.\n"), &["10*", "10*"]);
+    }
+    let lab = Lab::chain(2, &(only("A", "B") + &only("B", "B")));
+    assert!(!lab.up().out.wait_for("\n\n").contains("Try"));
+}
