@@ -20,7 +20,7 @@ use super::output::takes_colour;
 use crate::{
     app::{ErrorLine, format_error_lines, write_whole},
     telemetry::DELIVERY_LOG,
-    text::quoted,
+    text::{harmless_json, quoted},
 };
 
 const MOST_QUEUED: usize = 1024;
@@ -109,7 +109,7 @@ fn as_json(line: &ErrorLine<'_>) -> String {
         "node": line.node,
         "program": line.program,
     });
-    event.to_string()
+    harmless_json(&event.to_string())
 }
 
 fn write_out(queued: &Receiver<Entry>, dropped: &AtomicU64) {

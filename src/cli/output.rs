@@ -9,7 +9,7 @@ use std::{
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use super::Failure;
-use crate::text::describe;
+use crate::text::{describe, harmless_json};
 
 /// Writes a result. A reader that has seen enough, like `head`, is no failure.
 pub(super) fn result(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
@@ -20,6 +20,11 @@ pub(super) fn result(bytes: impl AsRef<[u8]>) -> Result<(), Failure> {
         )),
         _ => Ok(()),
     }
+}
+
+/// `value` as a line of `--json`, with nothing in it that a terminal would obey.
+pub(super) fn json_line(value: &serde_json::Value) -> String {
+    harmless_json(&value.to_string()) + "\n"
 }
 
 pub(super) fn note(text: impl fmt::Display) {

@@ -35,6 +35,21 @@ pub(crate) fn for_terminal(bytes: &[u8]) -> String {
     spell_out(bytes, |c| matches!(c, '\n' | '\t') || !is_control(c))
 }
 
+/// The same JSON value, with a `\u` escape for each control that JSON itself lets pass: DEL, the C1
+/// controls, and those that set the direction of text. They can stand only inside a string.
+pub(crate) fn harmless_json(json: &str) -> String {
+    let mut harmless = String::with_capacity(json.len());
+    for c in json.chars() {
+        let is_direction_mark = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}');
+        if c > '~' && (is_control(c) || is_direction_mark) {
+            write!(harmless, "\\u{:04x}", u32::from(c)).expect("writing to a String cannot fail");
+        } else {
+            harmless.push(c);
+        }
+    }
+    harmless
+}
+
 /// `bytes` as one harmless line of at most `longest` characters.
 pub(crate) fn printable(bytes: &[u8], longest: usize) -> String {
     let start = &bytes[..bytes.len().min(longest.saturating_add(1).saturating_mul(4))];

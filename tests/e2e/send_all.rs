@@ -267,3 +267,26 @@ async fn the_library_queues_and_a_mailbox_gets_each_id_once() {
     assert_eq!(delivery.id(), Some(receipts[3].id()));
     assert_eq!(delivery.accept(), b"from a file");
 }
+
+#[test]
+fn json_has_the_exact_name_and_nothing_that_a_terminal_would_obey() {
+    const NAME: &str = "é\u{1b}\u{7f}\u{9b}2J\u{202e}\u{2066}\u{200f}\u{2028}";
+    let lab = Lab::chain(2, "nodes.B.store = 'b'\nnodes.B.app = 'discard'");
+    let _nodes = lab.up();
+    lab.write(&format!("files/{NAME}"), "x");
+    for flags in ["", "--id x"] {
+        let line = lab.run(&format!("outernet send --json {flags} B files/*")).exits(0);
+        assert!(line.contains(r"é\u001b\u007f\u009b2J\u202e\u2066\u200f\u2028"), "{line:?}");
+        assert_eq!(serde_json::from_str::<serde_json::Value>(&line).unwrap()["name"], NAME);
+    }
+}
+
+#[test]
+fn a_recording_and_a_json_log_have_nothing_that_a_terminal_would_obey() {
+    let lab = Lab::chain(1, "nodes.A.app.exec = ['sh', '-c', 'cat >&2']");
+    let node = lab.start("exec outernet up net.toml --log-format json --record out.jsonl");
+    lab.session(0, "A").ask("DATA\n<\u{9b}\u{202e}>.\n", &["101*"]);
+    for json in [node.stop().log, lab.read("out.jsonl")] {
+        assert!(json.contains(r"<\u009b\u202e>") && json.is_ascii(), "{json:?}");
+    }
+}

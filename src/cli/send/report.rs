@@ -87,7 +87,7 @@ impl Reporter<'_> {
             "name": item.name.as_deref().and_then(text),
             "safe_to_retry": outcome == "refused" || self.has_own_id(receipt),
         });
-        format!("{object}\n")
+        output::json_line(&object)
     }
 }
 

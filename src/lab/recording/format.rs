@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     protocol::{Name, Port},
     telemetry::{BODY_LIMIT, Body, Happening, Record},
-    text::{FileError, Source, printable},
+    text::{FileError, Source, harmless_json, printable},
 };
 
 const FORMAT: &str = "outernet recording";
@@ -120,7 +120,7 @@ pub(super) enum Entry {
 }
 
 fn json(line: &impl Serialize) -> String {
-    serde_json::to_string(line).expect("every field has a JSON form") + "\n"
+    harmless_json(&serde_json::to_string(line).expect("every field has a JSON form")) + "\n"
 }
 
 pub(super) fn header(nodes: Vec<String>) -> String {
