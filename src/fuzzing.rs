@@ -2,14 +2,20 @@
 
 #![cfg_attr(not(fuzzing), allow(unreachable_pub))]
 
+use std::fmt::{Debug, Display};
+
 use bytes::{Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
 use crate::{
-    Batch, ReplayError,
-    protocol::{Codec, Command, Frame, Vocabulary, escape, unescape},
+    Batch, Network, ReplayError,
+    network::check,
+    protocol::{
+        Caller, Codec, Command, ControlLine, Frame, Greeting, Label, Selector, Vocabulary, With,
+        escape, unescape,
+    },
     replay::Format,
-    text::Source,
+    text::{Source, is_control},
 };
 
 /// The codec gives the same frames however `input` is cut, and `input` survives escaping.
@@ -46,6 +52,92 @@ pub(crate) fn short_messages(wire: &[u8], limit: u64) -> usize {
     }
     assert_eq!((quick.next(&mut skipped), skipped), (slow.next(&mut rest), rest));
     ends.len()
+}
+
+/// The next node reads the words of `WITH` as this one did, and a client sets none of the nodes' own.
+pub fn with(words: &[u8]) {
+    for caller in [Caller::Client, Caller::Neighbour] {
+        let with = match With::parse(words, caller) {
+            Ok(with) => with,
+            Err(error) => {
+                assert_harmless(error);
+                continue;
+            }
+        };
+        let (custody, written) = (with.custody(), with.to_string());
+        if caller == Caller::Client {
+            assert!(with.origin.is_none() && with.within.is_none() && with.down.is_empty());
+            assert!(custody.end.is_none() && custody.holder.is_none() && !custody.is_report);
+        }
+        assert_harmless(&written);
+        // A time to hold is passed on in whole milliseconds, so the words are compared.
+        let passed_on = With::parse(written.as_bytes(), Caller::Neighbour).unwrap();
+        assert_eq!(passed_on.to_string(), written);
+        assert_eq!((passed_on.mode, passed_on.origin), (with.mode, with.origin));
+    }
+}
+
+/// The words after `DATA` come back from how they are written, or have an error fit for a reply.
+pub fn label(words: &[u8]) {
+    match Label::parse(words) {
+        Ok(label) => {
+            let written = label.to_string();
+            assert!(written.is_ascii() && Label::is_text(written.as_bytes()));
+            assert_eq!(Label::parse(written.as_bytes()), Ok(label));
+        }
+        Err(error) => assert_harmless(error),
+    }
+}
+
+/// Each kind of line that keeps up a link has a bound, and comes back from how it is written.
+pub fn control(input: &[u8]) {
+    lines(input, |input| Some(ControlLine::decode(input)?.map(Some)));
+    lines(input, |input| Some(Selector::decode(input)?.map(Some)));
+    lines(input, Greeting::decode);
+    if let Some(Ok(Some(refusal))) = Greeting::decode_answer(&mut &*input) {
+        assert!(!refusal.to_string().contains(['\r', '\n']));
+    }
+}
+
+/// `decode` gives `None` to ask for more bytes, and `Ok(None)` for another kind of line.
+fn lines<T: Debug + Display + PartialEq, E: Debug + Display>(
+    mut input: &[u8],
+    decode: impl Fn(&mut &[u8]) -> Option<Result<Option<T>, E>>,
+) {
+    const LONGEST_LINE: usize = 256;
+    loop {
+        let before = input.len();
+        match decode(&mut input) {
+            None => return assert!(input.len() == before && before < LONGEST_LINE),
+            Some(Ok(None)) => return assert_eq!(input.len(), before),
+            Some(Err(error)) => return assert_harmless(error),
+            Some(Ok(Some(line))) => {
+                assert!((1..=LONGEST_LINE).contains(&(before - input.len())));
+                let written = format!("{line}\n");
+                assert_eq!(decode(&mut written.as_bytes()).unwrap().unwrap(), Some(line));
+            }
+        }
+    }
+}
+
+/// A network file loads and can be checked, or has an error with a line.
+pub fn network(input: &[u8]) {
+    let Ok(source) = Source::new("input", input.into()) else { return };
+    match Network::from_source(source) {
+        Ok(network) => check(&network).findings.iter().for_each(|found| {
+            found.message.lines().for_each(assert_harmless);
+        }),
+        Err(error) => {
+            assert!(error.line().is_some(), "{error}");
+            error.to_string().lines().for_each(assert_harmless);
+        }
+    }
+}
+
+/// `text` is one line, with nothing that a terminal would obey.
+fn assert_harmless(text: impl Display) {
+    let text = text.to_string();
+    assert!(!text.contains(is_control), "{text:?}");
 }
 
 /// The outernet reader gives a transcript, or an error with a line.
@@ -131,6 +223,39 @@ fn a_file_cut_at_any_byte_passes_the_checks() {
         (0..=sample.len()).for_each(|cut| check(&sample[..cut]));
         (0..=sample.len()).for_each(|cut| codec(&sample[cut..]));
     }
+}
+
+/// Runs `check` on `sample` cut at each byte, and with each byte replaced by a few others.
+#[cfg(test)]
+fn check_damaged(check: fn(&[u8]), sample: &[u8]) {
+    for at in 0..sample.len() {
+        check(&sample[..=at]);
+        for byte in *b" 9=\x1b\xff" {
+            check(&[&sample[..at], &[byte], &sample[at + 1..]].concat());
+        }
+    }
+}
+
+#[test]
+fn a_line_that_is_damaged_at_any_byte_passes_the_checks() {
+    check_damaged(with, b"once hold=3d end=B holder=A for=store within=900 from=A:2 down=A:1,B:2");
+    let hash = blake3::hash(b"");
+    let words = format!("id=a%20b name=c/d offset=5 hash={hash} held=A,1,2 age=7 again ask");
+    check_damaged(label, words.as_bytes());
+    for lines in [
+        "BEAT\nSPARE 12\r\nBYE\n",
+        "PORT:3\n",
+        "LINK:edge:1 control 1000 run=00ff\nLINK:edge:1 spare\n",
+        "405 A:1 -- no\n",
+    ] {
+        check_damaged(control, lines.as_bytes());
+    }
+}
+
+#[test]
+fn a_network_file_that_is_damaged_at_any_byte_passes_the_checks() {
+    check_damaged(network, include_bytes!("../config/queue.toml"));
+    check_damaged(network, include_bytes!("../config/ring.toml"));
 }
 
 #[test]

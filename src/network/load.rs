@@ -35,7 +35,11 @@ impl Network {
 
     /// Checks the text of a network file. Relative paths in it start at the current folder.
     pub fn parse(text: &str) -> Result<Self, FileError> {
-        build::network(Source::read("network", text.as_bytes(), Self::LARGEST_FILE)?, Path::new(""))
+        Self::from_source(Source::read("network", text.as_bytes(), Self::LARGEST_FILE)?)
+    }
+
+    pub(crate) fn from_source(source: Source) -> Result<Self, FileError> {
+        build::network(source, Path::new(""))
     }
 
     /// The built-in copy of `config/demo.toml`, with its stores in `folder`, or else with none.
