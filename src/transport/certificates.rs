@@ -20,7 +20,8 @@ use crate::{
 
 /// Why a key that is well-formed PEM is refused by ring.
 pub(super) const UNSUPPORTED_KEY: &str = "it is damaged, or not a key of a supported kind: ECDSA on \
-    the named curve P-256 (prime256v1) or P-384, Ed25519, or RSA of 2048 to 4096 bits";
+    the named curve P-256 (prime256v1) or P-384 with an uncompressed public point, Ed25519, or RSA \
+    of 2048, 3072 or 4096 bits with two primes and an exponent of at least 65537";
 
 #[derive(Clone, Debug)]
 pub(crate) struct Folder(pub(crate) PathBuf);

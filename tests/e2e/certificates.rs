@@ -377,6 +377,8 @@ fn an_authority_from_openssl_works_whatever_its_key_and_subject() {
         (P256, "-subj /CN=lab"),
         ("ecparam -genkey -noout -name secp384r1", "-subj /CN=lab"),
         ("genrsa -traditional 2048", "-subj /CN=lab"),
+        ("genpkey -algorithm rsa -pkeyopt rsa_keygen_bits:3072", "-subj /CN=lab"),
+        ("genpkey -algorithm rsa -pkeyopt rsa_keygen_bits:4096", "-subj /CN=lab"),
         ("genpkey -algorithm ed25519", "-subj /CN=lab"),
         (P256, "-subj /DC=org/DC=example/OU=a/OU=b/CN=lab"),
         (P256, "-utf8 -multivalue-rdn -subj /O=Blåbær+OU=net/emailAddress=a@example.org"),
@@ -398,6 +400,11 @@ fn a_key_that_cannot_be_used_gets_its_cause() {
     for (make_key, cause) in [
         ("ecparam -genkey -name secp256k1", "not a key of a supported kind"),
         ("genrsa 1024", "not a key of a supported kind"),
+        ("genrsa 2560", "RSA of 2048, 3072 or 4096 bits"),
+        ("genrsa -3 2048", "an exponent of at least 65537"),
+        ("genrsa -primes 3 2048", "two primes"),
+        ("ecparam -genkey -name prime256v1 | openssl ec -conv_form compressed", "uncompressed"),
+        ("ecparam -genkey -name prime256v1 | openssl ec -no_public", "public point"),
         ("genpkey -algorithm ed25519 -aes128 -pass pass:word", "it has a passphrase"),
         ("genrsa -traditional -aes128 -passout pass:word 2048", "it has a passphrase"),
     ] {
