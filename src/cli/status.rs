@@ -32,8 +32,8 @@ impl Status {
         let nodes = client.survey(own.members).await;
         let nodes_down = nodes.iter().filter(|node| node.found.is_err()).count();
         let links_down: Vec<_> = nodes.iter().flat_map(outages).collect();
-        let faults: Vec<_> = nodes.iter().flat_map(faults).collect();
-        let is_well = nodes_down == 0 && links_down.is_empty() && faults.is_empty();
+        let alarms: Vec<_> = nodes.iter().flat_map(alarms).collect();
+        let is_well = nodes_down == 0 && links_down.is_empty() && alarms.is_empty();
         output::result(if self.json {
             let nodes: Vec<_> = nodes.iter().map(|node| node.to_json(&own.file)).collect();
             format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
@@ -43,7 +43,7 @@ impl Status {
                 table(&nodes, &own.file),
                 nodes.iter().filter_map(queue).collect::<String>(),
                 nodes.iter().flat_map(warnings).collect::<String>(),
-                faults.concat(),
+                alarms.concat(),
                 links_down.concat(),
                 own.name,
                 counted(nodes.len(), "node"),
@@ -72,9 +72,9 @@ fn warnings(node: &NodeStatus) -> impl Iterator<Item = String> {
     warnings.map(|warning| format!("warning from {}: {warning}\n", node.name))
 }
 
-fn faults(node: &NodeStatus) -> impl Iterator<Item = String> {
-    let faults = node.report().into_iter().flat_map(|report| &report.faults);
-    faults.map(|fault| format!("fault at {}: {fault}\n", node.name))
+fn alarms(node: &NodeStatus) -> impl Iterator<Item = String> {
+    let alarms = node.report().into_iter().flat_map(|report| &report.alarms);
+    alarms.map(|alarm| format!("alarm at {}: {alarm}\n", node.name))
 }
 
 /// A line for a node that has a store.

@@ -115,7 +115,7 @@ impl NodeStatus {
             "certificate_expires": report.and_then(Report::certificate_expiry),
             "queue": report.and_then(|report| report.queue).map(QueueSummary::to_json),
             "links": links.collect::<Vec<_>>(),
-            "faults": report.map(|report| &report.faults),
+            "alarms": report.map(|report| &report.alarms),
             "warnings": report.map(|report| &report.warnings),
         })
     }

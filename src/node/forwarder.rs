@@ -115,7 +115,7 @@ impl Worker {
                 self.log_failure(&error);
             }
             if let Some(telemetry) = &context.telemetry {
-                telemetry.set_store_faults(&context.name, self.store.faults().len());
+                telemetry.set_store_alarms(&context.name, self.store.alarms().len());
             }
             tokio::select! {
                 biased;

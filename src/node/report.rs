@@ -41,7 +41,7 @@ impl RuntimeConfig {
             certificate: self.credentials.as_ref().map(|credentials| credentials.expiry().0),
             queue,
             links: links.collect(),
-            faults: self.store.as_ref().map(|store| store.faults()).unwrap_or_default(),
+            alarms: self.store.as_ref().map(|store| store.alarms()).unwrap_or_default(),
             warnings: self.warnings(),
             members: members.map(|node| node.name.clone()).collect(),
         }

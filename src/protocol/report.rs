@@ -21,7 +21,7 @@ pub(crate) struct Report {
     pub(crate) queue: Option<QueueSummary>,
     pub(crate) links: Vec<LinkReport>,
     /// What does not work, or has lost something.
-    pub(crate) faults: Vec<String>,
+    pub(crate) alarms: Vec<String>,
     /// What works for now, but needs an operator.
     pub(crate) warnings: Vec<String>,
     /// Every node of its file. Only the node that the client is connected to lists them.
@@ -97,7 +97,7 @@ impl Report {
                 "certificate" => report.certificate = Some(value.parse().ok()?),
                 "queue" => report.queue = Some(QueueSummary::parse(value)?),
                 "link" => report.links.push(LinkReport::parse(value)?),
-                "fault" => report.faults.push(safe(value)),
+                "alarm" => report.alarms.push(safe(value)),
                 "warning" => report.warnings.push(safe(value)),
                 "member" => report.members.push(Name::parse(value.as_bytes())?),
                 _ => {}
@@ -143,7 +143,7 @@ impl fmt::Display for Report {
                 None => writeln!(f, "link {port} {neighbour} unknown"),
             }?;
         }
-        self.faults.iter().try_for_each(|fault| writeln!(f, "fault {}", safe(fault)))?;
+        self.alarms.iter().try_for_each(|alarm| writeln!(f, "alarm {}", safe(alarm)))?;
         self.warnings.iter().try_for_each(|warning| writeln!(f, "warning {}", safe(warning)))?;
         self.members.iter().try_for_each(|name| writeln!(f, "member {name}"))?;
         f.write_str("end\n")

@@ -95,10 +95,10 @@ impl Database {
 fn run_batch(writer: &mut Writer, mut jobs: Vec<Box<dyn Job>>) {
     writer.look_after();
     if jobs.iter().any(|job| job.purpose() == Purpose::Promise)
-        && let Err(fault) = writer.check_promises()
+        && let Err(obstacle) = writer.check_promises()
     {
         for job in jobs.extract_if(.., |job| job.purpose() == Purpose::Promise) {
-            job.finish(Err(fault.clone()));
+            job.finish(Err(obstacle.clone()));
         }
     }
     // On a full disk the log has room for one job at a time.

@@ -266,7 +266,7 @@ impl Store {
 
     /// Many share a commit, unless the log of a full disk has to hold it.
     fn rows_in_a_drop(&self) -> usize {
-        let is_sound = self.condition.lock().fault.is_none();
+        let is_sound = self.condition.lock().obstacle.is_none();
         self.reserve.step() as usize * if is_sound { 16 } else { 1 }
     }
 

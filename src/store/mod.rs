@@ -113,20 +113,20 @@ impl Store {
     }
 
     /// What is wrong with the store until an operator acts. Anyone may read it, so it has no paths.
-    pub(crate) fn faults(&self) -> Vec<String> {
+    pub(crate) fn alarms(&self) -> Vec<String> {
         let condition = self.condition.lock();
-        let mut faults = Vec::new();
-        if let Some(fault) = &condition.fault {
-            faults.push(format!("its store takes no messages: {fault}"));
+        let mut alarms = Vec::new();
+        if let Some(obstacle) = &condition.obstacle {
+            alarms.push(format!("its store takes no messages: {obstacle}"));
         }
         if !condition.damages.is_empty() {
-            faults.push("its store was damaged, and `outernet queue` says what is lost".into());
+            alarms.push("its store was damaged, and `outernet queue` says what is lost".into());
         }
         if condition.damaged_messages > 0 {
             let messages = counted(condition.damaged_messages as usize, "damaged message");
-            faults.push(format!("its store has {messages}, which `outernet queue` lists"));
+            alarms.push(format!("its store has {messages}, which `outernet queue` lists"));
         }
-        faults
+        alarms
     }
 
     fn limits(&self) -> Arc<Limits> {

@@ -28,7 +28,7 @@ const CLOCKS: Timestamp = 3_600_000;
 pub(super) struct Condition {
     pub(super) is_open: bool,
     /// Why the store takes no messages.
-    pub(super) fault: Option<StoreError>,
+    pub(super) obstacle: Option<StoreError>,
     /// What earlier salvages have left.
     pub(super) damages: Vec<Damage>,
     /// The undeliverable messages whose verdict is damage.
@@ -130,7 +130,7 @@ impl Writer {
         self.state = State::Open(Box::new(Open { connection, progress, witness, file_ids }));
         let mut condition = self.condition.lock();
         condition.is_open = true;
-        condition.fault = None;
+        condition.obstacle = None;
         Ok(())
     }
 
@@ -141,7 +141,7 @@ impl Writer {
         self.state = State::Closed(cause.clone());
         let mut condition = self.condition.lock();
         condition.is_open = false;
-        condition.fault = Some(cause);
+        condition.obstacle = Some(cause);
     }
 
     /// Does whatever the database needs before it can be used.
@@ -213,19 +213,19 @@ impl Writer {
             State::Closed(cause) => return Err(cause.clone()),
         };
         let checked = self.check_files(open).and_then(|()| self.reserve.hold());
-        let before = mem::replace(&mut self.condition.lock().fault, checked.clone().err());
+        let before = mem::replace(&mut self.condition.lock().obstacle, checked.clone().err());
         if before.is_some() != checked.is_err() {
             _ = self.reserve.configure(&open.connection);
-            if let Err(fault) = &checked {
-                self.log_fault(fault);
+            if let Err(obstacle) = &checked {
+                self.log_obstacle(obstacle);
             }
         }
         checked
     }
 
-    fn log_fault(&self, fault: &StoreError) {
+    fn log_obstacle(&self, obstacle: &StoreError) {
         let path = self.folder.path.display();
-        tracing::error!(node = %self.folder.node, "the store {path} takes no messages: {fault}");
+        tracing::error!(node = %self.folder.node, "the store {path} takes no messages: {obstacle}");
     }
 
     fn check_files(&self, open: &Open) -> Result<(), StoreError> {
@@ -240,7 +240,7 @@ impl Writer {
     }
 
     pub(super) fn is_full(&self) -> bool {
-        matches!(self.condition.lock().fault, Some(StoreError::Full))
+        matches!(self.condition.lock().obstacle, Some(StoreError::Full))
     }
 
     pub(super) fn commit(
@@ -273,7 +273,7 @@ impl Writer {
             }
             Err(StoreError::Full) => {
                 self.reserve.release(&open.connection);
-                self.condition.lock().fault = Some(StoreError::Full);
+                self.condition.lock().obstacle = Some(StoreError::Full);
             }
             Err(_) => self.condition.lock().is_suspect = true,
         }

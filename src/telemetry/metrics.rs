@@ -32,7 +32,7 @@ pub(super) struct Families {
     queue_messages: IntGaugeVec,
     queue_bytes: IntGaugeVec,
     queue_age: IntGaugeVec,
-    store_faults: IntGaugeVec,
+    store_alarms: IntGaugeVec,
     tasks: IntGauge,
     pub(super) reload_failures: IntCounter,
     expiry: IntGaugeVec,
@@ -124,8 +124,8 @@ impl Families {
                 "How long the oldest waiting message of a node has been queued.",
                 &["node"],
             ),
-            store_faults: of_queue(
-                "outernet_store_faults",
+            store_alarms: of_queue(
+                "outernet_store_alarms",
                 "What is wrong with a node's store until an operator acts.",
                 &["node"],
             ),
@@ -220,10 +220,10 @@ impl Families {
     }
 
     /// Replaces the nodes that have a store.
-    pub(super) fn set_store_faults(&self, faults: &HashMap<Name, usize>) {
-        self.store_faults.reset();
-        for (node, &count) in faults {
-            self.store_faults.with_label_values(&[node.as_str()]).set(count as i64);
+    pub(super) fn set_store_alarms(&self, alarms: &HashMap<Name, usize>) {
+        self.store_alarms.reset();
+        for (node, &count) in alarms {
+            self.store_alarms.with_label_values(&[node.as_str()]).set(count as i64);
         }
     }
 

@@ -43,7 +43,7 @@ pub(crate) struct Telemetry {
     snapshot: Mutex<Option<Arc<Snapshot>>>,
     sessions: Mutex<Slab<OpenSession>>,
     queues: Mutex<HashMap<Name, QueueSummary>>,
-    store_faults: Mutex<HashMap<Name, usize>>,
+    store_alarms: Mutex<HashMap<Name, usize>>,
     events: Mutex<VecDeque<Event>>,
     /// When the current second began, and the routine events in it.
     sampled: Mutex<(Instant, u32)>,
@@ -87,7 +87,7 @@ impl Telemetry {
             snapshot: Mutex::default(),
             sessions: Mutex::default(),
             queues: Mutex::default(),
-            store_faults: Mutex::default(),
+            store_alarms: Mutex::default(),
             events: Mutex::default(),
             sampled: Mutex::new((Instant::now(), 0)),
             encoding: Mutex::default(),
@@ -132,8 +132,8 @@ impl Telemetry {
         self.queues.lock().insert(node.clone(), summary);
     }
 
-    pub(crate) fn set_store_faults(&self, node: &Name, faults: usize) {
-        self.store_faults.lock().insert(node.clone(), faults);
+    pub(crate) fn set_store_alarms(&self, node: &Name, alarms: usize) {
+        self.store_alarms.lock().insert(node.clone(), alarms);
     }
 
     pub(crate) fn queues(&self) -> HashMap<Name, QueueSummary> {
@@ -176,7 +176,7 @@ impl Telemetry {
             self.families.set_links(links.map(|(key, metrics)| (key, &**metrics)));
         }
         self.families.set_queues(&self.queues());
-        self.families.set_store_faults(&self.of_stores(&self.store_faults));
+        self.families.set_store_alarms(&self.of_stores(&self.store_alarms));
         self.families.encode()
     }
 

@@ -49,8 +49,8 @@ fn status(lab: &Lab) -> Vec<Value> {
     report["nodes"].as_array().unwrap().clone()
 }
 
-fn has_fault(node: &Value) -> bool {
-    node["faults"].as_array().is_some_and(|faults| !faults.is_empty())
+fn has_alarm(node: &Value) -> bool {
+    node["alarms"].as_array().is_some_and(|alarms| !alarms.is_empty())
 }
 
 #[test]
@@ -77,11 +77,11 @@ fn damage_in_the_log_loses_only_its_own_message_and_shows_until_it_is_cleared() 
 
     nodes.stop().exits(0);
     let _nodes = lab.start("exec outernet up net.toml --admin @80");
-    assert!(lab.run("outernet status").exits(1).contains("fault at A: its store was damaged"));
+    assert!(lab.run("outernet status").exits(1).contains("alarm at A: its store was damaged"));
     assert!(lab.run("outernet queue net.toml A").exits(0).contains("The salvage has 20 messages"));
-    let metric = || lab.get("/metrics").contains("outernet_store_faults{node=\"A\"} 0");
+    let metric = || lab.get("/metrics").contains("outernet_store_alarms{node=\"A\"} 0");
     eventually("it is counted", || {
-        lab.get("/metrics").contains("outernet_store_faults{node=\"A\"}")
+        lab.get("/metrics").contains("outernet_store_alarms{node=\"A\"}")
     });
     assert!(!metric());
 
@@ -186,7 +186,7 @@ fn judge(lab: &Lab, expected: &[String], case: &str) -> Outcome {
     let mut is_reported = false;
     eventually(&format!("{case}: all has arrived, or the damage is reported"), || {
         let nodes = status(lab);
-        is_reported = nodes.iter().any(has_fault);
+        is_reported = nodes.iter().any(has_alarm);
         let is_done = nodes[0]["queue"]["waiting"] == 0;
         is_done && (is_reported || lab.inbox("in") == expected)
     });
