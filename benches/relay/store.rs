@@ -23,6 +23,7 @@ pub(crate) fn all() {
     small_messages();
     small_files();
     cut_transfer();
+    drain();
     million();
 }
 
@@ -275,6 +276,32 @@ fn cut_transfer() {
     });
     let work = "Bytes carried for 500 MiB that is cut at three quarters, to its size";
     table::print(work, &["`send --retry`", "`send --queue`"], &results, "");
+}
+
+/// A full queue runs empty into a store's `discard`.
+fn drain() {
+    let entrants = [10_000, 100_000];
+    let results = interleave(&entrants, |&messages| {
+        let lab = Lab::chain(2, &format!("{STORES}\nnodes.B.app = 'discard'"));
+        let sender = lab.up_node("A");
+        let mut peer = lab.session_with(0, "hold", "B");
+        pipeline(&mut peer, 4000, with_id, is("102"), |count, _| count < messages);
+        let (written, start) = (sender.bytes_written(), Instant::now());
+        let _receiver = lab.up_node("B");
+        sender.reload(1);
+        eventually("the queue is empty", || {
+            lab.run("outernet status").out.contains("the queue of A is empty")
+        });
+        [start.elapsed().as_secs_f64(), (sender.bytes_written() - written) / MIB as f64]
+    });
+    let works =
+        ["A queue of 100-byte messages runs empty, s", "The same, MiB that its store writes"];
+    for (index, work) in works.into_iter().enumerate() {
+        let column =
+            |rounds: &Vec<[f64; 2]>| rounds.iter().map(|round| round[index].into()).collect();
+        let columns: Vec<_> = results.iter().map(column).collect();
+        table::print(work, &["10,000", "100,000"], &columns, "10,000");
+    }
 }
 
 /// Each store is filled once, and its node is killed and started in every round.

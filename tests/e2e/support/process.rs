@@ -124,6 +124,13 @@ impl Process {
         fields.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / TICKS_IN_A_SECOND
     }
 
+    /// The bytes that it has had written to a disk so far.
+    #[allow(dead_code, reason = "the benchmark uses it")]
+    pub(crate) fn bytes_written(&self) -> f64 {
+        let counts = fs::read_to_string(format!("/proc/{}/io", self.child.id())).unwrap();
+        counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap()
+    }
+
     pub(crate) fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
