@@ -75,23 +75,19 @@ impl StoreError {
 
 impl From<rusqlite::Error> for StoreError {
     fn from(error: rusqlite::Error) -> Self {
-        let is_a_write = matches!(
-            error.sqlite_error().map(|error| error.extended_code.get()),
-            Some(ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_CANTOPEN)
-        );
-        match error.sqlite_error_code() {
-            Some(ErrorCode::DiskFull) => Self::Full,
-            _ if is_a_write => Self::NotWritten(error.to_string()),
-            // The statements are fixed, so only damage can make one wrong.
-            Some(
-                ErrorCode::DatabaseCorrupt
-                | ErrorCode::NotADatabase
-                | ErrorCode::ConstraintViolation
-                | ErrorCode::TooBig
-                | ErrorCode::Unknown,
-            )
-            | None => Self::Damaged(error.to_string()),
-            Some(_) => Self::Failed(format!("store.db: {error}")),
+        let detail = error.sqlite_error().map(|error| error.extended_code.get());
+        match (error.sqlite_error_code(), detail) {
+            (Some(ErrorCode::DiskFull), _) => Self::Full,
+            (
+                _,
+                Some(ffi::SQLITE_IOERR_WRITE | ffi::SQLITE_IOERR_SHMSIZE | ffi::SQLITE_CANTOPEN),
+            ) => Self::NotWritten(error.to_string()),
+            // The statements are fixed, so only damage makes one wrong, or has a trigger refuse it.
+            (Some(ErrorCode::DatabaseCorrupt | ErrorCode::NotADatabase) | None, _)
+            | (_, Some(ffi::SQLITE_ERROR | ffi::SQLITE_TOOBIG | ffi::SQLITE_CONSTRAINT_TRIGGER)) => {
+                Self::Damaged(error.to_string())
+            }
+            _ => Self::Failed(format!("store.db: {error}")),
         }
     }
 }
