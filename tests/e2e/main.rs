@@ -42,6 +42,7 @@ mod replay;
 mod security;
 mod send_all;
 mod signals;
+mod spares;
 mod status;
 mod stolen;
 mod stopping_programs;
