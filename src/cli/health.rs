@@ -41,10 +41,12 @@ async fn ask(address: &Endpoint) -> io::Result<()> {
                 .as_bytes(),
         )
         .await?;
-    let mut status = [0; 12];
-    stream.read_exact(&mut status).await?;
-    match &status {
+    // A node's own port says less than this, and closes.
+    let mut status = Vec::new();
+    stream.take(12).read_to_end(&mut status).await?;
+    match &status[..] {
         b"HTTP/1.1 200" => Ok(()),
+        b"" => Err(io::Error::other("it closed without an answer")),
         _ => Err(io::Error::other(format!("it answered {}", quoted(status)))),
     }
 }
