@@ -82,6 +82,7 @@ fn sum_of(values: &[Value]) -> i64 {
 /// The database must be closed. `how` says what is wrong with it.
 pub(super) fn salvage(folder: &Folder, how: &str) -> Result<(), StoreError> {
     let _alone = Witness::lock(folder)?;
+    finish_salvage(folder)?;
     folder.remove(UNFINISHED)?;
     let built = build(folder);
     if built.is_err() {
@@ -128,25 +129,29 @@ fn build(folder: &Folder) -> Result<String, StoreError> {
         let sound = count(db, "messages")?;
         keep_damaged_messages(db, &pages, folder)?;
         db.execute("DELETE FROM queues WHERE bytes = 0", ())?;
-        let progress = Progress::read(db).or_else(|_| Progress::first(db, folder.files.now()))?;
+        let salvaged = Progress::read(db).ok();
+        let progress = salvaged.map_or_else(|| Progress::first(db, folder.files.now()), Ok)?;
         Progress { commits, ..progress }.write(db)?;
         expect_any_report(db, progress.moment)?;
-        let lost = held.max(count(db, "messages")?) - sound;
-        Ok((owner, account(sound, count(db, "ids")?, lost)))
+        let loss = match salvaged {
+            Some(last) if last.commits < commits => format!(
+                "The last {} of its commits are lost, with any number of messages and ids",
+                commits - last.commits
+            ),
+            Some(_) if held >= count(db, "messages")? => format!(
+                "By the store's own count it has lost {}, and it keeps no count of ids",
+                counted(held - sound, "message")
+            ),
+            _ => "Nothing says how many are lost".into(),
+        };
+        let (messages, ids) = (counted(sound, "message"), counted(count(db, "ids")?, "id"));
+        Ok((owner, format!("The salvage has {messages} and {ids}. {loss}")))
     })?;
     if let Some(owner) = owner.filter(|owner| owner != folder.node.as_str()) {
         return Err(StoreError::OtherNode(owner));
     }
     set_journal(&connection, "WAL")?;
     Ok(account)
-}
-
-fn account(messages: usize, ids: usize, lost: usize) -> String {
-    let loss = match lost {
-        0 => "no record shows that a message is lost".into(),
-        _ => format!("its records show {} lost", counted(lost, "message")),
-    };
-    format!("The salvage has {} and {}; {loss}", counted(messages, "message"), counted(ids, "id"))
 }
 
 fn count(db: &Connection, table: &str) -> rusqlite::Result<usize> {
@@ -244,4 +249,54 @@ fn keep_damaged_messages(db: &Connection, pages: &Pages, folder: &Folder) -> rus
         }
         insert(db, statement, row.covered.iter().chain(&row.rest).chain(&more))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::{
+        protocol::Name,
+        store::{Os, check::check, format},
+    };
+
+    /// A record is known by its shape, so this fails when a table changes and [`Row::of`] does not.
+    #[test]
+    fn every_table_of_a_sound_database_is_salvaged() {
+        let path = tempfile::tempdir().unwrap();
+        let node = Name::parse(b"A").unwrap();
+        let folder = Folder { files: Arc::new(Os), path: path.path().into(), node };
+        let (db, _) = format::create(&folder).unwrap();
+        db.execute_batch(
+            "WITH n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n WHERE i < 3000)
+             INSERT INTO ids SELECT randomblob(16), randomblob(32), i % 2, (i - 1500) << (i % 50) FROM n;
+             INSERT INTO staged VALUES (7, x'01', x'02', 'file', x'03', NULL);
+             INSERT INTO handed_on (pair, id, expires) VALUES (x'', x'', 0), (x'01', randomblob(1280), 5);
+             INSERT INTO queues (destination, origin, end_node, is_report) VALUES ('B', 'A', 'B', 0);
+             INSERT INTO messages SELECT NULL, 1, 1, key, NULL, '', 'A', 1, 2, 0, NULL, 'why', 256, 0, hash,
+                 NULL, randomblob(abs(random()) % 20000) FROM ids LIMIT 200",
+        )
+        .unwrap();
+        let records = |db: &Connection| {
+            ["store", "ids", "staged", "handed_on WHERE pair != x''", "queues", "messages"].map(
+                |table| {
+                    let mut query = db.prepare(&format!("SELECT * FROM {table}")).unwrap();
+                    let columns = query.column_count();
+                    let values = |row: &rusqlite::Row<'_>| {
+                        (0..columns).map(|column| row.get(column)).collect()
+                    };
+                    let rows = query.query_map((), values).unwrap();
+                    rows.collect::<Result<Vec<Vec<Value>>, _>>().unwrap()
+                },
+            )
+        };
+        let before = records(&db);
+        drop(db);
+
+        salvage(&folder, "a test").unwrap();
+        let db = format::configured(&folder, DATABASE).unwrap();
+        check(&db).unwrap();
+        assert!(records(&db) == before);
+    }
 }
