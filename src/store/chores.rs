@@ -112,6 +112,12 @@ impl Store {
             }
             condition.is_suspect = false;
         }
+        // A check opens the database by its name, which must still be that of the node's own.
+        if let Err(StoreError::Deleted(_) | StoreError::NotSalvaged(_)) =
+            self.promise(|_, _| Ok(())).await
+        {
+            return Ok(());
+        }
         let checked = self.check().await;
         let end = self.folder.files.uptime();
         schedule.earliest = end + 10 * (end - start);

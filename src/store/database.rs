@@ -101,8 +101,8 @@ fn run_batch(writer: &mut Writer, mut jobs: Vec<Box<dyn Job>>) {
             job.finish(Err(obstacle.clone()));
         }
     }
-    // On a full disk the log has room for one job at a time.
-    if writer.is_full() {
+    // On a full disk the log has room for one job at a time, and damage must fail only its own.
+    if writer.has_obstacle() {
         for job in jobs {
             commit(writer, vec![job]);
         }

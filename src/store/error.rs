@@ -20,6 +20,8 @@ pub(crate) enum StoreError {
     /// Damage where no checksum says what is sound.
     #[error("store.db is damaged: {0}")]
     BeyondSalvage(String),
+    #[error("store.db is damaged, and its salvage has failed: {0}")]
+    NotSalvaged(String),
     #[error("{0} has been deleted or replaced while the node was running")]
     Deleted(&'static str),
     /// The cause may be a quota.
@@ -52,7 +54,14 @@ impl StoreError {
 
     /// Whether the transaction that met it is certain to have left nothing.
     pub(super) fn has_rolled_back(&self) -> bool {
-        matches!(self, Self::Full | Self::Damaged(_) | Self::BeyondSalvage(_) | Self::Deleted(_))
+        matches!(
+            self,
+            Self::Full
+                | Self::Damaged(_)
+                | Self::BeyondSalvage(_)
+                | Self::NotSalvaged(_)
+                | Self::Deleted(_)
+        )
     }
 
     /// The reply for a message that has gone no further.

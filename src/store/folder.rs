@@ -53,6 +53,7 @@ impl Folder {
             StoreError::BeyondSalvage(_) => {
                 "; restore the folder, or move it aside to start an empty store"
             }
+            StoreError::Deleted(_) => "; `outernet status` shows what the node has yet to send",
             StoreError::Locked | StoreError::OtherNode(_) => {
                 "; each node needs a folder of its own"
             }

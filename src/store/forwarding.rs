@@ -172,7 +172,11 @@ impl Store {
             while bytes < BATCH_BYTES
                 && let Some(row) = rows.next()?
             {
-                verify(row)?;
+                if verify(row).is_err() {
+                    // A salvage deals with it. The others need not wait for that.
+                    store.condition.lock().is_suspect = true;
+                    continue;
+                }
                 let seq = row.get("seq")?;
                 let (label, body) = match (via_in(row), store.message_in(row, seq, &head)) {
                     (Ok(via), _) if via != head.via => break,

@@ -117,7 +117,10 @@ impl Store {
         let condition = self.condition.lock();
         let mut alarms = Vec::new();
         if let Some(obstacle) = &condition.obstacle {
-            alarms.push(format!("its store takes no messages: {obstacle}"));
+            let verbs = if condition.is_open { "takes" } else { "takes and sends" };
+            alarms.push(format!("its store {verbs} no messages: {obstacle}"));
+        } else if condition.is_nearly_full {
+            alarms.push("its store's disk is full".into());
         }
         if !condition.damages.is_empty() {
             alarms.push("its store was damaged, and `outernet queue` says what is lost".into());

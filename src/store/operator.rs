@@ -4,6 +4,8 @@ use std::{
     io::{self, Read},
     path::PathBuf,
     sync::Arc,
+    thread,
+    time::{Duration, Instant},
 };
 
 use rusqlite::{Connection, Row};
@@ -13,7 +15,7 @@ use super::{
     damage::{Damage, list_damage},
     error::StoreError,
     file_system::{FileId, FileSystem},
-    folder::{BODIES, DATABASE, Folder, LOCK, PARTS},
+    folder::{BODIES, DATABASE, Folder, LOCK, LOG, LOG_INDEX, PARTS},
     format::{Found, connect},
     forwarding::{Body, MAY_HAVE_ARRIVED},
     parts::parse_name,
@@ -106,6 +108,7 @@ impl Operator {
     }
 
     fn connect(folder: Folder) -> Result<Self, StoreError> {
+        check_files(&folder)?;
         let _no_salvage = Witness::lock(&folder)?;
         let reserve = Reserve::new(folder.clone());
         let had_reserve = reserve.is_held();
@@ -140,9 +143,11 @@ impl Operator {
         let Some(db) = self.connection.as_ref().filter(|_| self.has_checksums) else {
             return Ok(());
         };
-        let Folder { files, .. } = &self.folder;
-        let is_running = self.folder.has(LOCK)? && files.lock(&self.folder.join(LOCK))?.is_none();
-        if is_running { Ok(()) } else { check(db).map_err(|error| self.failed(error)) }
+        if is_running(&self.folder)? {
+            Ok(())
+        } else {
+            check(db).map_err(|error| self.failed(error))
+        }
     }
 
     pub(crate) fn damages(&self) -> io::Result<Vec<Damage>> {
@@ -285,4 +290,23 @@ impl Operator {
             Body::File(file) => Box::new(file.read_from(0)?),
         })
     }
+}
+
+fn is_running(folder: &Folder) -> io::Result<bool> {
+    Ok(folder.has(LOCK)? && folder.files.lock(&folder.join(LOCK))?.is_none())
+}
+
+/// SQLite would make a deleted file anew, and two processes with different logs ruin a database.
+fn check_files(folder: &Folder) -> Result<(), StoreError> {
+    // A node that is starting needs a moment to make them.
+    let deadline = Instant::now() + Duration::from_secs(3);
+    for name in [DATABASE, LOG, LOG_INDEX] {
+        while Witness::exists(folder)? && !folder.has(name)? && is_running(folder)? {
+            if Instant::now() > deadline {
+                return Err(StoreError::Deleted(name));
+            }
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+    Ok(())
 }

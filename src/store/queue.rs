@@ -8,8 +8,9 @@ use super::{
     Store,
     content::{Content, Digest},
     error::StoreError,
-    folder::{BODIES, LOG},
+    folder::BODIES,
     record::verify,
+    reserve::space_for_row,
 };
 use crate::{
     engine::{Moment, QueueCount, Usage},
@@ -139,13 +140,12 @@ impl Store {
         &self,
         messages: Vec<NewMessage>,
     ) -> io::Result<(Vec<NewMessage<Place>>, Option<Reply>)> {
-        let (folder, mut room) = (self.folder.join(BODIES), self.room_for_rows()?);
+        let (folder, mut room) = (self.folder.join(BODIES), self.reserve.room_for_rows()?);
         let (mut placed, mut refusal) = (Vec::with_capacity(messages.len()), None);
         for NewMessage { id, name, history, is_repeat, digest, body } in messages {
             let in_row = if let Content::Bytes(bytes) = &body { bytes.len() } else { 0 };
             let row = (in_row + id.len() + name.as_ref().map_or(0, Vec::len)) as u64;
-            // A row can leave half a page empty, and is written to the log and then to the database.
-            let Some(left) = room.checked_sub(4 * (row + Usage::OVERHEAD)) else {
+            let Some(left) = room.checked_sub(space_for_row(row)) else {
                 refusal = Some(StoreError::Full.refusal());
                 self.condition.lock().empties_log = true;
                 { body }.discard();
@@ -169,13 +169,6 @@ impl Store {
             self.folder.files.sync_folder(&folder)?;
         }
         Ok((placed, refusal))
-    }
-
-    /// New messages leave the space that it takes to move the log into the database, so that the
-    /// store's own growth does not cost it its reserve.
-    fn room_for_rows(&self) -> io::Result<u64> {
-        const SPARE: u64 = 128 * 1024;
-        Ok(self.folder.free_space()?.saturating_sub(self.folder.size(LOG)? + SPARE))
     }
 
     /// A file that stays by mischance is found at the next start.

@@ -9,10 +9,12 @@ use std::{io, time::Duration};
 use rusqlite::{Connection, config::DbConfig, ffi};
 
 use super::{
+    content::Content,
     error::StoreError,
     folder::{DATABASE, Folder, LOG},
     format::{BUSY, PAGE, in_transaction},
 };
+use crate::engine::Usage;
 
 const NAME: &str = "reserve";
 const LARGEST: u64 = 16 << 20;
@@ -47,6 +49,19 @@ impl Reserve {
     /// Whether the disk has so little left that the database should give back all it can.
     pub(super) fn is_short(&self) -> bool {
         !self.is_held() || self.folder.free_space().is_ok_and(|free| free < 2 * self.size)
+    }
+
+    /// New messages leave the space that it takes to move the log into the database, so that the
+    /// store's own growth does not cost it its reserve.
+    pub(super) fn room_for_rows(&self) -> io::Result<u64> {
+        const SPARE: u64 = 128 * 1024;
+        Ok(self.folder.free_space()?.saturating_sub(self.folder.size(LOG)? + SPARE))
+    }
+
+    /// Whether a message may be refused for want of space, however it is stored.
+    pub(super) fn is_nearly_full(&self) -> bool {
+        let largest = space_for_row(Content::LARGEST_IN_MEMORY as u64);
+        self.room_for_rows().is_ok_and(|room| room < largest)
     }
 
     /// Takes the space, if it is not held already.
@@ -140,6 +155,11 @@ impl Reserve {
         let for_log = (after - before).saturating_sub(self.folder.size(LOG)?);
         Ok(for_file + for_log <= self.folder.free_space()?)
     }
+}
+
+/// A row can leave half a page empty, and is written to the log and then to the database.
+pub(super) fn space_for_row(bytes: u64) -> u64 {
+    4 * (bytes + Usage::OVERHEAD)
 }
 
 fn database_size(db: &Connection) -> rusqlite::Result<u64> {

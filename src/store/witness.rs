@@ -7,7 +7,7 @@ use std::{io, thread, time::Duration};
 
 use super::{
     error::StoreError,
-    file_system::{Lock, StoreFile},
+    file_system::{FileId, Lock, StoreFile},
     folder::Folder,
 };
 
@@ -15,6 +15,7 @@ const NAME: &str = "commits";
 
 pub(super) struct Witness {
     file: Box<dyn StoreFile>,
+    id: Option<FileId>,
     is_synced: bool,
 }
 
@@ -37,13 +38,25 @@ impl Witness {
 
     pub(super) fn open(folder: &Folder, commits: i64) -> io::Result<Self> {
         let path = folder.join(NAME);
-        if Self::exists(folder)? {
-            return Ok(Self { file: folder.files.open(&path, true)?, is_synced: true });
+        let file = if Self::exists(folder)? {
+            folder.files.open(&path, true)?
+        } else {
+            let file = folder.files.create(&path)?;
+            file.write_from(0, &encode(commits))?;
+            file.sync()?;
+            folder.files.sync_folder(&folder.path)?;
+            file
+        };
+        Ok(Self { file, id: folder.files.file_id(&path)?, is_synced: true })
+    }
+
+    /// Makes the file again if it has been deleted. A failure leaves that for the next call.
+    pub(super) fn restore(&mut self, folder: &Folder, commits: i64) {
+        if folder.files.file_id(&folder.join(NAME)).is_ok_and(|id| id != self.id)
+            && let Ok(restored) = Self::open(folder, commits)
+        {
+            *self = restored;
         }
-        let file = folder.files.create(&path)?;
-        file.write_from(0, &encode(commits))?;
-        folder.files.sync_folder(&folder.path)?;
-        Ok(Self { file, is_synced: false })
     }
 
     /// The commit stands even if this fails: a witness that is behind accuses nobody.

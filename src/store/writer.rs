@@ -10,7 +10,7 @@ use super::{
     damage::{Damage, list_damage},
     error::StoreError,
     file_system::{FileId, Lock},
-    folder::{BODIES, DATABASE, Folder, LOCK, LOG},
+    folder::{BODIES, DATABASE, Folder, LOCK, LOG, LOG_INDEX},
     format::{self, Found},
     reserve::{Reserve, checkpoint},
     salvage::{finish_salvage, salvage},
@@ -29,6 +29,8 @@ pub(super) struct Condition {
     pub(super) is_open: bool,
     /// Why the store takes no messages.
     pub(super) obstacle: Option<StoreError>,
+    /// The queue has met the end of the disk, and the reserve is still whole.
+    pub(super) is_nearly_full: bool,
     /// What earlier salvages have left.
     pub(super) damages: Vec<Damage>,
     /// The undeliverable messages whose verdict is damage.
@@ -47,6 +49,10 @@ pub(super) struct Writer {
     clock: Arc<Clock>,
     condition: Arc<Mutex<Condition>>,
     state: State,
+    /// What is wrong with the database, until it has been salvaged.
+    damage: Option<String>,
+    /// Why the last salvage has failed, and the uptime at which it is tried again.
+    failed_salvage: Option<(StoreError, Timestamp)>,
     /// A salvage must not set the clocks back.
     has_set_clock: bool,
     /// The uptime at which the files are looked after again, or else opening is tried again.
@@ -66,7 +72,7 @@ struct Open {
     progress: Progress,
     witness: Witness,
     /// The files that a commit must be in, for the next start to find it.
-    file_ids: [(&'static str, Option<FileId>); 3],
+    file_ids: [(&'static str, Option<FileId>); 4],
 }
 
 impl Writer {
@@ -85,17 +91,15 @@ impl Writer {
             clock,
             condition,
             state: State::Closed(StoreError::NotAnswering),
+            damage: None,
+            failed_salvage: None,
             has_set_clock: false,
             next_watch: Timestamp::MIN,
             _lock: lock,
         };
         let opened = match writer.connect() {
-            Ok(Found::Nothing) => {
-                let (connection, progress) = format::create(&writer.folder)?;
-                writer.adopt(connection, progress)
-            }
-            Ok(Found::Current(connection, progress)) => writer.adopt(connection, progress),
             Ok(Found::Version1(_)) => Ok(()),
+            Ok(found) => writer.open(found),
             Err(error) => Err(error),
         };
         match opened {
@@ -118,7 +122,12 @@ impl Writer {
             Ok(Witness::open(folder, progress.commits)?)
         })?;
         let id_of = |name| folder.files.file_id(&folder.join(name));
-        let file_ids = [(DATABASE, id_of(DATABASE)?), (LOG, id_of(LOG)?), (LOCK, self.lock_id)];
+        let file_ids = [
+            (DATABASE, id_of(DATABASE)?),
+            (LOG, id_of(LOG)?),
+            (LOG_INDEX, id_of(LOG_INDEX)?),
+            (LOCK, self.lock_id),
+        ];
         if self.reserve.hold().is_err() {
             self.reserve.release(&connection);
         }
@@ -146,43 +155,71 @@ impl Writer {
 
     /// Does whatever the database needs before it can be used.
     fn reopen(&mut self) -> Result<(), StoreError> {
-        let found = match &self.state {
-            State::Closed(damage @ StoreError::Damaged(_)) => Err(damage.clone()),
-            _ => self.connect(),
+        let how = match self.damage.clone() {
+            Some(how) => how,
+            None => match self.connect() {
+                Err(StoreError::Damaged(how)) => how,
+                found => return self.open(found?),
+            },
         };
-        let found = match found {
-            Err(StoreError::Damaged(how)) => {
-                finish_salvage(&self.folder)?;
-                if let Err(error) = salvage(&self.folder, &how) {
-                    tracing::error!(node = %self.folder.node, "cannot salvage the store: {error}");
-                    return Err(StoreError::Damaged(how));
-                }
-                // A database that was salvaged a moment ago would come out no better.
-                self.connect().map_err(StoreError::beyond_salvage)?
-            }
-            found => found?,
+        let start = self.folder.files.uptime();
+        let Err(error) = salvage(&self.folder, &how) else {
+            self.damage = None;
+            self.failed_salvage = None;
+            // A database that was salvaged a moment ago would come out no better.
+            return self.open(self.connect().map_err(StoreError::beyond_salvage)?);
         };
+        let failure = StoreError::NotSalvaged(error.to_string());
+        self.damage = Some(how);
+        self.failed_salvage = Some((failure.clone(), self.after_a_pause(start)));
+        // Sending what it can is what makes room for the next try.
+        match self.connect() {
+            Ok(Found::Current(connection, progress)) => self.adopt(connection, progress)?,
+            _ => return Err(failure),
+        }
+        _ = self.check_promises();
+        Ok(())
+    }
+
+    fn open(&mut self, found: Found) -> Result<(), StoreError> {
         let (connection, progress) = match found {
-            Found::Nothing => format::create(&self.folder)?,
+            Found::Nothing => {
+                format::create(&self.folder).map_err(|error| self.reserve.classify(error))?
+            }
             Found::Current(connection, progress) => (connection, progress),
             Found::Version1(connection) => {
                 let migrated =
                     self.reserve.transact(&connection, |db| format::migrate(db, &self.folder));
                 checkpoint(&connection, "TRUNCATE");
-                (connection, migrated.map_err(StoreError::beyond_salvage)?)
+                let progress = migrated.map_err(StoreError::beyond_salvage)?;
+                tracing::info!(node = %self.folder.node, "migrated the store to format 2");
+                (connection, progress)
             }
         };
         self.adopt(connection, progress)
     }
 
+    /// When to try again what has failed since `start`. A long try must leave the disk to others.
+    fn after_a_pause(&self, start: Timestamp) -> Timestamp {
+        let now = self.folder.files.uptime();
+        now + WATCH + 10 * (now - start)
+    }
+
     /// Comes before each batch of transactions.
     pub(super) fn look_after(&mut self) {
-        let damage = self.condition.lock().damage.take();
-        if let Some(how) = damage {
-            self.close(StoreError::Damaged(how));
+        let start = self.folder.files.uptime();
+        let found = self.condition.lock().damage.take();
+        let is_due = self.failed_salvage.as_ref().is_some_and(|(_, due)| start >= *due);
+        // With a file deleted, this connection is the only way to the messages.
+        if let State::Open(open) = &self.state
+            && (found.is_some() || is_due)
+            && self.check_files(open).is_ok()
+        {
+            let how = found.or(self.damage.take()).unwrap_or_default();
+            self.close(StoreError::Damaged(how.clone()));
+            self.damage = Some(how);
             self.next_watch = Timestamp::MIN;
         }
-        let start = self.folder.files.uptime();
         if start < self.next_watch {
             return;
         }
@@ -191,10 +228,11 @@ impl Writer {
             open.witness.sync();
             self.notice_damage();
             _ = self.check_promises();
+            let is_nearly_full = self.reserve.is_nearly_full();
+            self.condition.lock().is_nearly_full = is_nearly_full;
         } else if let Err(error) = self.reopen() {
             self.close(error);
-            // A long try that keeps failing must leave the disk to others.
-            self.next_watch += 10 * (self.folder.files.uptime() - start);
+            self.next_watch = self.after_a_pause(start);
         }
     }
 
@@ -207,12 +245,18 @@ impl Writer {
     }
 
     /// Whether a new record would be there at the next start, and could be dropped again.
-    pub(super) fn check_promises(&self) -> Result<(), StoreError> {
+    pub(super) fn check_promises(&mut self) -> Result<(), StoreError> {
+        if let State::Open(open) = &mut self.state {
+            open.witness.restore(&self.folder, open.progress.commits);
+        }
         let open = match &self.state {
             State::Open(open) => open,
             State::Closed(cause) => return Err(cause.clone()),
         };
-        let checked = self.check_files(open).and_then(|()| self.reserve.hold());
+        let checked = self.check_files(open).and_then(|()| match &self.failed_salvage {
+            Some((failure, _)) => Err(failure.clone()),
+            None => self.reserve.hold(),
+        });
         let before = mem::replace(&mut self.condition.lock().obstacle, checked.clone().err());
         if before.is_some() != checked.is_err() {
             _ = self.reserve.configure(&open.connection);
@@ -239,8 +283,8 @@ impl Writer {
         Ok(())
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        matches!(self.condition.lock().obstacle, Some(StoreError::Full))
+    pub(super) fn has_obstacle(&self) -> bool {
+        self.condition.lock().obstacle.is_some()
     }
 
     pub(super) fn commit(

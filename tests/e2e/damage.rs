@@ -116,7 +116,7 @@ fn a_changed_record_is_never_sent_and_not_even_a_retry_sends_it() {
     assert!(lab.run("outernet queue net.toml A").status == Some(1));
 
     let nodes = lab.up();
-    nodes.log.wait_for("The salvage has 19 messages and 0 ids; its records show 1 message lost");
+    nodes.log.wait_for("19 messages and 0 ids. By the store's own count it has lost 1 message,");
     eventually("the rest arrive", || lab.inbox("in").len() == 19);
     lab.run("outernet queue net.toml A --retry all --force").exits(0);
     eventually(
@@ -149,7 +149,7 @@ fn any_one_page_can_be_zeroed() {
 
 #[test]
 fn a_store_whose_file_is_deleted_refuses_and_says_why() {
-    for file in ["store.db", "store.db-wal", "lock"] {
+    for file in ["store.db", "store.db-wal", "store.db-shm", "lock"] {
         let lab = Lab::chain(2, STORES);
         let node = lab.up_node("A");
         send(&lab, "hold", 0..1);
@@ -157,6 +157,9 @@ fn a_store_whose_file_is_deleted_refuses_and_says_why() {
         let cause = format!("{file} has been deleted or replaced while the node was running");
         lab.run("echo | outernet send --queue B").fails(1, &[&cause]);
         node.log.wait_for(&cause);
+        if file != "lock" {
+            lab.run("outernet queue net.toml A --drop all").fails(2, &[&cause]);
+        }
 
         let _receiver = lab.up_node("B");
         eventually("what it had arrives", || lab.inbox("in") == [body(0)]);
@@ -165,6 +168,36 @@ fn a_store_whose_file_is_deleted_refuses_and_says_why() {
         let _node = lab.up_node("A");
         lab.run("echo | outernet send --queue B").exits(0);
     }
+}
+
+#[test]
+fn a_log_that_is_gone_is_not_reported_as_harmless_even_if_its_witness_was_deleted() {
+    let lab = Lab::chain(2, STORES);
+    lab.up_node("A").stop().exits(0);
+    lab.queue("A");
+    let node = lab.up_node("A");
+    fs::remove_file(lab.path("a/commits")).unwrap();
+    send(&lab, "hold", 0..20);
+    drop(node);
+    fs::remove_file(lab.path("a/store.db-wal")).unwrap();
+    lab.up_node("A").log.wait_for("of its commits are lost, with any number of messages");
+}
+
+#[test]
+fn a_check_does_not_cost_a_node_its_deleted_database() {
+    let lab = Lab::chain(2, STORES);
+    let node = lab.up_node("A");
+    send(&lab, "hold", 0..5);
+    // A record that does not match its checksum makes a check due, once it is read.
+    let db = rusqlite::Connection::open(lab.path("a/store.db")).unwrap();
+    db.query_row("SELECT count(*) FROM queues", (), |_| Ok(())).unwrap();
+    fs::remove_file(lab.path("a/store.db")).unwrap();
+    db.execute("UPDATE queues SET checksum = ~checksum", ()).unwrap();
+    node.log.wait_for_nth(4, "a record does not match its checksum");
+    db.execute("UPDATE queues SET checksum = ~checksum", ()).unwrap();
+    let _receiver = lab.up_node("B");
+    node.reload(1);
+    eventually("all five arrive", || lab.inbox("in") == (0..5).map(body).collect::<Vec<_>>());
 }
 
 struct Outcome {

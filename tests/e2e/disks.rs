@@ -39,6 +39,11 @@ fn a_store_on_a_full_disk_starts_relays_lists_drops_and_sends() {
         lab.run("echo | outernet send --queue --id first B/x").exits(0);
         let queued = fill_with_messages(&lab, size, megabytes << 20);
         assert!(queued > 0, "{case}");
+        if size < 60_000 {
+            eventually(&case, || {
+                lab.run("outernet status").out.contains("its store's disk is full")
+            });
+        }
 
         // Another program takes every byte that comes free.
         lab.run(FILL).exits(1);
@@ -71,6 +76,31 @@ fn a_store_on_a_full_disk_starts_relays_lists_drops_and_sends() {
         fs::remove_file(lab.path("a/filler")).unwrap();
         lab.run("echo | outernet send --queue --retry 30s B/x").exits(0);
     }
+}
+
+#[test]
+#[ignore = "needs root or sudo, to mount a small tmpfs; run with --ignored"]
+fn a_store_with_no_room_for_its_salvage_sends_until_it_has() {
+    let lab = Lab::chain(2, STORES);
+    let _disk = Mounted::on(&lab, "a", "-t tmpfs -o size=8m none");
+    let node = lab.up_node("A");
+    lab.session_with(0, "hold", "B/x").ask("DATA id=marked\n.\n", &["102"]);
+    let queued = fill_with_messages(&lab, 2100, 8 << 20);
+    node.stop().exits(0);
+    assert_eq!(lab.queue("A").len() as u64, queued + 1);
+    let mut database = fs::read(lab.path("a/store.db")).unwrap();
+    let at = database.windows(7).rposition(|bytes| bytes == b"markedA").unwrap();
+    database[at] ^= 1;
+    lab.write("a/store.db", database);
+
+    let node = lab.up_node("A");
+    let failure = "its salvage has failed: no space left on device";
+    eventually("it says so", || lab.run("outernet status").out.contains(failure));
+    let _receiver = lab.up_node("B");
+    node.reload(1);
+    node.log.wait_for("By the store's own count it has lost 1 message,");
+    eventually("the rest is sent", || waiting(&lab) == 0);
+    assert_eq!(lab.queue("A").len(), 1);
 }
 
 #[test]

@@ -137,7 +137,7 @@ fn a_damaged_store_of_the_first_format_is_left_as_it_is_and_its_node_relays() {
     let _nodes = lab.up();
     lab.run("echo | outernet send B").exits(0);
     lab.run("echo | outernet send --queue B").fails(1, &["store.db is damaged"]);
-    assert!(lab.run("outernet status").exits(1).contains("its store takes no messages"));
+    assert!(lab.run("outernet status").exits(1).contains("its store takes and sends no messages"));
     lab.run("outernet queue net.toml A").fails(2, &["restore the folder, or move it aside"]);
     assert!(fs::read(lab.path("a/store.db")).unwrap() == database);
 }
