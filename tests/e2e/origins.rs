@@ -101,7 +101,8 @@ fn a_neighbour_cannot_claim_a_port_that_no_session_starts_at() {
     let lab =
         Lab::chain(2, "nodes.A.ports.7 = {}\nnodes.B.app = { discard = {}, from = ['A', 'A:7'] }");
     let _node = lab.up_node("B");
-    for (origin, reply) in [("A", "101*"), ("A:7", "101*"), ("A:2", "405*"), ("A:9", "405*")] {
+    let unknown = "405 B:0 -- the application takes only known origins*";
+    for (origin, reply) in [("A", "101*"), ("A:7", "101*"), ("A:2", unknown), ("A:9", unknown)] {
         lab.connect(11).ask(format!("VIA:A\nWITH:from={origin}\nTO:B\n"), &["100", "100", reply]);
     }
 }
