@@ -263,5 +263,5 @@ fn to_json(entry: &Entry) -> String {
         "verdict": entry.verdict,
         "may_have_arrived": entry.may_have_arrived,
     });
-    format!("{object}\n")
+    output::json_line(&object)
 }

@@ -36,7 +36,7 @@ impl Status {
         let is_well = nodes_down == 0 && links_down.is_empty() && alarms.is_empty();
         output::result(if self.json {
             let nodes: Vec<_> = nodes.iter().map(|node| node.to_json(&own.file)).collect();
-            format!("{}\n", json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
+            output::json_line(&json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
         } else {
             format!(
                 "{}{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",

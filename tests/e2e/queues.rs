@@ -313,3 +313,12 @@ fn one_origin_cannot_take_all_the_queues_of_a_relay() {
     from_a(192, "403*");
     lab.session_with(10, "hold", "C").ask("DATA\n.\n", &["102"]);
 }
+
+#[test]
+fn the_json_listing_has_no_raw_controls() {
+    let lab = lab("");
+    let _node = lab.up_node("A");
+    lab.session_with(0, "hold", "C").ask("DATA id=%C2%9B%E2%80%AE\n.\n", &["102"]);
+    assert!(lab.run("outernet queue net.toml A --json").exits(0).is_ascii());
+    assert_eq!(lab.queue("A")[0]["id"], "\u{9b}\u{202e}");
+}
