@@ -267,11 +267,13 @@ impl Worker {
         let (any_confirmed, mut has_moved, mut any_queued) = (Notify::new(), false, false);
         let (feed, mut input) = mpsc::channel(16);
         let sending = pipeline.run(&mut stream, Vocabulary::With, &mut input, |step| {
-            if let Step::Taken(Outgoing { tag: seq, label, .. }, code) = step {
+            if let Step::Taken(Outgoing { tag: seq, label, body, .. }, code) = step {
                 let is_queued = code == Some(Code::Queued);
-                confirmed
-                    .lock()
-                    .push(Confirmed { seq, is_handed_on: is_queued || label.is_repeat });
+                confirmed.lock().push(Confirmed {
+                    seq,
+                    is_handed_on: is_queued || label.is_repeat,
+                    has_file: matches!(body, Body::Large(_)),
+                });
                 has_moved = true;
                 any_queued |= is_queued;
                 any_confirmed.notify_one();

@@ -48,6 +48,7 @@ pub(crate) struct Confirmed {
     pub(crate) seq: i64,
     /// A later store has it, or may have it from an earlier try.
     pub(crate) is_handed_on: bool,
+    pub(crate) has_file: bool,
 }
 
 /// A waiting message.
@@ -247,9 +248,13 @@ impl Store {
                 let mut find = db.prepare_cached(
                     "SELECT file, id, expires, first_store = ? FROM messages WHERE seq = ? AND state = 0",
                 )?;
-                let mut delete = db.prepare_cached("DELETE FROM messages WHERE seq = ?")?;
+                let mut delete = db.prepare_cached("DELETE FROM messages WHERE seq = ? AND state = 0")?;
                 let mut files = Vec::new();
-                for Confirmed { seq, is_handed_on } in some {
+                for Confirmed { seq, is_handed_on, has_file } in some {
+                    if !is_handed_on && !has_file {
+                        delete.execute([seq])?;
+                        continue;
+                    }
                     let found = find.query_row((node.as_str(), seq), |row| {
                         <(Option<String>, Vec<u8>, Timestamp, bool)>::try_from(row)
                     });
