@@ -1,6 +1,6 @@
 //! The record of the ids that have ended at this node.
 
-use std::{collections::HashSet, fmt, sync::Arc};
+use std::{cmp::Ordering, collections::HashSet, fmt, sync::Arc};
 
 use blake3::Hash;
 use parking_lot::Mutex;
@@ -14,26 +14,69 @@ use crate::{
 };
 
 /// Stands for one id of one origin at one destination. It displays in hexadecimal.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Key(pub(super) [u8; 16]);
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Key {
+    /// This alone says which id it is.
+    pub(super) digest: [u8; 16],
+    /// Ids that follow one another share it. It keeps their rows together, where digests alone would
+    /// have a commit write a page for each. It is 0 in the rows from format 1.
+    pub(super) cluster: u32,
+}
 
 impl Key {
     pub(crate) fn new(origin: &Origin, destination: &str, id: &[u8]) -> Self {
         // Neither of the first two can hold a line end.
-        let (mut hasher, mut key) = (blake3::Hasher::new(), [0; 16]);
-        hasher.update(format!("{origin}\n{destination}\n").as_bytes()).update(id);
-        hasher.finalize_xof().fill(&mut key);
-        Self(key)
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(format!("{origin}\n{destination}\n").as_bytes());
+        let (stem, rest) = id.split_at(stem_length(id));
+        let (mut cluster, mut digest) = ([0; 4], [0; 16]);
+        hasher.update(stem).finalize_xof().fill(&mut cluster);
+        hasher.update(rest).finalize_xof().fill(&mut digest);
+        Self { digest, cluster: u32::from_le_bytes(cluster).max(1) }
     }
 
     pub(super) fn parse(hexadecimal: &str) -> Option<Self> {
-        u128::from_str_radix(hexadecimal, 16).ok().map(|key| Self(key.to_be_bytes()))
+        let digest = u128::from_str_radix(hexadecimal, 16).ok()?.to_be_bytes();
+        Some(Self { digest, cluster: 0 })
+    }
+}
+
+/// How much of an id its neighbours share: the time in a UUID, or else all but a counter's last
+/// digits. A lookup depends on it, so it is part of the format.
+fn stem_length(id: &[u8]) -> usize {
+    let is_uuid = id.len() == 36 && id[8] == b'-' && id[13] == b'-';
+    if is_uuid { 11 } else { id.len().saturating_sub(2) }
+}
+
+impl PartialEq for Key {
+    fn eq(&self, other: &Self) -> bool {
+        self.digest == other.digest
+    }
+}
+
+impl Eq for Key {}
+
+impl std::hash::Hash for Key {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.digest.hash(state);
+    }
+}
+
+impl Ord for Key {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.digest.cmp(&other.digest)
+    }
+}
+
+impl PartialOrd for Key {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", u128::from_be_bytes(self.0))
+        write!(f, "{:032x}", u128::from_be_bytes(self.digest))
     }
 }
 
@@ -128,17 +171,24 @@ impl Store {
         key: Key,
         is_delivered: bool,
     ) -> Result<(), StoreError> {
-        let statement = match is_delivered {
-            true => "UPDATE ids SET is_delivered = 1 WHERE key = ?",
-            false => "DELETE FROM ids WHERE key = ?",
-        };
-        self.transact(move |db| db.prepare_cached(statement)?.execute([key.0]).map(drop)).await
+        self.transact(move |db| {
+            if !is_delivered {
+                return forget_one(db, key);
+            }
+            db.prepare_cached("UPDATE ids SET is_delivered = 1 WHERE cluster = ? AND key = ?")?
+                .execute((key.cluster, key.digest))?;
+            Ok(())
+        })
+        .await
     }
 }
 
 pub(super) fn recall(db: &Connection, key: Key, hash: Hash) -> rusqlite::Result<Memory> {
-    let mut query = db.prepare_cached("SELECT * FROM ids WHERE key = ?")?;
-    let found = query.query_row([key.0], |row| {
+    let mut query = db.prepare_cached(
+        "SELECT * FROM ids WHERE cluster = ?1 AND key = ?2
+         UNION ALL SELECT * FROM ids WHERE cluster = 0 AND key = ?2",
+    )?;
+    let found = query.query_row((key.cluster, key.digest), |row| {
         verify(row)?;
         Ok((hash == row.get::<_, [u8; 32]>("hash")?, row.get("is_delivered")?))
     });
@@ -157,15 +207,44 @@ pub(super) fn remember(
     is_delivered: bool,
     now: Moment,
 ) -> rusqlite::Result<()> {
-    let mut insert = db.prepare_cached("INSERT INTO ids VALUES (?, ?, ?, ?)")?;
-    insert.execute((key.0, hash.as_bytes(), is_delivered, now.running)).map(drop)
+    let mut insert = db.prepare_cached("INSERT INTO ids VALUES (?, ?, ?, ?, ?)")?;
+    insert.execute((key.cluster, key.digest, hash.as_bytes(), is_delivered, now.running)).map(drop)
+}
+
+pub(super) fn forget_one(db: &Connection, key: Key) -> rusqlite::Result<()> {
+    db.prepare_cached("DELETE FROM ids WHERE cluster IN (?, 0) AND key = ?")?
+        .execute((key.cluster, key.digest))?;
+    Ok(())
 }
 
 /// Forgets at most `most` of the ids that were noted `before`, and gives their number.
 pub(super) fn forget(db: &Connection, before: Timestamp, most: i64) -> rusqlite::Result<usize> {
     db.prepare_cached(
-        "DELETE FROM ids WHERE key IN
-         (SELECT key FROM ids WHERE noted < ? AND key NOT IN (SELECT key FROM staged) LIMIT ?)",
+        "DELETE FROM ids WHERE (cluster, key) IN
+         (SELECT cluster, key FROM ids WHERE noted < ? AND key NOT IN (SELECT key FROM staged) LIMIT ?)",
     )?
     .execute((before, most))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::new_id;
+
+    fn key(id: &str) -> Key {
+        Key::new(&Origin::parse("A").unwrap(), "B", id.as_bytes())
+    }
+
+    #[test]
+    fn ids_that_follow_one_another_share_a_cluster() {
+        let clusters =
+            |ids: Vec<String>| ids.iter().map(|id| key(id).cluster).collect::<HashSet<_>>();
+        assert_eq!(clusters((1000..2000).map(|line| format!("job/{line}")).collect()).len(), 10);
+        assert!(clusters((0..1000).map(|_| new_id()).collect()).len() < 100);
+    }
+
+    #[test]
+    fn the_digest_is_that_of_format_1() {
+        assert_eq!(key("job/1234").digest, blake3::hash(b"A\nB\njob/1234").as_bytes()[..16]);
+    }
 }

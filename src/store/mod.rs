@@ -68,9 +68,10 @@ use crate::{
     engine::Moment, network::Limits, protocol::Timestamp, telemetry::RateLimitedLog, text::counted,
 };
 
-/// An id for a message whose sender gave none.
+/// An id for a message whose sender gave none. It starts with the time, which keeps the records of
+/// one run together on a disk.
 pub(crate) fn new_id() -> String {
-    uuid::Uuid::new_v4().to_string()
+    uuid::Uuid::now_v7().to_string()
 }
 
 /// The open store of one node.

@@ -16,7 +16,7 @@ use rustix::io::Errno;
 use super::{
     Store,
     error::StoreError,
-    ids::{Claim, Key},
+    ids::{Claim, Key, forget_one},
     record::verify,
 };
 use crate::{
@@ -68,7 +68,7 @@ impl Store {
         let keys: Vec<_> = refused.iter().map(|(staged, _)| staged.key).collect();
         self.transact(move |db| {
             for key in &keys {
-                db.prepare_cached("DELETE FROM ids WHERE key = ?")?.execute([key.0])?;
+                forget_one(db, *key)?;
             }
             forget_published(db, keys)
         })
@@ -227,12 +227,13 @@ impl Staged {
 
     pub(super) fn insert(&self, db: &Connection) -> rusqlite::Result<()> {
         let Self { key, folder, file, name, mount_point } = self;
-        db.prepare_cached("INSERT INTO staged VALUES (NULL, ?, ?, ?, ?, ?)")?.execute((
-            key.0,
+        db.prepare_cached("INSERT INTO staged VALUES (NULL, ?, ?, ?, ?, ?, ?)")?.execute((
+            key.digest,
             folder.as_os_str().as_bytes(),
             file,
             name.as_os_str().as_bytes(),
             mount_point.as_ref().map(|path| path.as_os_str().as_bytes()),
+            key.cluster,
         ))?;
         Ok(())
     }
@@ -241,7 +242,7 @@ impl Staged {
         verify(row)?;
         let path = |bytes| PathBuf::from(OsString::from_vec(bytes));
         Ok(Self {
-            key: Key(row.get("key")?),
+            key: Key { digest: row.get("key")?, cluster: row.get("cluster")? },
             folder: path(row.get("folder")?),
             file: row.get("file")?,
             name: path(row.get("name")?),
@@ -252,14 +253,14 @@ impl Staged {
 
 pub(super) fn staged(db: &Connection, key: Key) -> rusqlite::Result<Option<Staged>> {
     db.prepare_cached("SELECT * FROM staged WHERE key = ?")?
-        .query_row([key.0], Staged::from_row)
+        .query_row([key.digest], Staged::from_row)
         .optional()
 }
 
 pub(super) fn forget_published(db: &Connection, keys: Vec<Key>) -> rusqlite::Result<()> {
     let mut delete = db.prepare_cached("DELETE FROM staged WHERE key = ?")?;
     for key in keys {
-        delete.execute([key.0])?;
+        delete.execute([key.digest])?;
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ const MOST_FOR_ONE_MESSAGE: i64 = 16;
 
 /// Stands for the origin and the destination of a queue.
 pub(super) fn pair_of(key: &QueueKey) -> [u8; 8] {
-    let Key(digest) = Key::new(&key.origin, &key.destination, b"");
+    let Key { digest, .. } = Key::new(&key.origin, &key.destination, b"");
     std::array::from_fn(|index| digest[index])
 }
 

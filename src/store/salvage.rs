@@ -52,13 +52,11 @@ impl Row {
         let (table, covered) = match (rowid, values.len()) {
             (Some(_), 3) => (Table::Store, 1),
             (Some(_), 5) => (Table::Progress, 4),
-            (Some(_), 7) => (Table::Staged, 6),
+            (Some(_), 8) => (Table::Staged, 7),
             (Some(_), 12) => (Table::Queues, 5),
             (Some(_), 18) => (Table::Messages, 16),
-            (None, 5) if matches!(values[3], Value::Integer(sum) if sum == sum_of(&values[..3])) => {
-                (Table::HandedOn, 3)
-            }
-            (None, 5) => (Table::Ids, 4),
+            (None, 5) => (Table::HandedOn, 3),
+            (None, 6) if matches!(values[0], Value::Integer(_)) => (Table::Ids, 5),
             // The index of the queues has the rowid last.
             (None, 6) => {
                 values.rotate_right(1);
@@ -212,8 +210,8 @@ fn copy_records(db: &Connection, pages: &Pages) -> rusqlite::Result<()> {
             Table::Progress => {
                 "REPLACE INTO progress (rowid, commits, running, elapsed, wall) VALUES (1, ?, ?, ?, ?)"
             }
-            Table::Ids => "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?)",
-            Table::Staged => "INSERT OR IGNORE INTO staged VALUES (?, ?, ?, ?, ?, ?)",
+            Table::Ids => "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?, ?)",
+            Table::Staged => "INSERT OR IGNORE INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)",
             Table::HandedOn => "INSERT OR IGNORE INTO handed_on (pair, id, expires) VALUES (?, ?, ?)",
             // Nothing says any more how far a queue was offered.
             Table::Messages => {
@@ -270,8 +268,8 @@ mod tests {
         let (db, _) = format::create(&folder).unwrap();
         db.execute_batch(
             "WITH n(i) AS (VALUES (1) UNION ALL SELECT i + 1 FROM n WHERE i < 3000)
-             INSERT INTO ids SELECT randomblob(16), randomblob(32), i % 2, (i - 1500) << (i % 50) FROM n;
-             INSERT INTO staged VALUES (7, x'01', x'02', 'file', x'03', NULL);
+             INSERT INTO ids SELECT i / 9, randomblob(16), randomblob(32), i % 2, (i - 1500) << (i % 50) FROM n;
+             INSERT INTO staged VALUES (7, x'01', x'02', 'file', x'03', NULL, 4);
              INSERT INTO handed_on (pair, id, expires) VALUES (x'', x'', 0), (x'01', randomblob(1280), 5);
              INSERT INTO queues (destination, origin, end_node, is_report) VALUES ('B', 'A', 'B', 0);
              INSERT INTO messages SELECT NULL, 1, 1, key, NULL, '', 'A', 1, 2, 0, NULL, 'why', 256, 0, hash,

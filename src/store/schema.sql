@@ -18,11 +18,13 @@ CREATE TABLE progress (
 
 -- The messages that have ended here. A key is a digest of the origin, the destination and the id.
 CREATE TABLE ids (
-    key BLOB PRIMARY KEY,
+    cluster INTEGER NOT NULL,
+    key BLOB NOT NULL,
     hash BLOB NOT NULL,
     is_delivered INTEGER NOT NULL,
     noted INTEGER NOT NULL,
-    checksum INTEGER AS (checksum(key, hash, is_delivered, noted)) STORED
+    checksum INTEGER AS (checksum(cluster, key, hash, is_delivered, noted)) STORED,
+    PRIMARY KEY (cluster, key)
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX ids_by_age ON ids (noted);
 
@@ -34,7 +36,8 @@ CREATE TABLE staged (
     file TEXT NOT NULL,
     name BLOB NOT NULL,
     mount_point BLOB,
-    checksum INTEGER AS (checksum(seq, key, folder, file, name, mount_point)) STORED
+    cluster INTEGER NOT NULL,
+    checksum INTEGER AS (checksum(seq, key, folder, file, name, mount_point, cluster)) STORED
 ) STRICT;
 
 -- The messages that a later store may report on. A pair is a digest of an origin and a destination.
@@ -118,7 +121,7 @@ CREATE TRIGGER verify_message BEFORE UPDATE ON messages WHEN old.checksum IS NOT
 END;
 
 CREATE TRIGGER verify_id BEFORE UPDATE ON ids
-WHEN old.checksum IS NOT checksum(old.key, old.hash, old.is_delivered, old.noted) BEGIN
+WHEN old.checksum IS NOT checksum(old.cluster, old.key, old.hash, old.is_delivered, old.noted) BEGIN
     SELECT RAISE(ABORT, 'a record does not match its checksum');
 END;
 
