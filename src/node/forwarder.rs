@@ -60,8 +60,10 @@ impl Forwarder {
             running.take().inspect(|(_, stop)| stop.cancel());
             *running = store.map(|store| (store, CancellationToken::new()));
             if let Some((store, stop)) = running.clone() {
-                let work = stop
-                    .run_until_cancelled_owned(Worker { node: node.clone(), store }.supervise());
+                let worker = Worker { node: node.clone(), store };
+                // Now, so that the first reading after the start has the store's metrics.
+                worker.update_metrics();
+                let work = stop.run_until_cancelled_owned(worker.supervise());
                 node.context.shutdown.spawn(async { _ = work.await });
             }
         }
@@ -90,6 +92,15 @@ impl Worker {
         self.node.context.log.warn(Topic::Store, Port::LOCAL, event);
     }
 
+    fn update_metrics(&self) {
+        let context = &self.node.context;
+        let Some(telemetry) = &context.telemetry else { return };
+        telemetry.set_store_alarms(&context.name, self.store.alarms().len());
+        if let Some(summary) = self.store.last_summary() {
+            telemetry.set_queue(&context.name, summary);
+        }
+    }
+
     /// Keeps a task at each queue that has waiting messages.
     async fn supervise(self) {
         let context = &self.node.context;
@@ -107,16 +118,13 @@ impl Worker {
                 for queue in queues.into_iter().filter(|queue| busy.insert(*queue)) {
                     tasks.spawn(self.clone().forward(queue));
                 }
-                let summary = self.store.summary().await?;
-                context.telemetry.iter().for_each(|to| to.set_queue(&context.name, summary));
+                self.store.summary().await?;
                 Ok(())
             };
             if let Err(error) = round.await {
                 self.log_failure(&error);
             }
-            if let Some(telemetry) = &context.telemetry {
-                telemetry.set_store_alarms(&context.name, self.store.alarms().len());
-            }
+            self.update_metrics();
             tokio::select! {
                 biased;
                 () = &mut chores => {}

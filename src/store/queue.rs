@@ -224,15 +224,23 @@ impl Store {
             .query_row((), |row| <(f64, f64, f64, f64, Option<Timestamp>, u32)>::try_from(row))
         });
         let (waiting, undeliverable, reports, bytes, oldest, damaged) = sums.await?;
-        self.condition.lock().damaged_messages = damaged;
         self.parts.set_queued(bytes as u64);
-        Ok(QueueSummary {
+        let summary = QueueSummary {
             waiting: waiting as u64,
             undeliverable: undeliverable as u64,
             reports: reports as u64,
             bytes: bytes as u64 + self.parts.kept_bytes(),
             age: oldest.map_or(0, |since| (self.now().saturating_sub(since).max(0) / 1000) as u64),
-        })
+        };
+        let mut condition = self.condition.lock();
+        condition.damaged_messages = damaged;
+        condition.summary = Some(summary);
+        Ok(summary)
+    }
+
+    /// What [`Self::summary`] last gave. A store that has opened has been counted.
+    pub(crate) fn last_summary(&self) -> Option<QueueSummary> {
+        self.condition.lock().summary
     }
 }
 

@@ -16,7 +16,7 @@ use super::{
     salvage::{finish_salvage, salvage},
     witness::Witness,
 };
-use crate::protocol::Timestamp;
+use crate::protocol::{QueueSummary, Timestamp};
 
 /// How often the files are looked after, in milliseconds.
 const WATCH: Timestamp = 1000;
@@ -33,6 +33,8 @@ pub(super) struct Condition {
     pub(super) is_nearly_full: bool,
     /// What earlier salvages have left.
     pub(super) damages: Vec<Damage>,
+    /// What the queue held when it was last counted.
+    pub(super) summary: Option<QueueSummary>,
     /// The undeliverable messages whose verdict is damage.
     pub(super) damaged_messages: u32,
     /// A transaction has failed, so the database is due for a check.

@@ -80,9 +80,7 @@ fn damage_in_the_log_loses_only_its_own_message_and_shows_until_it_is_cleared() 
     assert!(lab.run("outernet status").exits(1).contains("alarm at A: its store was damaged"));
     assert!(lab.run("outernet queue net.toml A").exits(0).contains("The salvage has 20 messages"));
     let metric = || lab.get("/metrics").contains("outernet_store_alarms{node=\"A\"} 0");
-    eventually("it is counted", || {
-        lab.get("/metrics").contains("outernet_store_alarms{node=\"A\"}")
-    });
+    assert!(lab.get("/metrics").contains("outernet_store_alarms{node=\"A\"}"));
     assert!(!metric());
 
     lab.run("rm -r a/damaged-1 && outernet queue net.toml A --drop all").exits(0);
