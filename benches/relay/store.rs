@@ -122,9 +122,9 @@ fn small_messages() {
             for_a_run,
         )
     };
-    let with_store = |lab: &Lab, destination, window, code| {
+    let with_store = |lab: &Lab, program: &str, destination, window, code| {
         lab.set_network(&chain(2, &format!("{STORES}\nnodes.A.app.inbox = 'in'")));
-        let _node = lab.up_node("A");
+        let _node = lab.start(&format!("exec {program} up net.toml --node A"));
         pipeline(
             &mut lab.session_with(0, "hold", destination),
             window,
@@ -135,26 +135,30 @@ fn small_messages() {
     };
     let names = [
         "an inbox",
-        "an inbox, last release",
+        "the same, last release",
         "an inbox, with ids",
+        "the same, last release",
         "a queue, with ids",
+        "the same, last release",
         "JetStream",
         "write and sync",
     ];
-    let results = interleave_present(&[0, 1, 2, 3, 4, 5], |entrant| {
+    let results = interleave_present(&[0, 1, 2, 3, 4, 5, 6, 7], |entrant| {
         let lab = Lab::chain(1, "nodes.A.app.inbox = 'in'");
         // The round before has left many files to remove.
         rustix::fs::sync();
         Some(match entrant {
             0 => inbox(&lab, "outernet"),
             1 => inbox(&lab, RELEASED.as_ref()?),
-            2 => with_store(&lab, "A", 1000, "101"),
-            3 => with_store(&lab, "B", 4000, "102"),
-            4 => jetstream(&lab)?,
+            2 => with_store(&lab, "outernet", "A", 1000, "101"),
+            3 => with_store(&lab, RELEASED.as_ref()?, "A", 1000, "101"),
+            4 => with_store(&lab, "outernet", "B", 4000, "102"),
+            5 => with_store(&lab, RELEASED.as_ref()?, "B", 4000, "102"),
+            6 => jetstream(&lab)?,
             _ => the_loop(&lab),
         })
     });
-    table::print("100-byte messages, pipelined and synced, per second", &names, &results, names[5]);
+    table::print("100-byte messages, pipelined and synced, per second", &names, &results, names[7]);
 }
 
 /// Joins each connection at `address` to `target`, with `delay` each way, until the process ends.
@@ -307,15 +311,26 @@ fn drain() {
 /// Each store is filled once, and its node is killed and started in every round.
 fn million() {
     const MESSAGES: usize = 1_000_000;
-    let labs = [("B", "102"), ("A", "101")].map(|(destination, code)| {
-        let lab = Lab::chain(2, &format!("{STORES}\nnodes.A.app = 'discard'"));
-        let (node, mut peer) = (lab.up_node("A"), lab.session_with(0, "hold", destination));
-        pipeline(&mut peer, 4000, with_id, is(code), |count, _| count < MESSAGES);
-        (lab, destination, code, node.memory("VmHWM"))
-    });
-    let results = interleave(&labs, |(lab, destination, code, while_filling)| {
+    let start_node =
+        |lab: &Lab, program: &str| lab.start(&format!("exec {program} up net.toml --node A"));
+    let programs = [(Some("outernet"), ""), (RELEASED.as_deref(), ", last release")];
+    let mut names = Vec::new();
+    let mut labs = Vec::new();
+    for (state, destination, code) in [("queued", "B", "102"), ("remembered", "A", "101")] {
+        for (program, suffix) in programs {
+            let Some(program) = program else { continue };
+            let lab = Lab::chain(2, &format!("{STORES}\nnodes.A.app = 'discard'"));
+            let node = start_node(&lab, program);
+            let mut peer = lab.session_with(0, "hold", destination);
+            pipeline(&mut peer, 4000, with_id, is(code), |count, _| count < MESSAGES);
+            names.push(format!("{state}{suffix}"));
+            labs.push((lab, program, destination, code, node.memory("VmHWM")));
+        }
+    }
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let results = interleave(&labs, |(lab, program, destination, code, while_filling)| {
         let start = Instant::now();
-        let node = lab.up_node("A");
+        let node = start_node(lab, program);
         lab.session_with(0, "hold", destination).ask(with_id(0), &[code]);
         let seconds = start.elapsed().as_secs_f64();
         assert!(fs::metadata(lab.path("a/store.db")).unwrap().len() > 50 * MESSAGES as u64);
@@ -330,11 +345,6 @@ fn million() {
     {
         let column =
             |rounds: &Vec<[f64; 2]>| rounds.iter().map(|round| round[index].into()).collect();
-        table::print(
-            work,
-            &["queued", "remembered"],
-            &results.iter().map(column).collect::<Vec<_>>(),
-            "",
-        );
+        table::print(work, &names, &results.iter().map(column).collect::<Vec<_>>(), "");
     }
 }

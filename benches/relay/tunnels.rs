@@ -12,7 +12,7 @@ use std::{
 
 use crate::{
     client::{self, RUN, connect, random_bytes, runtime},
-    contenders::{Kind, Relay},
+    contenders::{Kind, RELEASED, Relay},
     sink,
     support::{Lab, Process, Sshd, eventually},
     table::{self, Sample, interleave, percentile},
@@ -37,6 +37,14 @@ struct Nodes {
 
 impl Nodes {
     fn start(more: &str) -> Self {
+        Self::of("outernet", more)
+    }
+
+    fn released(more: &str) -> Option<Self> {
+        Some(Self::of(RELEASED.as_ref()?, more))
+    }
+
+    fn of(program: &str, more: &str) -> Self {
         let sink = sink::address();
         let network = format!(
             "nodes.A.forwards = [{{ listen = '@60', to = 'C/sink' }}]\n\
@@ -46,7 +54,8 @@ impl Nodes {
         if more.contains(TLS) {
             lab.run("outernet certs net.toml").exits(0);
         }
-        let processes = ["A", "B", "C"].map(|name| lab.up_node(name));
+        let processes = ["A", "B", "C"]
+            .map(|name| lab.start(&format!("exec {program} up net.toml --node {name}")));
         eventually("C can be reached", || lab.run("outernet trace C").status == Some(0));
         Self { processes, lab }
     }
@@ -106,12 +115,14 @@ fn compare(work: &str, entrants: &[Entrant<'_>]) {
 
 fn plain() {
     let (nodes, load) = (Nodes::start(""), confirmed(random_bytes(MIB), 1, 64));
+    let released = Nodes::released("");
     let [direct, haproxy] = [Kind::Direct, Kind::Haproxy].map(|kind| Relay::start(kind, 3));
     compare(
         "A plain tunnel through three, MiB/s",
         &[
             (Kind::Direct.name(), &|| Some(rate(direct.as_ref()?, &load, 1, MIB))),
             (Kind::Outernet.name(), &|| Some(nodes.bulk())),
+            (Kind::Released.name(), &|| Some(released.as_ref()?.bulk())),
             (Kind::Haproxy.name(), &|| Some(rate(haproxy.as_ref()?, &load, 1, MIB))),
         ],
     );
@@ -119,10 +130,12 @@ fn plain() {
 
 fn encrypted() {
     let (nodes, ssh) = (Nodes::start(TLS), OpenSsh::start());
+    let released = Nodes::released(TLS);
     compare(
         "An encrypted tunnel through a bastion, MiB/s",
         &[
             (Kind::OuternetWithTls.name(), &|| Some(nodes.bulk())),
+            (Kind::ReleasedWithTls.name(), &|| Some(released.as_ref()?.bulk())),
             ("`ssh -J -L`", &|| Some(ssh.as_ref()?.bulk())),
         ],
     );
@@ -143,10 +156,15 @@ fn time_of(lab: &Lab, script: &str) -> Option<Sample> {
 fn call() {
     let app = "nodes.C.apps.true = { exec = ['true'], answer = true }";
     let (nodes, ssh) = (Nodes::start(&format!("{TLS}\n{app}")), OpenSsh::start());
+    let released = Nodes::released(&format!("{TLS}\n{app}"));
     compare(
         "Running `true` through a bastion, ms",
         &[
             ("`outernet call`, TLS", &|| time_of(&nodes.lab, "exec outernet call C/true")),
+            (Kind::ReleasedWithTls.name(), &|| {
+                let script = format!("exec {} call C/true", RELEASED.as_ref()?);
+                time_of(&released.as_ref()?.lab, &script)
+            }),
             ("`ssh -J`", &|| time_of(&ssh.as_ref()?.lab, &format!("{SSH} target true"))),
         ],
     );
