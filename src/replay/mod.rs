@@ -43,7 +43,7 @@ pub(crate) use {
 use crate::{
     protocol::{Name, Port},
     routing::Table,
-    text::{FileError, Source, describe, large_buffer},
+    text::{FileError, Source, describe},
     transport::is_out_of_descriptors,
     view::Sequence,
 };
@@ -224,7 +224,6 @@ impl Batch {
             // A fault near the end of the file need not wait for all the traffic before it.
             self.read_cases(&mut drop)?;
         }
-        playback.transcript = large_buffer(self.size());
         match self.format {
             Format::Outernet => outernet::play(&self.source, mode, playback).await,
             Format::Portal => portal::play(&self.source, mode, playback).await,

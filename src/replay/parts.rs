@@ -3,7 +3,6 @@
 use std::{num::NonZero, panic::resume_unwind, thread};
 
 use super::{Playback, ReplayError};
-use crate::text::large_buffer;
 
 /// A thread is not worth starting for fewer.
 const FEWEST_IN_A_PART: usize = 16 * 1024;
@@ -33,10 +32,9 @@ pub(super) fn play_in_parts<I: Items>(
     let parts = most.min(thread::available_parallelism().map_or(1, NonZero::get));
     let start = |part: usize| all.left().div_ceil(parts).saturating_mul(part).min(all.left());
     let part = |number| all.part(start(number), start(number + 1) - start(number));
-    let room = playback.transcript.capacity() / parts;
     let play_apart = &|number| {
         let mut items = part(number);
-        let mut playback = Playback { transcript: large_buffer(room), ..Playback::new(&|_, _| {}) };
+        let mut playback = Playback::new(&|_, _| {});
         play(&mut items, &mut playback).map(|()| (items, playback.transcript))
     };
     thread::scope(|scope| {

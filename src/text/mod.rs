@@ -1,12 +1,10 @@
 //! Text from people: files as they are saved, errors that point into them, and safe display.
 
-mod large;
 mod pasted;
 mod source;
 
 use std::{fmt::Write, io};
 
-pub(crate) use large::large_buffer;
 pub(crate) use pasted::Pasted;
 pub use source::FileError;
 pub(crate) use source::Source;

@@ -12,7 +12,7 @@ use bytesize::ByteSize;
 use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::{Pasted, describe, large_buffer, printable};
+use super::{Pasted, describe, printable};
 
 /// A network file or batch file that cannot be used. It displays the place and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -64,20 +64,11 @@ impl Source {
     pub(crate) fn open(path: &Path, limit: ByteSize) -> Result<Self, FileError> {
         let name = printable(path.as_os_str().as_encoded_bytes(), 4096);
         let file = File::open(path).map_err(|error| unreadable(&name, &error))?;
-        let size = file.metadata().map_or(0, |file| file.len().min(limit.as_u64()));
-        Self::read_into(large_buffer(size as usize + 1), &name, file, limit)
+        Self::read(&name, file, limit)
     }
 
     pub(crate) fn read(name: &str, reader: impl Read, limit: ByteSize) -> Result<Self, FileError> {
-        Self::read_into(Vec::new(), name, reader, limit)
-    }
-
-    fn read_into(
-        mut bytes: Vec<u8>,
-        name: &str,
-        reader: impl Read,
-        limit: ByteSize,
-    ) -> Result<Self, FileError> {
+        let mut bytes = Vec::new();
         let read = reader.take(limit.as_u64() + 1).read_to_end(&mut bytes);
         if read.map_err(|error| unreadable(name, &error))? as u64 > limit.as_u64() {
             return Err(FileError::whole_file(name, format!("larger than the limit of {limit}")));
