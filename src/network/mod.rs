@@ -25,7 +25,6 @@ mod size;
 mod spec;
 #[cfg(test)]
 mod tests;
-mod tokens;
 mod warnings;
 
 pub(crate) use build::AUTHORITY;

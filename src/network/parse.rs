@@ -1,12 +1,13 @@
 //! From a file's bytes to its [`NetworkFile`], with the parser's errors in a user's words.
 
-use std::str;
+use std::{ops::Range, str};
+
+use toml_parser::lexer::TokenKind;
 
 use super::{
     fault::{Fault, fault},
     file::NetworkFile,
     size,
-    tokens::{Token, tokens},
 };
 use crate::text::{FileError, Pasted, Source, printable};
 
@@ -29,7 +30,7 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
     let text = str::from_utf8(source.bytes()).map_err(|error| {
         fault(error.valid_up_to(), "this is not UTF-8 text; save the file as UTF-8")
     })?;
-    size::check(source.bytes())?;
+    size::check(text)?;
     toml::from_str(text).map_err(|error| {
         let cause = printable(error.message().replace('\n', "; ").as_bytes(), 400);
         let cause = WORDS.iter().fold(cause, |cause, (theirs, ours)| cause.replace(theirs, ours));
@@ -44,10 +45,17 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
     })
 }
 
+/// The tokens of `source`, as far as it is UTF-8.
+fn tokens(source: &Source) -> impl Iterator<Item = (TokenKind, Range<usize>)> {
+    let text = source.bytes().utf8_chunks().next().map_or("", |run| run.valid());
+    let tokens = toml_parser::Source::new(text).lex();
+    tokens.map(|token| (token.kind(), token.span().start()..token.span().end()))
+}
+
 /// Gives `fault` its line. What a comment on that line holds is not to blame.
 pub(super) fn placed(source: &Source, Fault { at, cause }: Fault) -> FileError {
-    let mut rest = tokens(source.bytes()).skip_while(|(_, span)| span.start <= at);
-    let end = rest.find(|(token, _)| matches!(token, Token::Comment | Token::Mark(b'\n')));
+    let mut rest = tokens(source).skip_while(|(_, span)| span.start <= at);
+    let end = rest.find(|(kind, _)| matches!(kind, TokenKind::Comment | TokenKind::Newline));
     let end = end.map_or(usize::MAX, |(_, span)| span.start);
     source.error_before(at, end, cause)
 }
@@ -59,7 +67,7 @@ pub(super) fn invisible_characters(source: &Source) -> Vec<Fault> {
     if text.is_ascii() {
         return Vec::new();
     }
-    let strings = tokens(text).filter(|(token, _)| *token == Token::Text);
+    let strings = tokens(source).filter(|(kind, _)| kind.encoding().is_some());
     let warnings = strings.filter_map(|(_, span)| {
         let (at, pasted) =
             Pasted::all_in(&text[span.clone()]).find(|(_, pasted)| pasted.is_invisible())?;

@@ -4,11 +4,9 @@
 use std::hint::black_box;
 
 use bytesize::ByteSize;
+use toml_parser::{Source, lexer::TokenKind};
 
-use super::{
-    fault::{Fault, fault},
-    tokens::{Token, tokens},
-};
+use super::fault::{Fault, fault};
 use crate::protocol::Port;
 
 /// Every link, route and allowed range is longer than this, and a node has no more terminals than
@@ -26,39 +24,39 @@ const PER_TABLE: usize = 400;
 /// A smaller need is not worth asking about.
 const MODEST: usize = 64 << 20;
 
-pub(super) fn check(text: &[u8]) -> Result<(), Fault> {
+pub(super) fn check(text: &str) -> Result<(), Fault> {
     // For each open bracket: its offset, its short items, and `read` where its last item began.
     // `read` counts the bytes that are no blanks or comments.
     let mut lists = Vec::new();
     let (mut read, mut memory) = (0, 0_usize);
-    for (token, span) in tokens(text) {
-        memory = memory.saturating_add(match token {
-            Token::Mark(b'{' | b'[' | b'.') => PER_TOKEN + PER_TABLE,
-            Token::Text | Token::Word => PER_TOKEN + PER_VALUE,
+    for token in Source::new(text).lex() {
+        let (kind, span) = (token.kind(), token.span());
+        let opens = matches!(kind, TokenKind::LeftSquareBracket | TokenKind::LeftCurlyBracket);
+        memory = memory.saturating_add(match kind {
+            _ if opens || kind == TokenKind::Dot => PER_TOKEN + PER_TABLE,
+            _ if kind == TokenKind::Atom || kind.encoding().is_some() => PER_TOKEN + PER_VALUE,
             _ => PER_TOKEN,
         });
-        match token {
-            Token::Comment | Token::Blanks | Token::Mark(b'\n') => continue,
-            Token::Mark(b'[' | b'{') if lists.len() < DEEPEST => lists.push((span.start, 0, 0)),
-            Token::Mark(b']' | b'}') => _ = lists.pop(),
+        match kind {
+            TokenKind::Comment | TokenKind::Whitespace | TokenKind::Newline => continue,
+            TokenKind::RightSquareBracket | TokenKind::RightCurlyBracket => _ = lists.pop(),
+            _ if opens && lists.len() < DEEPEST => lists.push((span.start(), 0, 0)),
             _ => {}
         }
         read += span.len();
         let Some((start, short_items, item_start)) = lists.last_mut() else { continue };
-        match token {
-            Token::Mark(b',') => {
-                *short_items += usize::from(read - 1 - *item_start <= SHORT_ITEM);
-                if *short_items > usize::from(Port::MAX) {
-                    let cause = format!(
-                        "this list is over the limit of {} items; only links, routes and `allow` may have more",
-                        Port::MAX
-                    );
-                    return Err(fault(*start, cause));
-                }
-                *item_start = read;
-            }
-            Token::Mark(b'[' | b'{') => *item_start = read,
-            _ => {}
+        if kind == TokenKind::Comma && read - 1 - *item_start <= SHORT_ITEM {
+            *short_items += 1;
+        }
+        if *short_items > usize::from(Port::MAX) {
+            let cause = format!(
+                "this list is over the limit of {} items; only links, routes and `allow` may have more",
+                Port::MAX
+            );
+            return Err(fault(*start, cause));
+        }
+        if opens || kind == TokenKind::Comma {
+            *item_start = read;
         }
     }
     // Asking first turns an abort into an error. The pages are never touched.
