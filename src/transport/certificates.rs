@@ -10,6 +10,7 @@ use std::{
 use bytesize::ByteSize;
 use memchr::memmem;
 use nix::unistd::{Uid, User};
+use pem::{EncodeConfig, LineEnding, Pem};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject};
 
 pub(super) use crate::network::AUTHORITY;
@@ -39,6 +40,11 @@ pub(super) fn subject_name(node: &Name) -> ServerName<'static> {
     name.try_into().expect("a name in a network file is no longer than a DNS label")
 }
 
+pub(super) fn to_pem(blocks: &[Pem]) -> String {
+    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
+    blocks.iter().map(|block| pem::encode_config(block, config)).collect()
+}
+
 pub(super) fn shown(path: &Path) -> String {
     printable(path.as_os_str().as_encoded_bytes(), 4096)
 }
@@ -64,14 +70,10 @@ impl Folder {
     pub(crate) fn files_of(&self, node: &Name) -> Result<Vec<(String, String)>, FileError> {
         let file = |(path, kind): (PathBuf, &str)| {
             // Somebody may keep a key in the same file as a certificate.
-            let text = String::from_utf8_lossy(read(&path)?.bytes()).into_owned();
-            let blocks = text.split("-----BEGIN ").skip(1).filter_map(|block| {
-                let label = block.split_once("-----")?.0;
-                let end = format!("-----END {label}-----");
-                let (inside, _) = block.split_once(&end).filter(|_| label.ends_with(kind))?;
-                Some(format!("-----BEGIN {inside}{end}\n"))
-            });
-            Ok((path.file_name().unwrap_or_default().to_string_lossy().into(), blocks.collect()))
+            let blocks = pem::parse_many(read(&path)?.bytes());
+            let mut blocks = blocks.map_err(|error| unusable(&path, error))?;
+            blocks.retain(|block| block.tag().ends_with(kind));
+            Ok((path.file_name().unwrap_or_default().to_string_lossy().into(), to_pem(&blocks)))
         };
         let files = [
             (self.authority_certificate(), "CERTIFICATE"),

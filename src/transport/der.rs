@@ -47,35 +47,3 @@ fn fields(sequence: &[u8]) -> Option<Vec<&[u8]>> {
     }
     Some(fields)
 }
-
-/// A certificate as RFC 7468 writes it: base 64, in lines of 64 characters.
-pub(super) fn to_pem(certificate: &[u8]) -> String {
-    const DIGITS: &[u8; 64] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut text = String::from("-----BEGIN CERTIFICATE-----\n");
-    for line in certificate.chunks(48) {
-        for group in line.chunks(3) {
-            let bits =
-                (0..3).fold(0, |bits, at| bits << 8 | usize::from(*group.get(at).unwrap_or(&0)));
-            let digit = |at: usize| char::from(DIGITS[(bits >> (18 - 6 * at)) & 63]);
-            text.extend((0..4).map(|at| if at <= group.len() { digit(at) } else { '=' }));
-        }
-        text.push('\n');
-    }
-    text + "-----END CERTIFICATE-----\n"
-}
-
-#[cfg(test)]
-mod tests {
-    use rustls::pki_types::{CertificateDer, pem::PemObject};
-
-    use super::*;
-
-    #[test]
-    fn pem_of_any_length_is_read_back() {
-        assert!(to_pem(b"foob").contains("-\nZm9vYg==\n-"));
-        for length in 1..=255 {
-            let bytes: Vec<u8> = (0..length).rev().collect();
-            assert_eq!(*CertificateDer::from_pem_slice(to_pem(&bytes).as_bytes()).unwrap(), bytes);
-        }
-    }
-}

@@ -8,6 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use pem::Pem;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData,
@@ -16,7 +17,7 @@ use rustix::process::geteuid;
 use x509_parser::{extensions::ParsedExtension, parse_x509_certificate};
 
 use super::{
-    certificates::{AUTHORITY, Folder, UNSUPPORTED_KEY, subject_name, unusable},
+    certificates::{AUTHORITY, Folder, UNSUPPORTED_KEY, subject_name, to_pem, unusable},
     der,
     expiry::unix_now,
     trust::Authorities,
@@ -46,7 +47,8 @@ impl Signer {
         }
         let draft = params.signed_by(key, &Issuer::new(issuer, &self.key))?;
         let signed = der::with_issuer(draft.der(), &self.subject, &self.key);
-        Ok(der::to_pem(&signed.ok_or(rcgen::Error::CouldNotParseCertificate)?))
+        let signed = signed.ok_or(rcgen::Error::CouldNotParseCertificate)?;
+        Ok(to_pem(&[Pem::new("CERTIFICATE", signed)]))
     }
 }
 
