@@ -9,7 +9,7 @@ use super::{
     file::NetworkFile,
     size,
 };
-use crate::text::{FileError, Pasted, Source, printable};
+use crate::text::{FileError, Source, Unexpected, is_invisible, printable};
 
 /// The words of serde, and ours for them.
 const WORDS: [(&str, &str); 11] = [
@@ -69,9 +69,10 @@ pub(super) fn invisible_characters(source: &Source) -> Vec<Fault> {
     }
     let strings = tokens(source).filter(|(kind, _)| kind.encoding().is_some());
     let warnings = strings.filter_map(|(_, span)| {
-        let (at, pasted) =
-            Pasted::all_in(&text[span.clone()]).find(|(_, pasted)| pasted.is_invisible())?;
-        let cause = format!("a string has {pasted}; unless that is meant, {}", pasted.advice());
+        let mut found = Unexpected::all_in(&text[span.clone()]);
+        let (at, invisible) = found
+            .find(|(_, found)| matches!(found, Unexpected::Character(c) if is_invisible(*c)))?;
+        let cause = format!("a string has {invisible}; unless that is meant, type it again");
         Some(fault(span.start + at, cause))
     });
     warnings.collect()

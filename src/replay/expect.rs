@@ -5,7 +5,7 @@ use std::time::Duration;
 use similar::TextDiff;
 
 use super::Format;
-use crate::text::{Pasted, Source, is_control, spell_out};
+use crate::text::{Source, Unexpected, is_invisible, spell_out};
 
 const LONGEST_DIFF: usize = 200;
 
@@ -48,8 +48,8 @@ pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> C
         return Comparison::SameButForLastMark;
     };
     let offset = line_start(transcript, line);
-    // A pasted character is spelled out, or two lines that differ would look the same.
-    let is_shown = |c| !is_control(c) && Pasted::new(c).is_none();
+    // An invisible character is spelled out, or two lines that differ would look the same.
+    let is_shown = |c| !is_invisible(c);
     let [wanted, got] = [wanted, got]
         .map(|lines| lines.iter().map(|line| spell_out(line, is_shown) + "\n").collect::<String>());
     let diff = TextDiff::configure().timeout(Duration::from_secs(2)).diff_lines(&wanted, &got);
@@ -59,11 +59,10 @@ pub(crate) fn compare(format: Format, expected: &Source, transcript: &[u8]) -> C
         shown +=
             &format!("... and {} more lines of differences\n", diff.lines().count() - LONGEST_DIFF);
     }
-    if let Some((at, pasted)) = Pasted::all_in(expected.bytes()).next()
-        && Pasted::all_in(transcript).all(|(_, other)| other != pasted)
+    if let Some((at, unexpected)) = Unexpected::all_in(expected.bytes()).next()
+        && Unexpected::all_in(transcript).all(|(_, other)| other != unexpected)
     {
-        shown +=
-            &expected.note(at, format_args!("this line has {pasted}, so {}\n", pasted.advice()));
+        shown += &expected.note(at, format_args!("this line has {unexpected}\n"));
     }
     Comparison::Differs(offset, shown)
 }

@@ -13,7 +13,7 @@ use crate::{
     engine::{Verdict, walk},
     protocol::Reply,
     routing::Destination,
-    text::{FileError, Pasted, Source},
+    text::{FileError, Source, Unexpected},
 };
 
 /// Every hop is sent the names of all before it, so on sockets a path costs its length squared.
@@ -129,6 +129,6 @@ pub(super) fn read_cases(source: &Source, take: &mut dyn FnMut(Case)) -> Result<
 /// Any byte may stand in a value, so a pasted character changes verdicts and causes no error.
 fn note_on_pasted(source: &Source) -> Option<String> {
     let text = Some(source.bytes()).filter(|text| !text.is_ascii())?;
-    let (at, pasted) = Pasted::all_in(text).next()?;
-    Some(source.note(at, format_args!("this line has {pasted}, which counts as part of a value")))
+    let (at, found) = Unexpected::all_in(text).next()?;
+    Some(source.note(at, format_args!("this line has {found}, which counts as part of a value")))
 }

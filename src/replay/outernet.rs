@@ -15,7 +15,7 @@ use super::{
 use crate::{
     protocol::{Code, Codec, Command, Frame, Name, Port},
     routing::{Destination, Pattern, RouteSource, Table},
-    text::{FileError, Pasted, Source, quoted},
+    text::{FileError, Source, Unexpected, quoted},
 };
 
 pub(super) async fn play(
@@ -64,7 +64,7 @@ fn note_on_command(source: &Source, offset: usize, wire: &[u8]) -> Option<String
     let what = match wire {
         _ if wire.trim_ascii().is_empty() => "is blank".into(),
         [.., b' ' | b'\t', b'\n'] => "ends in a blank".into(),
-        _ => format!("has {}", Pasted::all_in(wire).next()?.1),
+        _ => format!("has {}", Unexpected::all_in(wire).next()?.1),
     };
     Some(
         source.note(

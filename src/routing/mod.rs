@@ -15,7 +15,7 @@ pub(crate) use x400::{X400Address, X400Pattern};
 
 use crate::{
     protocol::Name,
-    text::{Pasted, quoted},
+    text::{Unexpected, is_invisible, quoted},
 };
 
 /// What follows `TO:`, told apart by its form.
@@ -63,8 +63,8 @@ pub(crate) fn why_malformed(destination: &str) -> Option<String> {
     }
     const IN_A_NAME: &str = "a name is letters, digits, `-` and `_`";
     let is_in_ipv4 = |c: char| c.is_ascii_digit() || matches!(c, '.' | '/');
-    let why = if let Some(pasted) = destination.chars().find_map(Pasted::new) {
-        format!("the destination has {pasted}; {}", pasted.advice())
+    let why = if let Some(invisible) = destination.chars().find(|&c| is_invisible(c)) {
+        format!("the destination has {}", Unexpected::Character(invisible))
     } else if destination.contains('=') {
         X400Address::parse(destination).err()?
     } else if destination.trim_ascii() != destination {

@@ -94,7 +94,7 @@ fn a_malformed_destination_says_why() {
         ("Köln", "U+00F6"),
         ("1.2.3", "four numbers"),
         ("10.0.0.0/8", "no mask"),
-        ("C=NO;\u{a0}A=x", "a no-break space (U+00A0)"),
+        ("C=NO;\u{a0}A=x", "an invisible character (U+00A0)"),
         ("C=NO;Z=1", "`Z` is no X.400 label"),
         ("C=NO;lab", "`lab` is not LABEL=value"),
         ("C=NO;;A=x", "doubled `;`"),

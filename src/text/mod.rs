@@ -1,13 +1,13 @@
 //! Text from people: files as they are saved, errors that point into them, and safe display.
 
-mod pasted;
 mod source;
+mod unexpected;
 
 use std::{fmt::Write, io};
 
-pub(crate) use pasted::Pasted;
 pub use source::FileError;
 pub(crate) use source::Source;
+pub(crate) use unexpected::{Unexpected, is_invisible};
 
 /// Whether a terminal, or a viewer of a log, would obey `c` instead of showing it.
 pub(crate) fn is_control(c: char) -> bool {

@@ -9,10 +9,10 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use memchr::{memchr, memchr_iter, memmem, memrchr};
 
-use super::{Pasted, describe, printable};
+use super::{Unexpected, describe, printable};
 
 /// A network file or batch file that cannot be used. It displays the place and the cause.
 #[derive(Debug, thiserror::Error)]
@@ -83,11 +83,20 @@ impl Source {
             _ => (UTF_8, 0),
         });
         bytes.drain(..mark);
-        let (bytes, whole) =
-            if encoding == UTF_8 { (bytes, true) } else { to_utf8(encoding, &bytes) };
+        let mut is_damaged = false;
+        // UTF-8 is left as it is, since a body in a batch file may hold any bytes.
+        if encoding != UTF_8 {
+            let (text, had_errors) = encoding.decode_without_bom_handling(&bytes);
+            is_damaged = had_errors;
+            bytes = text.into_owned().into_bytes();
+        }
         let source =
             Self { name: name.into(), bytes: with_lf_ends(bytes), line_ends: OnceLock::new() };
-        if whole { Ok(source) } else { Err(source.error_at_end("this is not valid UTF-16")) }
+        if is_damaged {
+            let offset = memmem::find(&source.bytes, "\u{fffd}".as_bytes()).unwrap_or_default();
+            return Err(source.error_before(offset, 0, "this is not valid UTF-16"));
+        }
+        Ok(source)
     }
 
     /// Turns no-break spaces, which text copied from a web page has, into plain ones.
@@ -117,7 +126,7 @@ impl Source {
         1 + ends.partition_point(|&end| end < offset)
     }
 
-    /// An error at `offset`. It also names a pasted character near there, as the likely cause.
+    /// An error at `offset`. It also names the first unexpected character on that line.
     pub(crate) fn error(&self, offset: usize, cause: impl fmt::Display) -> FileError {
         self.error_before(offset, usize::MAX, cause)
     }
@@ -138,10 +147,8 @@ impl Source {
         let shown = printable(self.bytes[from..end].trim_ascii(), 100).replace("\\t", " ");
         let mut cause = cause.to_string();
         let line = &self.bytes[start..end.min(comment).max(start)];
-        if let Some(kind) = document_kind(&self.bytes) {
-            cause = format!("this is {kind}; save it as plain text");
-        } else if let Some(suspect) = suspect(line, offset - start, &cause) {
-            cause = format!("{cause}; {suspect}");
+        if let Some((at, unexpected)) = Unexpected::all_in(line).next() {
+            cause = format!("{cause}; column {} has {unexpected}", at + 1);
         }
         let (file, line) = (self.name.clone(), Some(self.line_of(offset)));
         FileError(Box::new(Details { file, line, excerpt: format!("{lead}{shown}"), cause }))
@@ -162,59 +169,8 @@ impl Source {
     }
 }
 
-/// What a word processor or browser has saved, if it is not plain text.
-fn document_kind(bytes: &[u8]) -> Option<&'static str> {
-    const STARTS: [(&[u8], &str); 5] = [
-        (b"{\\rtf", "a rich text (RTF) document"),
-        (b"PK\x03\x04", "a word processor's document, or a zip archive"),
-        (b"%PDF-", "a PDF document"),
-        (b"<!doctype html", "a web page"),
-        (b"<html", "a web page"),
-    ];
-    let text = bytes.trim_ascii_start();
-    let has =
-        |start: &[u8]| text.get(..start.len()).is_some_and(|it| it.eq_ignore_ascii_case(start));
-    STARTS.into_iter().find(|(start, _)| has(start)).map(|(_, kind)| kind)
-}
-
-/// What pasting may have left on `line`, nearest to the fault at `offset`.
-fn suspect(line: &[u8], offset: usize, cause: &str) -> Option<String> {
-    if line.trim_ascii_start().starts_with(b"```") {
-        return Some("this line is a Markdown code fence, so delete it".into());
-    }
-    let column = |at: usize| {
-        let runs = line[..at].utf8_chunks();
-        1 + runs.map(|run| run.valid().chars().count() + run.invalid().len()).sum::<usize>()
-    };
-    if let Some((at, pasted)) = Pasted::all_in(line).min_by_key(|(at, _)| at.abs_diff(offset)) {
-        return Some(format!("column {} has {pasted}, so {}", column(at), pasted.advice()));
-    }
-    for (entity, plain) in [("&quot;", "\""), ("&#34;", "\""), ("&nbsp;", "a plain space")] {
-        if let Some(at) = memmem::find(line, entity.as_bytes()) {
-            let column = column(at);
-            return Some(format!(
-                "column {column} has HTML's {entity}, so type {plain} in its place"
-            ));
-        }
-    }
-    // A letter of another alphabet may pass for a Latin one. It counts only if the cause is about it.
-    let mut characters = line.utf8_chunks().next()?.valid().char_indices();
-    let (at, foreign) =
-        characters.find(|&(at, c)| !c.is_ascii() && (at == offset || cause.contains(c)))?;
-    Some(format!("column {} has U+{:04X}, which is not ASCII", column(at), u32::from(foreign)))
-}
-
 fn unreadable(name: &str, error: &io::Error) -> FileError {
     FileError::whole_file(name, format!("cannot be read: {}", describe(error)))
-}
-
-/// As much of `bytes` as is valid, and whether that is all.
-fn to_utf8(encoding: &'static Encoding, bytes: &[u8]) -> (Vec<u8>, bool) {
-    let mut decoder = encoding.new_decoder_without_bom_handling();
-    let room = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
-    let mut text = String::with_capacity(room.unwrap_or(0));
-    let (result, _) = decoder.decode_to_string_without_replacement(bytes, &mut text, true);
-    (text.into_bytes(), result == DecoderResult::InputEmpty)
 }
 
 fn with_lf_ends(mut bytes: Vec<u8>) -> Vec<u8> {

@@ -20,28 +20,24 @@ fn a_pasted_character_is_named_wherever_it_stands() {
     let lab = Lab::new();
     let demo = fs::read_to_string(in_repository("config/demo.toml")).unwrap();
     for (typed, pasted, named) in [
-        (
-            "address = ",
-            "address =\u{a0}",
-            "column 10 has a no-break space (U+00A0), so type a plain",
-        ),
-        ("  [\"RED:1\"", "\u{202f} [\"RED:1\"", "column 1 has a no-break space (U+202F)"),
-        ("\"RED:1\"", "“RED:1”", "a curly quote (U+201C), so type \" in its place"),
-        ("7200\"", "7200”", "a curly quote (U+201D)"),
-        ("RED:2", "RED\u{200b}:2", "a zero-width space (U+200B), so delete it"),
-        ("[nodes.BLUE]", "\u{feff}[nodes.BLUE]", "a byte order mark (U+FEFF)"),
-        ("127.0.0.1:7300", "my–lab:7300", "an en dash (U+2013), so type - in its place"),
-        ("# Five", "```toml\n# Five", "a Markdown code fence, so delete it"),
-        ("[nodes.RED]", "\x1b[32m[nodes.RED]", "a terminal's escape code (U+001B)"),
-        ("terminals", "termi\u{ad}nals", "a soft hyphen (U+00AD)"),
-        ("BLUE:2", "BLUE：2", "a full-width character (U+FF1A), so type : in its place"),
-        ("to = \"RED\"", "to = \"R\u{415}D\"", "U+0415, which is not ASCII"),
+        ("address = ", "address =\u{a0}", "column 10 has an invisible character (U+00A0)"),
+        ("  [\"RED:1\"", "\u{202f} [\"RED:1\"", "column 1 has an invisible character (U+202F)"),
+        ("\"RED:1\"", "“RED:1”", "a character that is not ASCII (U+201C)"),
+        ("7200\"", "7200”", "(U+201D)"),
+        ("RED:2", "RED\u{200b}:2", "an invisible character (U+200B)"),
+        ("[nodes.BLUE]", "\u{feff}[nodes.BLUE]", "an invisible character (U+FEFF)"),
+        ("127.0.0.1:7300", "my–lab:7300", "(U+2013)"),
+        ("# Five", "```toml\n# Five", "line 1 | ```toml"),
+        ("[nodes.RED]", "\x1b[32m[nodes.RED]", "column 1 has an invisible character (U+001B)"),
+        ("terminals", "termi\u{ad}nals", "an invisible character (U+00AD)"),
+        ("BLUE:2", "BLUE：2", "(U+FF1A)"),
+        ("to = \"RED\"", "to = \"R\u{415}D\"", "a character that is not ASCII (U+0415)"),
     ] {
         lab.write("net.toml", demo.replacen(typed, pasted, 1));
         lab.run("outernet check net.toml").fails(2, &[named]);
     }
     lab.write("net.toml", b"[nodes.A]\naddress = \x93h:1\x94\n");
-    lab.run("outernet check net.toml").fails(2, &["net.toml:2:", "as UTF-8", "a curly quote"]);
+    lab.run("outernet check net.toml").fails(2, &["net.toml:2:", "as UTF-8", "(0x93)"]);
 
     lab.set_network(&format!("{NODE}colour = \"#1\" # a comment — with a dash\n"));
     let log = lab.run("outernet check net.toml").log;
@@ -69,16 +65,16 @@ fn each_example_gives_the_clean_result_or_its_cause_however_it_is_saved() {
             assert_eq!((run.status, &run.out), (clean.status, &clean.out), "{path:?}");
         }
         for (saved, cause) in [
-            (text.replace(' ', "\u{a0}"), "a no-break space"),
-            (text.replace('"', "”"), "a curly quote"),
-            (text.replace('"', "&quot;"), "HTML's &quot;, so type \" in its place"),
-            (text.replace(' ', "&nbsp;"), "HTML's &nbsp;"),
-            (text.replace('\n', "\u{b}"), "a word processor's line break (U+000B)"),
-            (format!("{text}\u{1a}"), "a DOS end-of-file mark (U+001A), so delete it"),
-            (format!("{{\\rtf1\\ansi\n{text}}}"), "(RTF) document; save it as plain text"),
-            (format!("PK\x03\x04{text}"), "a word processor's document"),
-            (format!("%PDF-1.7\n{text}"), "a PDF document"),
-            (format!("\n<!DOCTYPE html>\n<pre>{text}</pre>"), "this is a web page"),
+            (text.replace(' ', "\u{a0}"), "(U+00A0)"),
+            (text.replace('"', "”"), "(U+201D)"),
+            (text.replace('"', "&quot;"), "&quot;"),
+            (text.replace(' ', "&nbsp;"), "&nbsp;"),
+            (text.replace('\n', "\u{b}"), "(U+000B)"),
+            (format!("{text}\u{1a}"), "(U+001A)"),
+            (format!("{{\\rtf1\\ansi\n{text}}}"), "line 1 | {\\rtf1"),
+            (format!("PK\x03\x04{text}"), "(U+0003)"),
+            (format!("%PDF-1.7\n{text}"), "line 1 | %PDF-1.7"),
+            (format!("\n<!DOCTYPE html>\n<pre>{text}</pre>"), "line 2 | <!DOCTYPE html>"),
         ] {
             check(saved.into()).fails(2, &[cause]);
         }
@@ -111,7 +107,10 @@ fn a_pasted_character_is_named_in_batch_files_and_expected_transcripts() {
     lab.write("in", "1 1 0 0 0 255 0 0 0 0 1 1 2 3 4");
     lab.write("out", "direct delivery\u{a0}\n");
     let diff = lab.run("outernet replay in --expect out").exits(1);
-    assert!(diff.contains("\\u{a0}") && diff.contains("out:1: this line has a no-break"), "{diff}");
+    assert!(
+        diff.contains("\\u{a0}") && diff.contains("out:1: this line has an invisible"),
+        "{diff}"
+    );
 }
 
 #[test]
@@ -174,7 +173,7 @@ fn check_and_up_give_the_same_warnings_about_a_file_that_loads() {
         ("allow = [\"127.9.9.9/8\"]", "127.9.9.9/8 in `allow` admits all of 127.0.0.0/8"),
         ("allow = [\"::ffff:127.0.0.0/8\"]", "admits all of ::/8"),
         ("app.inbox = \"$HOME/in\"", "only a leading ~/ is expanded"),
-        ("app.inbox = \"in\u{200b}\"", "a string has a zero-width space (U+200B)"),
+        ("app.inbox = \"in\u{200b}\"", "a string has an invisible character (U+200B)"),
     ] {
         lab.set_network(&format!("{NODE}{line}\n"));
         for said in [lab.run("outernet check net.toml").exits(0), lab.up().stop().log] {
