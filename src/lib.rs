@@ -23,6 +23,7 @@ mod engine;
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]
 mod fuzzing;
+mod identity;
 #[cfg(feature = "cli")]
 mod lab;
 mod network;

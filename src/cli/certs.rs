@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, path::PathBuf};
 use super::{Failure, load_and_warn, output};
 use crate::{
     FileError,
-    transport::{Credentials, Folder, unix_now},
+    identity::{Credentials, Folder, unix_now},
 };
 
 #[derive(clap::Args)]

@@ -6,10 +6,10 @@ use super::{Failure, output};
 use crate::{
     Network,
     engine::{Verdict, walk},
+    identity::audit,
     network::{Severity, check},
     routing::Destination,
     text::counted,
-    transport::audit,
 };
 
 #[derive(clap::Args)]

@@ -15,10 +15,11 @@ use super::{
     state::Node,
 };
 use crate::{
+    identity::is_certificate_refusal,
     network::Listen,
     protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
-    transport::{BufferedStream, Stream, describe_failure, is_certificate_refusal, within},
+    transport::{BufferedStream, Stream, accept_tls, describe_failure, within},
 };
 
 /// A node speaks at once. At a full node, a connection that takes longer is refused as a client.
@@ -154,7 +155,7 @@ impl Caller {
             let handshake = Box::pin(async {
                 match peek_foreign(&stream).await {
                     Some(Foreign::Http) => Ok(Err(stream)),
-                    _ => credentials.accept(neighbour, stream).await.map(Ok),
+                    _ => accept_tls(credentials, neighbour, stream).await.map(Ok),
                 }
             });
             stream = match within(wait, "no TLS handshake", handshake).await {

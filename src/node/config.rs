@@ -10,12 +10,13 @@ use foldhash::HashMap;
 use crate::{
     app::{App, Apps, Budget, Terminal},
     engine::{Ability, Custodian, Dialect, Ingress, Place, Route, Router, Terms},
+    identity::Credentials,
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
     protocol::{Caller, Code, Name, Port, Reply},
     routing::split_application,
     store::Store,
-    transport::{BufferedStream, Credentials, ReadBudget},
+    transport::{BufferedStream, ReadBudget},
 };
 
 /// All that a node is started or reloaded with.

@@ -18,12 +18,13 @@ use super::{
 };
 use crate::{
     app::{App, Apps, Mailbox, MailboxSender},
+    identity::{Credentials, Folder},
     network::{Application, Endpoint, Limits, Network, NodeSpec},
     protocol::Name,
     store::{Os, Store},
     telemetry::Telemetry,
     text::{FileError, describe},
-    transport::{Credentials, Folder, Listener, TcpDialler, listen},
+    transport::{Listener, TcpDialler, listen},
 };
 
 /// Why nodes could not be started.

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use crate::{
+    identity::{Credentials, unix_now},
     protocol::Name,
-    transport::{Credentials, unix_now},
 };
 
 const REPEAT_SECONDS: u64 = 24 * 3600;

@@ -7,8 +7,8 @@ use tokio::time::timeout;
 use super::config::RuntimeConfig;
 use crate::{
     engine::LinkState,
+    identity::unix_now,
     protocol::{LinkReport, Report},
-    transport::unix_now,
 };
 
 impl RuntimeConfig {

@@ -16,7 +16,9 @@ use crate::{
     network::{Dials, Endpoint, Limits},
     protocol::{Code, Greeting, Port, Selector},
     text::printable,
-    transport::{BoxFuture, BufferedStream, PlainAnswer, Stream, describe_failure, within},
+    transport::{
+        BoxFuture, BufferedStream, PlainAnswer, Stream, connect_tls, describe_failure, within,
+    },
 };
 
 /// While a dial has succeeded within this time, one that fails has only been crowded out.
@@ -119,7 +121,7 @@ impl Peer {
             }
             match config.tls() {
                 Some((credentials, neighbour)) => {
-                    Box::pin(credentials.connect(neighbour, stream)).await
+                    Box::pin(connect_tls(credentials, neighbour, stream)).await
                 }
                 None => Ok(stream),
             }

@@ -20,10 +20,11 @@ use super::{
 };
 use crate::{
     engine::LinkState,
+    identity::Credentials,
     network::{Dials, Limits, LinkFault, PeerSpec},
     protocol::{Name, Port, Vocabulary},
     telemetry::Topic,
-    transport::{BufferedStream, Credentials, FaultSwitch},
+    transport::{BufferedStream, FaultSwitch},
 };
 
 /// The settings of one link, in one version of the network file.

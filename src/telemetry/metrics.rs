@@ -10,8 +10,9 @@ use prometheus::{
 use tokio::runtime::Handle;
 
 use crate::{
+    identity::{Expiry, unix_now},
     protocol::{Code, Command, Name, Port, QueueSummary},
-    transport::{Expiry, Meter, unix_now},
+    transport::Meter,
 };
 
 const COMMANDS: [&str; 6] = ["DATA", "TO", "QUIT", "VIA", "WITH", "other"];

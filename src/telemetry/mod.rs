@@ -25,10 +25,10 @@ use slab::Slab;
 
 use self::metrics::Families;
 use crate::{
+    identity::Credentials,
     network::{Network, NodeSpec, PeerSpec},
     protocol::{Mode, Name, Origin, Port, QueueSummary},
     text::printable,
-    transport::Credentials,
 };
 
 const MOST_EVENTS: usize = 100;

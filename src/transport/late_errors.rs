@@ -14,7 +14,8 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::{refusal::Ends, stream::Duplex};
+use super::stream::{Duplex, Stream};
+use crate::identity::Ends;
 
 pub(super) struct LateErrors<S> {
     stream: S,
@@ -24,8 +25,12 @@ pub(super) struct LateErrors<S> {
 }
 
 impl<S: Unpin> LateErrors<S> {
-    pub(super) fn new(stream: S, ends: Ends) -> Self {
-        Self { stream, untold: None, ends }
+    pub(super) fn after_handshake(secured: io::Result<S>, ends: Ends) -> io::Result<Stream>
+    where
+        S: Duplex + 'static,
+    {
+        let stream = secured.map_err(|error| ends.explain(error))?;
+        Ok(Box::new(Self { stream, untold: None, ends }))
     }
 
     fn healthy(&mut self) -> io::Result<Pin<&mut S>> {
@@ -75,8 +80,9 @@ mod tests {
     use tokio::io::duplex;
 
     use crate::{
+        identity::{Credentials, Folder},
         protocol::Name,
-        transport::{BufferedStream, Credentials, Folder},
+        transport::{BufferedStream, accept_tls, connect_tls},
     };
 
     #[tokio::test]
@@ -88,8 +94,8 @@ mod tests {
         for writer in ["dialled", "accepted"] {
             let (near, far) = duplex(4096);
             let (dialled, accepted) = tokio::join!(
-                credentials.connect(&name, Box::new(near)),
-                credentials.accept(&name, Box::new(far))
+                connect_tls(&credentials, &name, Box::new(near)),
+                accept_tls(&credentials, &name, Box::new(far))
             );
             let (kept, closed) =
                 if writer == "dialled" { (dialled, accepted) } else { (accepted, dialled) };

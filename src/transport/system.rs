@@ -8,6 +8,8 @@ use rustix::{
 };
 use tokio::time::timeout;
 
+use crate::text::describe;
+
 /// Bounds `work`. The error says what there was a `lack` of.
 pub(crate) async fn within<T>(
     wait: Duration,
@@ -39,4 +41,12 @@ pub(crate) fn original_descriptor_limit() -> Option<Rlimit> {
 
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// Why a connection failed.
+pub(crate) fn describe_failure(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::UnexpectedEof => "connection closed".into(),
+        _ => describe(error),
+    }
 }

@@ -8,10 +8,10 @@ use super::{Platform, names::Names};
 use crate::{
     FileError, Network,
     engine::Mesh,
+    identity::{Credentials, Folder},
     network::{AppSpec, Application, Endpoint, Listen, NodeSpec, Role},
     protocol::Port,
     text::counted,
-    transport::{Credentials, Folder},
 };
 
 /// In its own container, every node has the address that the commands try by default.

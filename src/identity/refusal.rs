@@ -6,7 +6,7 @@ use rustls::{AlertDescription, CertificateError, Error, OtherError, pki_types::C
 use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use super::expiry::{Expiry, Validity, date, unix_now};
-use crate::{protocol::Name, text::describe};
+use crate::protocol::Name;
 
 /// The faults of a certificate that rustls has no name for. Each continues "the certificate …".
 #[derive(Debug, thiserror::Error)]
@@ -98,7 +98,7 @@ pub(crate) fn is_certificate_refusal(error: &io::Error) -> bool {
 }
 
 /// The two nodes of a TLS connection.
-pub(super) struct Ends {
+pub(crate) struct Ends {
     pub(super) own: Name,
     pub(super) peer: Name,
     /// Of this node's certificate.
@@ -107,7 +107,7 @@ pub(super) struct Ends {
 
 impl Ends {
     /// `error`, reworded if TLS was its cause.
-    pub(super) fn explain(&self, error: io::Error) -> io::Error {
+    pub(crate) fn explain(&self, error: io::Error) -> io::Error {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(cause) => {
                 let words = self.describe(cause);
@@ -162,13 +162,5 @@ impl Ends {
                 date(expiry.0)
             )
         }
-    }
-}
-
-/// Why a connection failed.
-pub(crate) fn describe_failure(error: &io::Error) -> String {
-    match error.kind() {
-        io::ErrorKind::UnexpectedEof => "connection closed".into(),
-        _ => describe(error),
     }
 }

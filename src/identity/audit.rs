@@ -8,7 +8,7 @@ use std::{fs::File, path::Path};
 use super::{
     certificates::{Folder, shown},
     expiry::unix_now,
-    identity::Identity,
+    own::Identity,
     trust::Authorities,
 };
 use crate::{

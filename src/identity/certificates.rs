@@ -31,7 +31,7 @@ pub(crate) struct Folder(pub(crate) PathBuf);
 ///
 /// A DNS label cannot end in a hyphen, so those at the end are counted in a label of their own:
 /// `edge--` is `edge.2.outernet`. No name has a dot, so that is no other node's.
-pub(super) fn subject_name(node: &Name) -> ServerName<'static> {
+pub(crate) fn subject_name(node: &Name) -> ServerName<'static> {
     let label = node.as_str().trim_end_matches('-');
     let name = match node.as_str().len() - label.len() {
         0 => format!("{label}.outernet"),

@@ -1,0 +1,100 @@
+//! All that a node proves its name with, and checks the names of others by.
+
+use std::sync::Arc;
+
+use rustls::{
+    ClientConfig, ServerConfig, client::Resumption, server::NoServerSessionStorage,
+    sign::SingleCertAndKey, version::TLS13,
+};
+
+use super::{
+    certificates::{Folder, subject_name},
+    expiry::Expiry,
+    own::Identity,
+    refusal::Ends,
+    trust::{Authorities, OneNode},
+};
+use crate::{protocol::Name, text::FileError};
+
+/// What one node needs: its own certificate and key, and the authority's certificate.
+pub(crate) struct Credentials {
+    identity: Identity,
+    key: Arc<SingleCertAndKey>,
+    authorities: Arc<Authorities>,
+    client: Arc<ClientConfig>,
+}
+
+impl Credentials {
+    /// This blocks.
+    pub(crate) fn load(folder: &Folder, node: &Name) -> Result<Self, FileError> {
+        let authorities = Arc::new(Authorities::load(folder)?);
+        let identity = Identity::load(folder, node)?;
+        let key =
+            Arc::new(SingleCertAndKey::from(identity.load_key(folder, &authorities.provider)?));
+
+        let mut client = ClientConfig::builder_with_provider(authorities.provider.clone())
+            .with_protocol_versions(&[&TLS13])
+            .expect("ring has TLS 1.3")
+            .dangerous()
+            // It makes rustls's own checks, and adds the authority's expiry.
+            .with_custom_certificate_verifier(authorities.clone())
+            .with_client_cert_resolver(key.clone());
+        // A resumed session would skip the certificates, and so outlive them.
+        client.resumption = Resumption::disabled();
+        Ok(Self { identity, key, authorities, client: Arc::new(client) })
+    }
+
+    /// Why neighbours would refuse this node's own certificate now.
+    pub(crate) fn flaw(&self) -> Option<String> {
+        self.identity.flaw(&self.authorities)
+    }
+
+    /// What expires within 30 days of `now`.
+    pub(crate) fn warnings(&self, now: u64) -> impl Iterator<Item = String> {
+        self.identity.warning(now).into_iter().chain(self.authorities.warnings(now))
+    }
+
+    /// The first time after `now` at which there is a new warning or flaw.
+    pub(crate) fn next_change(&self, now: u64) -> Option<u64> {
+        let expiries = self.authority_expiries().chain([self.expiry()]);
+        expiries.filter_map(|expiry| expiry.next_change(now)).min()
+    }
+
+    pub(crate) fn expiry(&self) -> Expiry {
+        self.identity.validity.expiry
+    }
+
+    pub(crate) fn authority_expiries(&self) -> impl Iterator<Item = Expiry> {
+        self.authorities.all.iter().map(|authority| authority.expiry)
+    }
+
+    /// Whether every authority that `older` trusted is trusted still.
+    pub(crate) fn trusts_all_of(&self, older: &Self) -> bool {
+        let (now, before) = (&self.authorities.all, &older.authorities.all);
+        before.iter().all(|old| now.iter().any(|new| new.certificate == old.certificate))
+    }
+
+    /// For dialling. The server's name says which node must answer.
+    pub(crate) fn client_config(&self) -> Arc<ClientConfig> {
+        self.client.clone()
+    }
+
+    /// For a caller who must be `neighbour`.
+    pub(crate) fn server_config(&self, neighbour: &Name) -> Arc<ServerConfig> {
+        let verifier =
+            OneNode { authorities: self.authorities.clone(), name: subject_name(neighbour) };
+        let mut server = ServerConfig::builder_with_provider(self.authorities.provider.clone())
+            .with_protocol_versions(&[&TLS13])
+            .expect("ring has TLS 1.3")
+            .with_client_cert_verifier(Arc::new(verifier))
+            .with_cert_resolver(self.key.clone());
+        server.session_storage = Arc::new(NoServerSessionStorage {});
+        server.send_tls13_tickets = 0;
+        Arc::new(server)
+    }
+
+    pub(crate) fn ends(&self, neighbour: &Name) -> Ends {
+        let Identity { node, validity, .. } = &self.identity;
+        Ends { own: node.clone(), peer: neighbour.clone(), validity: *validity }
+    }
+}
