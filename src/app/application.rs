@@ -12,8 +12,8 @@ use super::{
     terminal::Terminal,
 };
 use crate::{
-    network::{AppSpec, Endpoint, Limits},
-    protocol::{Name, Reply},
+    network::{AppSpec, Limits},
+    protocol::{Endpoint, Name, Reply},
 };
 
 /// Something at a node that takes messages.

@@ -20,8 +20,7 @@ use super::{
 };
 use crate::{
     engine::{ReceiverRole, ReceiverState, TerminalCommand},
-    network::Endpoint,
-    protocol::{Code, Command, Reply},
+    protocol::{Code, Command, Endpoint, Reply},
     telemetry::Topic,
     transport::{BufferedStream, Progress},
 };

@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::{Failure, admin::DEFAULT_ADMIN, output};
 use crate::{
-    network::Endpoint,
+    protocol::Endpoint,
     text::{describe, quoted},
     transport::{connect, within},
 };

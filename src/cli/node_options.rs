@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use crate::{Client, ClientError, client::PathTimeout, network::Endpoint, text::describe};
+use crate::{Client, ClientError, client::PathTimeout, protocol::Endpoint, text::describe};
 
 const DEFAULT_PORT: u16 = 7100;
 

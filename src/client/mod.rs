@@ -39,10 +39,10 @@ pub(crate) use self::{
     survey::NodeStatus,
 };
 use crate::{
-    network::Endpoint,
     peer::poll_reply,
     protocol::{
-        Code, Command, Frame, FrameEncoder, Reply, Vocabulary, escape, write_chunk, write_command,
+        Code, Command, Endpoint, Frame, FrameEncoder, Reply, Vocabulary, escape, write_chunk,
+        write_command,
     },
     text::quoted,
     transport::{BufferedStream, connect, within},

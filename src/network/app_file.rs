@@ -8,8 +8,10 @@ use serde::{
 };
 use toml::Spanned;
 
-use super::endpoint::Endpoint;
-use crate::{protocol::Origin, text::quoted};
+use crate::{
+    protocol::{Endpoint, Origin},
+    text::quoted,
+};
 
 const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] } or { tcp = "HOST:PORT" }"#;
 

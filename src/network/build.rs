@@ -13,7 +13,6 @@ use toml::Spanned;
 use super::{
     applications::forward,
     auto_routes,
-    endpoint::Endpoint,
     fault::{Fault, fault},
     file::{LinkEnd, NetworkFile, NodeFile, port_number},
     listeners::check_listeners,
@@ -25,7 +24,7 @@ use super::{
 };
 use crate::{
     engine::{Dialect, Link},
-    protocol::{Name, Port},
+    protocol::{Endpoint, Name, Port},
     routing::{Destination, Entry, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, some_of},
 };

@@ -8,13 +8,12 @@ use toml::Spanned;
 use super::{
     allow::Allowed,
     app_file::AppFile,
-    endpoint::{Endpoint, Host},
     limits::Limits,
     link_faults::FaultFile,
     port_lists::{Outbound, Ports},
 };
 use crate::{
-    protocol::{Name, Origin, Port},
+    protocol::{Endpoint, Host, Name, Origin, Port},
     routing::{Pattern, Subnet, short_name},
     text::quoted,
 };

@@ -4,12 +4,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::{
     build::{Draft, at},
-    endpoint::{Endpoint, Host},
     fault::{Fault, fault},
     port_lists::Outbound,
     spec::{Entrance, Listen, NodeSpec, Role},
 };
-use crate::protocol::{Name, Port};
+use crate::protocol::{Endpoint, Host, Name, Port};
 
 /// Of a node that has no `address`, because none of its links listens.
 const DEFAULT_ADDRESS: &Endpoint = &Endpoint { host: Host::LOOPBACK, port: 7100 };

@@ -8,7 +8,6 @@ mod applications;
 mod auto_routes;
 mod build;
 mod check;
-mod endpoint;
 mod fault;
 mod file;
 mod limits;
@@ -29,7 +28,6 @@ mod warnings;
 
 pub(crate) use build::AUTHORITY;
 pub(crate) use check::{Severity, check};
-pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use limits::Limits;
 pub(crate) use link_faults::LinkFault;
 pub use model::Network;

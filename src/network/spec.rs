@@ -4,10 +4,10 @@ use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf, sync::Arc
 
 use ipnet::IpNet;
 
-use super::{endpoint::Endpoint, limits::Limits, link_faults::LinkFault};
+use super::{limits::Limits, link_faults::LinkFault};
 use crate::{
     engine::{Ability, Dialect, Router, Terms},
-    protocol::{Name, Origin, Port, Reply},
+    protocol::{Endpoint, Name, Origin, Port, Reply},
     routing::Table,
     text::some_of,
 };

@@ -3,7 +3,7 @@ use std::net::ToSocketAddrs;
 use super::*;
 use crate::{
     engine::{Verdict, walk},
-    protocol::Port,
+    protocol::{Endpoint, Port},
     routing::Destination,
 };
 

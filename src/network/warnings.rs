@@ -3,12 +3,14 @@
 use std::net::SocketAddr;
 
 use super::{
-    endpoint::Endpoint,
     fault::Fault,
     model::Network,
     spec::{Dials, Entrance, NodeSpec},
 };
-use crate::{protocol::Port, text::some_of};
+use crate::{
+    protocol::{Endpoint, Port},
+    text::some_of,
+};
 
 impl Network {
     /// The warnings about the file's text, each with its line.

@@ -171,7 +171,7 @@ impl RuntimeConfig {
     /// Puts a connection of `port` under that link's fault, if it has one.
     pub(super) fn apply_fault(&self, port: Port, stream: &mut BufferedStream) {
         if let Some(peer) = self.spec.faults.get(&port).and_then(|_| self.peer(port)) {
-            stream.suffer(&peer.fault);
+            peer.fault.apply(stream);
         }
     }
 

@@ -19,8 +19,8 @@ use super::{
 use crate::{
     app::{App, Apps, Mailbox, MailboxSender},
     identity::{Credentials, Folder},
-    network::{Application, Endpoint, Limits, Network, NodeSpec},
-    protocol::Name,
+    network::{Application, Limits, Network, NodeSpec},
+    protocol::{Endpoint, Name},
     store::{Os, Store},
     telemetry::Telemetry,
     text::{FileError, describe},

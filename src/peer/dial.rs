@@ -13,8 +13,8 @@ use super::{
 };
 use crate::{
     engine::Failure,
-    network::{Dials, Endpoint, Limits},
-    protocol::{Code, Greeting, Port, Selector},
+    network::{Dials, Limits},
+    protocol::{Code, Endpoint, Greeting, Port, Selector},
     text::printable,
     transport::{
         BoxFuture, BufferedStream, PlainAnswer, Stream, connect_tls, describe_failure, within,
@@ -129,7 +129,7 @@ impl Peer {
         let dialled =
             self.node.dial(self.port, &spec.address, lookup, &config.limits, set_up).await;
         let mut stream = dialled.map_err(|error| Failure::Connect(explain(&error).into()))?;
-        stream.suffer(&self.fault);
+        self.fault.apply(&mut stream);
         Ok(stream)
     }
 }

@@ -15,8 +15,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    context::NodeContext, dial_queue::DialQueue, health::Health, loop_guard::LoopGuard,
-    pool::PoolKey, spares::Spares,
+    context::NodeContext, dial_queue::DialQueue, faulty::FaultSwitch, health::Health,
+    loop_guard::LoopGuard, pool::PoolKey, spares::Spares,
 };
 use crate::{
     engine::LinkState,
@@ -24,7 +24,7 @@ use crate::{
     network::{Dials, Limits, LinkFault, PeerSpec},
     protocol::{Name, Port, Vocabulary},
     telemetry::Topic,
-    transport::{BufferedStream, FaultSwitch},
+    transport::BufferedStream,
 };
 
 /// The settings of one link, in one version of the network file.

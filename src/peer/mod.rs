@@ -5,6 +5,7 @@
 mod context;
 mod dial;
 mod dial_queue;
+mod faulty;
 mod health;
 mod link;
 mod loop_guard;

@@ -154,7 +154,7 @@ impl Attempt<'_> {
             idle => idle,
         };
         if let Some(mut idle) = idle {
-            idle.stream.suffer(&peer.fault);
+            peer.fault.apply(&mut idle.stream);
             // A peer answers VIA at once, so silence means that it has gone or moved.
             match self.exchange(idle, config.limits.connect_timeout.min(timeout / 2)).await {
                 Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))

@@ -60,7 +60,7 @@ impl Upstream {
 
     /// Puts its connection under a fault that a reload has brought.
     pub(crate) fn follow_fault(&mut self) {
-        self.stream.suffer(&self.peer.fault);
+        self.peer.fault.apply(&mut self.stream);
     }
 
     /// Whether the next body should look for another path, or another connection.

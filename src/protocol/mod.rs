@@ -9,6 +9,7 @@ mod codec;
 mod control;
 mod down;
 mod encoder;
+mod endpoint;
 mod foreign;
 mod label;
 mod name;
@@ -28,6 +29,7 @@ pub(crate) use codec::{BODY_END, Codec, Command, DATA_LINE, Frame, LABELLED_DATA
 pub(crate) use control::{ControlLine, Greeting, Purpose, Selector};
 pub(crate) use down::DownLinks;
 pub(crate) use encoder::{FrameEncoder, write_chunk, write_command, write_data, write_line};
+pub(crate) use endpoint::{Endpoint, Host};
 pub(crate) use foreign::Foreign;
 pub(crate) use label::{History, Label, Timestamp, Verb};
 pub(crate) use name::{Name, Port, Via};

@@ -11,9 +11,9 @@ use tokio::{
 use crate::{
     app::App,
     engine::Dialect,
-    network::{AppSpec, Dials, Endpoint, Limits, Listen, NodeSpec, PeerSpec, PortSpec, Role},
+    network::{AppSpec, Dials, Limits, Listen, NodeSpec, PeerSpec, PortSpec, Role},
     node::{Node, Setup},
-    protocol::{Name, Port, Reply},
+    protocol::{Endpoint, Name, Port, Reply},
     routing::Table,
     transport::Dialler,
 };

@@ -20,12 +20,11 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
-    faulty::{FaultSwitch, Faulty},
     progress::Progress,
     read_budget::SMALLEST_READ,
     socket_state,
     splice::splice,
-    stream::{Severed, Stream},
+    stream::{Duplex, Severed, Stream},
 };
 
 /// From this size a write goes to the socket at once, to save copying it.
@@ -164,12 +163,14 @@ impl BufferedStream {
         self.stream.reset_on_close(is_on);
     }
 
-    /// Puts the stream under the link's fault from here on, if that has one.
-    pub(crate) fn suffer(&mut self, switch: &Arc<FaultSwitch>) {
-        if !self.stream.is_faulty() && switch.get().is_some() {
-            let real = mem::replace(&mut self.stream, Box::new(Severed));
-            self.stream = Box::new(Faulty::new(real, switch.clone()));
-        }
+    /// The stream itself, for all but its bytes.
+    pub(crate) fn duplex(&self) -> &dyn Duplex {
+        &*self.stream
+    }
+
+    /// Puts a layer between the queues and the stream.
+    pub(crate) fn wrap(&mut self, layer: impl FnOnce(Stream) -> Stream) {
+        self.stream = layer(mem::replace(&mut self.stream, Box::new(Severed)));
     }
 
     /// The socket, for use without a runtime, and the bytes that were read ahead.

@@ -4,7 +4,6 @@
 
 mod buffered;
 mod buffers;
-mod faulty;
 mod flow;
 mod late_errors;
 mod plain_answer;
@@ -21,7 +20,6 @@ mod tls;
 
 pub(crate) use buffered::{BufferedStream, Meter};
 pub(crate) use buffers::Input;
-pub(crate) use faulty::FaultSwitch;
 pub(crate) use flow::{Broken, Flow};
 pub(crate) use plain_answer::PlainAnswer;
 pub(crate) use progress::Progress;

@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
 
 use crate::{
-    network::{Endpoint, Host},
+    protocol::{Endpoint, Host},
     text::describe,
 };
 

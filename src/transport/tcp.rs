@@ -14,7 +14,7 @@ use super::{
     resolver::resolve,
     stream::{BoxFuture, Dialler, Stream},
 };
-use crate::{network::Endpoint, protocol::Port};
+use crate::protocol::{Endpoint, Port};
 
 /// The system lowers this to its own maximum.
 const BACKLOG: i32 = 65_535;

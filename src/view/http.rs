@@ -26,7 +26,7 @@ use super::{
     surveyor::Surveyor,
 };
 use crate::{
-    network::{Endpoint, Host},
+    protocol::{Endpoint, Host},
     telemetry::Telemetry,
     transport::{Listener, listen},
 };

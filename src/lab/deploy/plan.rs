@@ -9,8 +9,8 @@ use crate::{
     FileError, Network,
     engine::Mesh,
     identity::{Credentials, Folder},
-    network::{AppSpec, Application, Endpoint, Listen, NodeSpec, Role},
-    protocol::Port,
+    network::{AppSpec, Application, Listen, NodeSpec, Role},
+    protocol::{Endpoint, Port},
     text::counted,
 };
 

@@ -28,8 +28,8 @@ use super::{
 };
 use crate::{
     FileError, Network,
-    network::{Dials, Endpoint, Listen, NodeSpec, Role},
-    protocol::{Codec, Frame, Name, Port, With},
+    network::{Dials, Listen, NodeSpec, Role},
+    protocol::{Codec, Endpoint, Frame, Name, Port, With},
     replay::{Offline, Request},
     routing::{Pattern, RouteSource, Table},
     text::describe,

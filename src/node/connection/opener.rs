@@ -11,13 +11,12 @@ use super::{driver::Admitted, outlet::Outlet};
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
     engine::{Failover, Failure, Route, Session, only_messages},
-    network::Endpoint,
     node::{
         config::{PortTarget, RuntimeConfig},
         state::Node,
     },
     peer::Request,
-    protocol::{Code, Mode, Port, Reply},
+    protocol::{Code, Endpoint, Mode, Port, Reply},
     telemetry::{Topic, log_delivery},
     text::{describe, printable},
     transport::{BufferedStream, within},

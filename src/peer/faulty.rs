@@ -1,4 +1,4 @@
-//! A stream that suffers its link's [`LinkFault`], whatever that is at the moment.
+//! A stream under its link's [`LinkFault`], whatever that is at the moment.
 //!
 //! A task stands between the node and the real stream, as a network would. Only the connections of
 //! a link with a fault have one.
@@ -26,8 +26,10 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::stream::{Duplex, Stream};
-use crate::network::LinkFault;
+use crate::{
+    network::LinkFault,
+    transport::{BufferedStream, Duplex, Stream},
+};
 
 const PIECE: usize = 16 * 1024;
 /// The pieces that can be in flight in one direction of one connection.
@@ -53,6 +55,13 @@ impl FaultSwitch {
         *self.fault.lock() = fault;
         *self.busy_until.lock() = [None; 2];
         self.changed.notify_waiters();
+    }
+
+    /// Puts `stream` under the link's fault from here on, if that has one.
+    pub(crate) fn apply(self: &Arc<Self>, stream: &mut BufferedStream) {
+        if !stream.duplex().is_faulty() && self.get().is_some() {
+            stream.wrap(|real| Box::new(Faulty::new(real, self.clone())));
+        }
     }
 
     fn now(&self) -> LinkFault {
@@ -105,7 +114,7 @@ impl FaultSwitch {
 }
 
 /// The node's end.
-pub(super) struct Faulty {
+struct Faulty {
     near: DuplexStream,
     line: Arc<Line>,
     /// Ends when all that was written has reached the real stream.
@@ -123,7 +132,7 @@ struct Line {
 }
 
 impl Faulty {
-    pub(super) fn new(real: Stream, switch: Arc<FaultSwitch>) -> Self {
+    fn new(real: Stream, switch: Arc<FaultSwitch>) -> Self {
         let socket = real.socket().and_then(|socket| SockRef::from(socket).try_clone().ok()).into();
         let line = Arc::new(Line { switch, socket, carried: 0.into(), is_reset: false.into() });
         let ((near, far), (on_drained, drained), dropped) =

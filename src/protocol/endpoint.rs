@@ -29,7 +29,7 @@ impl Host {
     }
 
     /// Whether it can overlap a host other than itself.
-    pub(super) fn is_wide(&self) -> bool {
+    pub(crate) fn is_wide(&self) -> bool {
         match self {
             Self::Ip(ip) => ip.is_unspecified(),
             Self::Name(_) => self.is_loopback(),
@@ -37,7 +37,7 @@ impl Host {
     }
 
     /// Whether listeners on the two would compete for one TCP port of one machine.
-    pub(super) fn overlaps(&self, other: &Self) -> bool {
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
         let takes_in = |wide: &Self, narrow: &Self| match (wide, narrow) {
             (Self::Ip(IpAddr::V4(_)), Self::Ip(IpAddr::V6(_))) => false,
             (Self::Ip(wide), _) => wide.is_unspecified(),
