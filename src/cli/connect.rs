@@ -35,7 +35,7 @@ impl Connect {
             let opened = self.node.client().open_with(Mode::Stream, &self.destination).await;
             let (stream, _) = opened.map_err(|error| failed(self.node.explain(&error)))?;
             // So that the far end does not take this process's death for the end of its input.
-            stream.reset_on_close(true);
+            stream.duplex().abort_on_close(true);
             stream.into_blocking().map_err(cut)
         })?;
         join(socket, &first_bytes).map_err(cut)

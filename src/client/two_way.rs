@@ -24,7 +24,7 @@ impl Client {
     ) -> Result<u8, ClientError> {
         let (mut stream, route) = self.open_with(Mode::Answer, destination).await?;
         // An ordinary close would pass for a half-close, and leave the program running.
-        stream.reset_on_close(true);
+        stream.duplex().abort_on_close(true);
         // The last node answers from here on, and does not know the path before it.
         let on_route = |error| match error {
             ClientError::Refused(mut refusal) if !route.path.is_empty() => {
@@ -47,7 +47,7 @@ impl Client {
             }
         }
         let reply = self.on_path("gave no answer", self.reply(&mut stream)).await;
-        stream.reset_on_close(reply.is_err());
+        stream.duplex().abort_on_close(reply.is_err());
         match (reply.map_err(ClientError::NoReply)?, status) {
             (reply, Some(0)) if reply.code.is_accepted() => Ok(0),
             (reply, Some(status @ 1..)) if reply.code == Code::ApplicationFailed => Ok(status),

@@ -2,10 +2,7 @@
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{
-    io::{AsyncReadExt, duplex},
-    time::timeout,
-};
+use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
     config::RuntimeConfig,
@@ -19,7 +16,7 @@ use crate::{
     network::Listen,
     protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
-    transport::{BufferedStream, Stream, accept_tls, describe_failure, within},
+    transport::{BufferedStream, MemoryStream, Stream, accept_tls, describe_failure, within},
 };
 
 /// A node speaks at once. At a full node, a connection that takes longer is refused as a client.
@@ -43,7 +40,7 @@ pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<
     }
     let is_own_address = |port| matches!(spec.ports[&port].listen, Listen::Own(_));
     if spec.faults.get(&port).is_some_and(|fault| fault.is_cut && is_own_address(port)) {
-        return stream.reset_on_close(true);
+        return stream.abort_on_close(true);
     }
     if !spec.peer(port).is_some_and(|peer| peer.has_heartbeat()) {
         return caller.admit(BufferedStream::new(stream));
@@ -59,8 +56,8 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
     let caller =
         Caller { node: node.clone(), config: node.config(), port: Port::LOCAL, from: Some(from) };
     // It has no way to hear a reply, so each refusal is a reset.
+    stream.abort_on_close(true);
     let stream = BufferedStream::new(stream);
-    stream.reset_on_close(true);
     if !caller.config.spec.allows(from.ip()) {
         return caller.log(Topic::NotAllowed, "it is not in the allow list");
     }
@@ -88,7 +85,7 @@ pub(crate) fn attach_admitted(node: &Arc<Node>, port: Port, stream: Stream) -> O
 /// A connection to the node from its own forwarder, whose number the queues bound.
 pub(super) fn connect_forwarder(node: &Arc<Node>) -> Option<BufferedStream> {
     const BUFFER: usize = 256 * 1024;
-    let (near, far) = duplex(BUFFER);
+    let (near, far) = MemoryStream::pair(BUFFER);
     serve(node, Port::LOCAL, Source::Forwarder, Box::new(far))
         .map(|_| BufferedStream::new(Box::new(near)))
 }

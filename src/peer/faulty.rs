@@ -9,7 +9,7 @@ use std::{
     pin::Pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicU64, Ordering::Relaxed},
     },
     task::{Context, Poll, ready},
     time::Duration,
@@ -18,9 +18,7 @@ use std::{
 use parking_lot::Mutex;
 use socket2::{SockRef, Socket};
 use tokio::{
-    io::{
-        AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf, duplex, split,
-    },
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, split},
     sync::{Notify, mpsc, oneshot},
     time::{Instant, sleep, sleep_until},
 };
@@ -28,7 +26,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
     network::LinkFault,
-    transport::{BufferedStream, Duplex, Stream},
+    transport::{BufferedStream, Duplex, MemoryStream, Stream},
 };
 
 const PIECE: usize = 16 * 1024;
@@ -115,7 +113,7 @@ impl FaultSwitch {
 
 /// The node's end.
 struct Faulty {
-    near: DuplexStream,
+    near: MemoryStream,
     line: Arc<Line>,
     /// Ends when all that was written has reached the real stream.
     drained: Option<oneshot::Receiver<()>>,
@@ -128,45 +126,37 @@ struct Line {
     /// The real stream's, for setting how it closes.
     socket: Mutex<Option<Socket>>,
     carried: AtomicU64,
-    is_reset: AtomicBool,
 }
 
 impl Faulty {
     fn new(real: Stream, switch: Arc<FaultSwitch>) -> Self {
         let socket = real.socket().and_then(|socket| SockRef::from(socket).try_clone().ok()).into();
-        let line = Arc::new(Line { switch, socket, carried: 0.into(), is_reset: false.into() });
-        let ((near, far), (on_drained, drained), dropped) =
-            (duplex(4 * PIECE), oneshot::channel(), CancellationToken::new());
+        let line = Arc::new(Line { switch, socket, carried: 0.into() });
+        let (near, far) = MemoryStream::pair(4 * PIECE);
+        let (on_drained, drained) = oneshot::channel();
+        let dropped = CancellationToken::new();
         tokio::spawn(line.clone().run(real, far, on_drained, dropped.clone()));
         Self { near, line, drained: Some(drained), _on_drop: dropped.drop_guard() }
-    }
-
-    fn check(&self) -> io::Result<()> {
-        if self.line.is_reset.load(Relaxed) {
-            Err(io::ErrorKind::ConnectionReset.into())
-        } else {
-            Ok(())
-        }
     }
 }
 
 impl Line {
     async fn run(
         self: Arc<Self>,
-        real: Stream,
-        far: DuplexStream,
+        mut real: Stream,
+        mut far: MemoryStream,
         on_drained: oneshot::Sender<()>,
         dropped: CancellationToken,
     ) {
-        let ((mut from_real, mut to_real), (mut from_node, mut to_node)) =
-            (split(real), split(far));
+        let mut on_drained = Some(on_drained);
+        let (mut from_real, mut to_real) = split(&mut real);
+        let (mut from_node, mut to_node) = split(&mut far);
         let outward = async {
             self.carry(0, &mut from_node, &mut to_real).await?;
-            // A stream that is dropped ends as its socket is set to, which may be with a reset.
             if !dropped.is_cancelled() {
                 to_real.shutdown().await?;
             }
-            drop(on_drained);
+            on_drained = None;
             dropped.cancelled().await;
             io::Result::Ok(())
         };
@@ -193,10 +183,11 @@ impl Line {
             ended = inward => io::Result::<()>::is_ok(&ended),
             () = given_up => false,
         };
-        if !is_clean {
-            self.is_reset.store(true, Relaxed);
-            self.reset_on_close(true);
-        }
+        real.abort_on_close(!is_clean);
+        far.abort_on_close(!is_clean);
+        // A shutdown that waits must find the abort when it wakes.
+        drop(far);
+        drop(on_drained);
         self.socket.lock().take();
     }
 
@@ -258,21 +249,23 @@ impl Line {
             never = sending => never,
         }
     }
-
-    fn reset_on_close(&self, is_on: bool) {
-        if let Some(socket) = &*self.socket.lock() {
-            _ = socket.set_linger(is_on.then_some(Duration::ZERO));
-        }
-    }
 }
 
 impl Duplex for Faulty {
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(&self.near)
+    }
+
     fn is_faulty(&self) -> bool {
         true
     }
 
-    fn reset_on_close(&self, is_on: bool) {
-        self.line.reset_on_close(is_on);
+    fn abort_on_close(&self, is_on: bool) {
+        self.near.abort_on_close(is_on);
+        // The task does not outlive the process, so the socket must know too.
+        if let Some(socket) = &*self.line.socket.lock() {
+            _ = socket.set_linger(is_on.then_some(Duration::ZERO));
+        }
     }
 }
 
@@ -282,9 +275,7 @@ impl AsyncRead for Faulty {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        ready!(Pin::new(&mut self.near).poll_read(cx, buffer))?;
-        Poll::Ready(if buffer.filled().len() == before { self.check() } else { Ok(()) })
+        Pin::new(&mut self.near).poll_read(cx, buffer)
     }
 }
 
@@ -294,7 +285,6 @@ impl AsyncWrite for Faulty {
         cx: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.check()?;
         Pin::new(&mut self.near).poll_write(cx, bytes)
     }
 
@@ -309,6 +299,7 @@ impl AsyncWrite for Faulty {
             _ = ready!(Pin::new(drained).poll(cx));
             self.drained = None;
         }
-        Poll::Ready(self.check())
+        // This tells of an abort meanwhile.
+        Pin::new(&mut self.near).poll_shutdown(cx)
     }
 }

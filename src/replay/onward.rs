@@ -79,7 +79,7 @@ impl OnwardDialler {
         }
         let (node_end, stream) = self.loopback.pair_for_node().await?;
         // This spares the node's end its minute in TIME_WAIT.
-        stream.reset_on_close(true);
+        stream.abort_on_close(true);
         let harness_end = Arc::new(Mutex::new(Incoming { stream, heard: BytesMut::new() }));
         Ok(SocketPair { node_end, harness_end })
     }

@@ -20,11 +20,12 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
+    memory::MemoryStream,
     progress::Progress,
     read_budget::SMALLEST_READ,
     socket_state,
     splice::splice,
-    stream::{Duplex, Severed, Stream},
+    stream::{Duplex, Stream},
 };
 
 /// From this size a write goes to the socket at once, to save copying it.
@@ -135,32 +136,28 @@ impl BufferedStream {
         Progress::made_if(new.is_some())
     }
 
-    pub(crate) fn is_reset(&self) -> bool {
-        self.stream.socket().is_some_and(socket_state::is_reset)
-    }
-
     /// Whether the kernel is sending bytes again, because none of them has been acknowledged.
     pub(crate) fn is_retransmitting(&self) -> bool {
         self.stream.socket().is_some_and(socket_state::is_retransmitting)
     }
 
-    /// Takes the failure that has cut the input short, without reading up to it.
-    pub(crate) fn take_input_error(&self) -> Option<io::Error> {
-        self.stream.socket().and_then(socket_state::take_input_error)
+    /// Whether an abort has cut the input short, without reading up to it.
+    pub(crate) fn is_input_cut(&self) -> bool {
+        match self.stream.socket() {
+            Some(socket) => socket_state::take_input_error(socket).is_some(),
+            None => self.stream.is_aborted(),
+        }
     }
 
-    /// Whether this side has shut down, and the other has acknowledged every byte and the end.
+    /// For a stream that is shut down: whether the other side has every byte, and the end.
     pub(crate) fn has_delivered_all(&self) -> bool {
-        self.stream.socket().is_some_and(socket_state::has_delivered_all)
+        self.stream.socket().is_none_or(socket_state::has_delivered_all)
     }
 
-    /// Whether the kernel has bytes for the other side that a reset would destroy.
+    /// Whether the kernel has bytes for the other side that an abort would destroy.
     pub(crate) fn has_bytes_in_flight(&self) -> bool {
-        !self.is_reset() && self.stream.socket().is_some_and(socket_state::has_unacknowledged)
-    }
-
-    pub(crate) fn reset_on_close(&self, is_on: bool) {
-        self.stream.reset_on_close(is_on);
+        !self.stream.is_aborted()
+            && self.stream.socket().is_some_and(socket_state::has_unacknowledged)
     }
 
     /// The stream itself, for all but its bytes.
@@ -170,7 +167,7 @@ impl BufferedStream {
 
     /// Puts a layer between the queues and the stream.
     pub(crate) fn wrap(&mut self, layer: impl FnOnce(Stream) -> Stream) {
-        self.stream = layer(mem::replace(&mut self.stream, Box::new(Severed)));
+        self.stream = layer(mem::replace(&mut self.stream, severed()));
     }
 
     /// The socket, for use without a runtime, and the bytes that were read ahead.
@@ -323,7 +320,7 @@ impl BufferedStream {
 
     /// Closes the stream and drops what it brought, because none of that can be trusted any more.
     pub(crate) fn sever(&mut self) {
-        self.stream = Box::new(Severed);
+        self.stream = severed();
         (self.unread, self.reading) = (Backlog::default(), Reading::Normal);
     }
 
@@ -426,15 +423,18 @@ impl BufferedStream {
     }
 }
 
+/// Stands in for a stream that was closed. Its writes fail, so that none counts as sent.
+fn severed() -> Stream {
+    Box::new(MemoryStream::pair(1).0)
+}
+
 #[cfg(test)]
 mod tests {
-    use tokio::io::duplex;
-
     use super::*;
 
     #[tokio::test]
     async fn a_severed_stream_fails_its_writes_and_counts_none() {
-        let (near, _far) = duplex(4096);
+        let (near, _far) = MemoryStream::pair(4096);
         let mut stream = BufferedStream::new(Box::new(near));
         stream.sever();
         stream.send(&mut Context::from_waker(Waker::noop()), &[0; 2 * WRITE_THROUGH]);

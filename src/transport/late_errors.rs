@@ -9,10 +9,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::stream::{Duplex, Stream};
 use crate::identity::Ends;
@@ -39,8 +36,8 @@ impl<S: Unpin> LateErrors<S> {
 }
 
 impl<S: Duplex> Duplex for LateErrors<S> {
-    fn socket(&self) -> Option<&TcpStream> {
-        self.stream.socket()
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(&self.stream)
     }
 }
 
@@ -77,12 +74,10 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for LateErrors<S> {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::duplex;
-
     use crate::{
         identity::{Credentials, Folder},
         protocol::Name,
-        transport::{BufferedStream, accept_tls, connect_tls},
+        transport::{BufferedStream, MemoryStream, accept_tls, connect_tls},
     };
 
     #[tokio::test]
@@ -92,7 +87,7 @@ mod tests {
         folder.complete(&[&name], 1).unwrap();
         let credentials = Credentials::load(&folder, &name).unwrap();
         for writer in ["dialled", "accepted"] {
-            let (near, far) = duplex(4096);
+            let (near, far) = MemoryStream::pair(4096);
             let (dialled, accepted) = tokio::join!(
                 connect_tls(&credentials, &name, Box::new(near)),
                 accept_tls(&credentials, &name, Box::new(far))

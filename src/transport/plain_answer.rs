@@ -6,10 +6,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::stream::{Duplex, Stream};
 
@@ -37,8 +34,8 @@ impl ExpectsTls {
 }
 
 impl Duplex for ExpectsTls {
-    fn socket(&self) -> Option<&TcpStream> {
-        self.stream.socket()
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(&*self.stream)
     }
 }
 

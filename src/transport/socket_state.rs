@@ -103,11 +103,6 @@ pub(super) fn take_input_error(socket: &TcpStream) -> Option<std::io::Error> {
     socket.take_error().ok()?.filter(|error| error.kind() != std::io::ErrorKind::BrokenPipe)
 }
 
-/// Whether the connection has been reset. Input that came before that can still be read.
-pub(super) fn is_reset(socket: &TcpStream) -> bool {
-    socket.peer_addr().is_err()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

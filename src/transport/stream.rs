@@ -2,17 +2,11 @@
 //!
 //! TCP, the replay harness and tests in memory all plug in here.
 
-use std::{
-    io,
-    net::SocketAddr,
-    pin::Pin,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{io, net::SocketAddr, pin::Pin, time::Duration};
 
 use socket2::SockRef;
 use tokio::{
-    io::{AsyncRead, AsyncWrite, DuplexStream, Join, ReadBuf, Sink},
+    io::{AsyncRead, AsyncWrite, Join, Sink},
     net::TcpStream,
 };
 
@@ -20,38 +14,56 @@ use crate::protocol::{Endpoint, Port};
 
 pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
-/// A connection in both directions.
+/// A connection in both directions, which either end can finish cleanly or abort.
+///
+/// A layer, such as TLS, needs only [`beneath`](Self::beneath).
 pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {
+    /// The stream that carries this one.
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        None
+    }
+
+    /// While this is on, closing the stream aborts it, and so does the death of the process.
+    fn abort_on_close(&self, is_on: bool) {
+        if let Some(beneath) = self.beneath() {
+            beneath.abort_on_close(is_on);
+        }
+    }
+
+    /// Whether the other end has aborted. Input that came before that can still be read.
+    fn is_aborted(&self) -> bool {
+        self.beneath().is_some_and(Duplex::is_aborted)
+    }
+
+    /// The socket beneath any encryption, for what only the kernel knows.
+    fn socket(&self) -> Option<&TcpStream> {
+        self.bare_socket().or_else(|| self.beneath()?.socket())
+    }
+
     /// The socket, if it carries exactly the bytes that are read and written here.
     fn bare_socket(&self) -> Option<&TcpStream> {
         None
     }
 
-    /// The socket beneath any encryption.
-    fn socket(&self) -> Option<&TcpStream> {
-        self.bare_socket()
-    }
-
     fn is_faulty(&self) -> bool {
         false
-    }
-
-    /// While this is on, closing the stream sends a reset, and so does the death of the process.
-    fn reset_on_close(&self, is_on: bool) {
-        if let Some(socket) = self.socket() {
-            // It fails only on a connection that has failed already.
-            _ = SockRef::from(socket).set_linger(is_on.then_some(Duration::ZERO));
-        }
     }
 }
 
 impl Duplex for TcpStream {
+    fn abort_on_close(&self, is_on: bool) {
+        // It fails only on a connection that has failed already.
+        _ = SockRef::from(self).set_linger(is_on.then_some(Duration::ZERO));
+    }
+
+    fn is_aborted(&self) -> bool {
+        self.peer_addr().is_err()
+    }
+
     fn bare_socket(&self) -> Option<&TcpStream> {
         Some(self)
     }
 }
-
-impl Duplex for DuplexStream {}
 
 /// Says its text, and drops what it is told.
 impl Duplex for Join<io::Cursor<String>, Sink> {}
@@ -67,33 +79,4 @@ pub(crate) trait Dialler: Send + Sync {
 
     /// Nothing happens until it is polled. The node bounds the wait.
     fn dial(&self, port: Port, addresses: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>>;
-}
-
-/// Stands in for a stream that was closed. Its writes fail, so that none counts as sent.
-pub(super) struct Severed;
-
-impl Duplex for Severed {}
-
-impl AsyncRead for Severed {
-    fn poll_read(
-        self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-        _: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
-}
-
-impl AsyncWrite for Severed {
-    fn poll_write(self: Pin<&mut Self>, _: &mut Context<'_>, _: &[u8]) -> Poll<io::Result<usize>> {
-        Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()))
-    }
-
-    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()))
-    }
-
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
-    }
 }

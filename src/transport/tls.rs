@@ -36,13 +36,13 @@ pub(crate) async fn accept_tls(
 }
 
 impl Duplex for tokio_rustls::server::TlsStream<Stream> {
-    fn socket(&self) -> Option<&tokio::net::TcpStream> {
-        self.get_ref().0.socket()
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(&**self.get_ref().0)
     }
 }
 
 impl Duplex for tokio_rustls::client::TlsStream<ExpectsTls> {
-    fn socket(&self) -> Option<&tokio::net::TcpStream> {
-        self.get_ref().0.socket()
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(self.get_ref().0)
     }
 }

@@ -84,7 +84,7 @@ impl Tunnel {
     /// Runs until both directions have ended. After any failure, both ends get a reset, so that
     /// neither takes a stream that was cut for a whole one.
     pub(super) async fn run(mut self) {
-        self.ends.iter().for_each(|end| end.stream.reset_on_close(true));
+        self.ends.iter().for_each(|end| end.stream.duplex().abort_on_close(true));
         let mut timer = pin!(sleep(Duration::ZERO));
         let outcome = poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
         // A caller that has gone wants its program stopped, and nothing more delivered.
@@ -97,7 +97,7 @@ impl Tunnel {
             timer.as_mut().reset(Instant::now());
             poll_fn(|cx| self.poll_last_bytes(cx, side, timer.as_mut())).await;
         }
-        self.ends.iter().for_each(|end| end.stream.reset_on_close(outcome.is_err()));
+        self.ends.iter().for_each(|end| end.stream.duplex().abort_on_close(outcome.is_err()));
 
         let (Route { destination, with, port, .. }, far) = (&self.route, &self.ends[1].stream);
         if port.is_local() && with.mode == Mode::Stream {
@@ -237,9 +237,9 @@ impl Tunnel {
         let [near, far] = &self.ends;
         let has_reset = |source: &End, target: &End| {
             if target.flow.is_closed() {
-                source.stream.is_reset() && target.stream.has_delivered_all()
+                source.stream.duplex().is_aborted() && target.stream.has_delivered_all()
             } else {
-                target.flow.is_blocked(&target.stream) && source.stream.take_input_error().is_some()
+                target.flow.is_blocked(&target.stream) && source.stream.is_input_cut()
             }
         };
         if has_reset(near, far) {

@@ -137,9 +137,9 @@ impl Connection {
         let stream = &mut self.client.stream;
         stream.check_socket();
         _ = stream.check_arrivals();
-        if self.state.session().is_call() && stream.is_reset() {
+        if self.state.session().is_call() && stream.duplex().is_aborted() {
             self.client.close_writing();
-        } else if self.client.write_closed || stream.is_reset() {
+        } else if self.client.write_closed || stream.duplex().is_aborted() {
             self.admitted.permit.make_orphan(self.admitted.config.limits.connections);
         } else if tells_neighbour && stream.is_flushed() {
             self.client.notice(Notice::Busy);

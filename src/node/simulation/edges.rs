@@ -4,17 +4,17 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use fastrand::Rng;
-use tokio::{
-    io::{AsyncReadExt, DuplexStream},
-    time::sleep,
-};
+use tokio::{io::AsyncReadExt, time::sleep};
 use tokio_util::codec::Decoder;
 
-use crate::protocol::{Codec, Command, Frame, unescape};
+use crate::{
+    protocol::{Codec, Command, Frame, unescape},
+    transport::MemoryStream,
+};
 
 /// Reads to the end of `stream`, and gives `arrive` each whole body.
 pub(super) async fn read_bodies(
-    mut stream: DuplexStream,
+    mut stream: MemoryStream,
     name: &str,
     mut random: Rng,
     mut arrive: impl FnMut(Vec<u8>),

@@ -14,10 +14,7 @@ use std::{
 
 use fastrand::Rng;
 use tokio::{
-    io::{
-        AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader,
-        DuplexStream, duplex, split,
-    },
+    io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, split},
     time::sleep,
 };
 use tokio_util::sync::CancellationToken;
@@ -29,7 +26,7 @@ use crate::{
     engine::walk_round,
     node::{Node, Running, Setup, attach},
     protocol::Port,
-    transport::{BoxFuture, Dialler, Stream},
+    transport::{BoxFuture, Dialler, MemoryStream, Stream},
 };
 
 /// The nodes of a [`Plan`], and the firewalls between them.
@@ -115,7 +112,7 @@ impl World {
     }
 
     async fn trace(self: &Arc<Self>, from: usize, to: usize) -> String {
-        let (near, far) = duplex(4096);
+        let (near, far) = MemoryStream::pair(4096);
         self.accept(from, Port::LOCAL, far);
         let mut lines = BufReader::new(near).lines();
         lines.get_mut().write_all(format!("VIA:\nTO:N{to}\n").as_bytes()).await.unwrap();
@@ -123,14 +120,14 @@ impl World {
         lines.next_line().await.unwrap().unwrap()
     }
 
-    fn accept(self: &Arc<Self>, node: usize, port: Port, stream: DuplexStream) {
+    fn accept(self: &Arc<Self>, node: usize, port: Port, stream: MemoryStream) {
         match self.nodes.get().unwrap().get(&node) {
             Some(running) => attach(&running.0, port, Box::new(stream), None),
             None => _ = tokio::spawn(released_node::serve(self.clone(), node, port, stream)),
         }
     }
 
-    pub(super) async fn dial(self: Arc<Self>, from: usize, to: usize) -> io::Result<DuplexStream> {
+    pub(super) async fn dial(self: Arc<Self>, from: usize, to: usize) -> io::Result<MemoryStream> {
         assert!(!self.plan.outbound.contains(&(to, from)), "an outbound port was dialled");
         let (cut, kills) =
             (self.cuts[&(from, to)].clone(), [from, to].map(|end| self.kills[end].clone()));
@@ -140,7 +137,8 @@ impl World {
         if kills.iter().any(CancellationToken::is_cancelled) {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
-        let ((near, near_pipe), (far, far_pipe)) = (duplex(4096), duplex(4096));
+        let ((near, near_pipe), (far, far_pipe)) =
+            (MemoryStream::pair(4096), MemoryStream::pair(4096));
         // A shared port reads its link from the connection.
         self.accept(to, Plan::port_to(from), far);
         tokio::spawn(async move {

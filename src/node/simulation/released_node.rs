@@ -3,7 +3,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader, DuplexStream},
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
     time::timeout,
 };
 
@@ -11,7 +11,7 @@ use super::{plan::Plan, reach::World};
 use crate::{
     protocol::{Code, Port, Reply, Via, Vocabulary},
     routing::Destination,
-    transport::BoxFuture,
+    transport::{BoxFuture, MemoryStream},
 };
 
 /// Boxed, because a dial from here can start another of these.
@@ -19,7 +19,7 @@ pub(super) fn serve(
     world: Arc<World>,
     node: usize,
     port: Port,
-    stream: DuplexStream,
+    stream: MemoryStream,
 ) -> BoxFuture<io::Result<()>> {
     Box::pin(async move {
         let (mut lines, mut via) = (BufReader::new(stream).lines(), Via::default());

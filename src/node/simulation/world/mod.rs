@@ -7,7 +7,6 @@ use std::{array, fmt, io, sync::Arc, time::Duration};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::{
-    io::{DuplexStream, duplex},
     sync::Notify,
     time::{Instant, sleep},
 };
@@ -28,6 +27,7 @@ use crate::{
     protocol::{Name, Port},
     routing::Destination,
     store::{Entry, Operator, Store},
+    transport::MemoryStream,
 };
 
 pub(super) const NODES: usize = 5;
@@ -307,13 +307,13 @@ impl World {
         loop {
             sleep(Duration::from_millis(self.random().u64(..500))).await;
             let Some(life) = self.life(node) else { continue };
-            let (near, far) = duplex(1 << self.random().u32(5..13));
+            let (near, far) = MemoryStream::pair(1 << self.random().u32(5..13));
             attach(&life.node, Port::new(TERMINAL).unwrap(), mortal(far, life.crashed), None);
             self.clone().read_at(End::Terminal(node), near).await;
         }
     }
 
-    async fn read_at(self: Arc<Self>, end: End, stream: DuplexStream) {
+    async fn read_at(self: Arc<Self>, end: End, stream: MemoryStream) {
         let arrive = |body| self.state.lock().arrivals.push((end, body));
         read_bodies(stream, &end.to_string(), self.random(), arrive).await;
     }

@@ -10,10 +10,7 @@ use std::{
 };
 
 use tokio::{
-    io::{
-        AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, Join, ReadHalf, WriteHalf, duplex,
-        join, split,
-    },
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf, split},
     time::sleep,
 };
 use tokio_util::sync::CancellationToken;
@@ -22,7 +19,7 @@ use super::{End, Life, PLAIN_LINK, World};
 use crate::{
     node::attach,
     protocol::Port,
-    transport::{BoxFuture, Dialler, Duplex, Stream},
+    transport::{BoxFuture, Dialler, Duplex, MemoryStream, Stream},
 };
 
 impl World {
@@ -30,7 +27,7 @@ impl World {
     pub(in crate::node::simulation) fn call(
         self: &Arc<Self>,
         node: usize,
-    ) -> Option<(DuplexStream, CancellationToken)> {
+    ) -> Option<(MemoryStream, CancellationToken)> {
         let life = self.life(node)?;
         let harmed = life.ended.child_token();
         Some((self.connect([node, node], &life, Port::LOCAL, harmed.clone()), harmed))
@@ -43,16 +40,19 @@ impl World {
         life: &Life,
         port: Port,
         harmed: CancellationToken,
-    ) -> DuplexStream {
+    ) -> MemoryStream {
         let size = 1 << self.random().u32(3..13);
-        let ((near, near_pipe), (far, far_pipe)) = (duplex(size), duplex(size));
-        let ((from_near, to_near), (from_far, to_far)) = (split(near_pipe), split(far_pipe));
-        let (there, back) = (
-            self.clone().pump([from, to], from_near, to_far),
-            self.clone().pump([to, from], from_far, to_near),
-        );
+        let (near, mut near_pipe) = MemoryStream::pair(size);
+        let (far, mut far_pipe) = MemoryStream::pair(size);
+        let world = self.clone();
         tokio::spawn(async move {
+            let (from_near, to_near) = split(&mut near_pipe);
+            let (from_far, to_far) = split(&mut far_pipe);
+            let there = world.pump([from, to], from_near, to_far);
+            let back = world.pump([to, from], from_far, to_near);
             if tokio::try_join!(biased; there, back).is_err() {
+                near_pipe.abort_on_close(true);
+                far_pipe.abort_on_close(true);
                 harmed.cancel();
             }
         });
@@ -62,10 +62,10 @@ impl World {
 
     /// Carries one direction in pieces of any size. At some byte it may fail, or crash either end.
     async fn pump(
-        self: Arc<Self>,
+        self: &Arc<Self>,
         [from, to]: [usize; 2],
-        mut source: ReadHalf<DuplexStream>,
-        mut sink: WriteHalf<DuplexStream>,
+        mut source: impl AsyncRead + Unpin,
+        mut sink: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         let (mut random, mut buffer) = (self.random(), [0; 1024]);
         let reach = 1 << random.u32(3..if self.has_stores() { 17 } else { 12 });
@@ -112,7 +112,7 @@ impl Dialler for FaultyDialler {
         let to = usize::from(port.number()) - 1;
         Box::pin(async move {
             if port.number() == PLAIN_LINK {
-                let (near, far) = duplex(1 << world.random().u32(5..13));
+                let (near, far) = MemoryStream::pair(1 << world.random().u32(5..13));
                 tokio::spawn(world.read_at(End::Plain(from), far));
                 return Ok(mortal(near, crashed));
             }
@@ -130,19 +130,32 @@ impl Dialler for FaultyDialler {
 }
 
 /// A node's end of a stream. A node that has crashed gets no last words out.
-pub(super) fn mortal(stream: DuplexStream, crashed: CancellationToken) -> Stream {
-    let (reader, writer) = split(stream);
-    Box::new(join(reader, MortalWriter { writer, crashed }))
+pub(super) fn mortal(stream: MemoryStream, crashed: CancellationToken) -> Stream {
+    Box::new(Mortal { stream, crashed })
 }
 
-impl Duplex for Join<ReadHalf<DuplexStream>, MortalWriter> {}
-
-struct MortalWriter {
-    writer: WriteHalf<DuplexStream>,
+struct Mortal {
+    stream: MemoryStream,
     crashed: CancellationToken,
 }
 
-impl AsyncWrite for MortalWriter {
+impl Duplex for Mortal {
+    fn beneath(&self) -> Option<&dyn Duplex> {
+        Some(&self.stream)
+    }
+}
+
+impl AsyncRead for Mortal {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        space: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, space)
+    }
+}
+
+impl AsyncWrite for Mortal {
     fn poll_write(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -150,7 +163,7 @@ impl AsyncWrite for MortalWriter {
     ) -> Poll<io::Result<usize>> {
         match self.crashed.is_cancelled() {
             true => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-            false => Pin::new(&mut self.writer).poll_write(cx, bytes),
+            false => Pin::new(&mut self.stream).poll_write(cx, bytes),
         }
     }
 
@@ -159,6 +172,6 @@ impl AsyncWrite for MortalWriter {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.writer).poll_shutdown(cx)
+        Pin::new(&mut self.stream).poll_shutdown(cx)
     }
 }
