@@ -11,7 +11,7 @@ use crate::{
     Batch, Network, ReplayError,
     network::check,
     protocol::{
-        Caller, Codec, Command, ControlLine, Frame, Greeting, Label, Selector, Vocabulary, With,
+        Caller, Capabilities, Codec, Command, ControlLine, Frame, Greeting, Label, Selector, With,
         escape, unescape,
     },
     replay::Format,
@@ -30,8 +30,8 @@ pub fn codec(input: &[u8]) {
     assert_eq!(bodies(&decode(limit, message.chunks(size))), [wire]);
 
     // A peer's reply is passed back, so it must stay one line.
-    for vocabulary in [Vocabulary::Statement, Vocabulary::With] {
-        if let Ok(Some(reply)) = vocabulary.decode(&mut &*wire, limit) {
+    for capabilities in [Capabilities::STATEMENT, Capabilities::ALL] {
+        if let Ok(Some(reply)) = capabilities.decode(&mut &*wire, limit) {
             assert!(!reply.to_string().contains(['\r', '\n']));
         }
     }

@@ -27,7 +27,7 @@ use super::{
 use crate::{
     Daemon, FileError, Network, StartError,
     app::write_to_stdout,
-    engine::{Dialect, walk},
+    engine::walk,
     lab::recording::Writer,
     network::{Dials, NodeSpec, PeerSpec, Role},
     protocol::{Endpoint, Origin, Port, With},
@@ -258,8 +258,8 @@ fn role(node: &NodeSpec, role: &Role) -> String {
     match role {
         Role::Application => format!("application: {}", node.app),
         Role::Terminal => "terminal".into(),
-        Role::Link(PeerSpec { address, dialect, neighbour, dials, .. }) => {
-            let kind = if *dialect == Dialect::Plain { "plain link" } else { "link" };
+        Role::Link(PeerSpec { address, capabilities, neighbour, dials, .. }) => {
+            let kind = if capabilities.is_plain() { "plain link" } else { "link" };
             match neighbour {
                 Some(far) if *dials == Dials::FarEnd => {
                     format!("{kind} to {}:{}, which dials in", far.node, far.port)

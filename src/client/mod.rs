@@ -41,7 +41,7 @@ pub(crate) use self::{
 use crate::{
     peer::poll_reply,
     protocol::{
-        Code, Command, Endpoint, Frame, FrameEncoder, Reply, Vocabulary, escape, write_chunk,
+        Capabilities, Code, Command, Endpoint, Frame, FrameEncoder, Reply, escape, write_chunk,
         write_command,
     },
     text::quoted,
@@ -66,7 +66,7 @@ pub struct Client {
     /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
     stream: Option<BufferedStream>,
     /// What the node on that connection knows.
-    vocabulary: Vocabulary,
+    capabilities: Capabilities,
 }
 
 impl Client {
@@ -87,7 +87,7 @@ impl Client {
             fallback: None,
             timeout: Self::TIMEOUT,
             stream: None,
-            vocabulary: Vocabulary::Statement,
+            capabilities: Capabilities::STATEMENT,
         }
     }
 
@@ -158,7 +158,7 @@ impl Client {
         {
             return Ok(stream);
         }
-        self.vocabulary = Vocabulary::Statement;
+        self.capabilities = Capabilities::STATEMENT;
         let greeting = async {
             let mut stream = BufferedStream::new(Box::new(self.dial().await?));
             let reply = self.ask(&mut stream, Command::Via("")).await?;
@@ -167,7 +167,7 @@ impl Client {
         let greeting = within(self.timeout.min(GREETING), "no answer", greeting).await;
         match greeting.map_err(ClientError::Connection)? {
             (stream, Reply { code: Code::Forwarded, .. }) => {
-                self.vocabulary = Vocabulary::Via;
+                self.capabilities = Capabilities::VIA;
                 Ok(stream)
             }
             // A plain port does not know VIA, and works without it.
@@ -230,7 +230,7 @@ impl Client {
     }
 
     async fn reply(&self, stream: &mut BufferedStream) -> io::Result<Reply> {
-        poll_fn(|cx| poll_reply(stream, cx, self.vocabulary, LONGEST_REPLY)).await
+        poll_fn(|cx| poll_reply(stream, cx, self.capabilities, LONGEST_REPLY)).await
     }
 
     /// Stops at an early reply, so that a refused message is not sent to its end.
@@ -254,7 +254,7 @@ impl Client {
             }
             let written = poll_fn(|cx| match stream.poll_flush(cx) {
                 Poll::Ready(Ok(())) => Poll::Ready(Ok(())),
-                flush => match (poll_reply(stream, cx, self.vocabulary, LONGEST_REPLY), flush) {
+                flush => match (poll_reply(stream, cx, self.capabilities, LONGEST_REPLY), flush) {
                     (Poll::Ready(early), _) => Poll::Ready(Err(interrupted(early))),
                     (Poll::Pending, flush) => flush.map_err(ClientError::Connection),
                 },

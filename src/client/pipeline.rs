@@ -19,7 +19,7 @@ use tokio::{
 use super::{ClientError, LONGEST_REPLY, PathTimeout, READ_SIZE};
 use crate::{
     engine::{Answer, Failure, SlowStart, Upstream},
-    protocol::{Code, Label, Verb, Vocabulary, escape},
+    protocol::{Capabilities, Code, Label, Verb, escape},
     store::{Digest, Disk},
     transport::BufferedStream,
 };
@@ -118,13 +118,13 @@ impl<T> Pipeline<T> {
     pub(crate) async fn run(
         &mut self,
         stream: &mut BufferedStream,
-        vocabulary: Vocabulary,
+        capabilities: Capabilities,
         input: &mut mpsc::Receiver<Outgoing<T>>,
         observe: impl FnMut(Step<'_, T>),
     ) -> Result<(), ClientError> {
         stream.set_read_size(16 * 1024);
         let mut session = Session {
-            state: Upstream::new(Some(vocabulary), stream.written()),
+            state: Upstream::new(capabilities, stream.written()),
             deadline: Box::pin(sleep(self.timeout)),
             memory: self.unanswered.iter().map(Outgoing::memory).sum(),
             pipeline: self,

@@ -113,7 +113,7 @@ impl Client {
                         message.label.age = message.since.elapsed().ok();
                     }
                     let sent =
-                        pipeline.run(&mut stream, self.vocabulary, input, |step| match step {
+                        pipeline.run(&mut stream, self.capabilities, input, |step| match step {
                             Step::Sent(tag, bytes) => {
                                 // A message that gets further than in any try before is not stuck.
                                 if bytes > furthest {

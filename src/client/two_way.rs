@@ -6,7 +6,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
 use super::{Client, ClientError, if_accepted};
 use crate::{
-    protocol::{AnswerFrame, Code, Command, Mode, Reply, Report, Vocabulary},
+    protocol::{AnswerFrame, Capabilities, Code, Command, Mode, Reply, Report},
     transport::BufferedStream,
 };
 
@@ -86,8 +86,7 @@ impl Client {
         let mut stream = self.take_stream_for(destination).await?;
         let known =
             self.on_path("gave no answer", self.ask(&mut stream, Command::With(mode.word()))).await;
-        if known.map_err(ClientError::Connection)?.code != Code::Forwarded
-            || self.vocabulary == Vocabulary::Statement
+        if known.map_err(ClientError::Connection)?.code != Code::Forwarded || !self.capabilities.via
         {
             let why = format!(
                 "it cannot do `{}`: it is an older node, or this port is plain",
@@ -95,7 +94,7 @@ impl Client {
             );
             return Err(ClientError::Connection(io::Error::new(io::ErrorKind::Unsupported, why)));
         }
-        self.vocabulary = Vocabulary::With;
+        self.capabilities = Capabilities::ALL;
         self.offer(stream, destination).await.and_then(if_accepted)
     }
 }

@@ -7,7 +7,7 @@ use bytes::BytesMut;
 
 use super::{failure::Failure, session::Route, timeouts::hop_timeout};
 use crate::protocol::{
-    Code, Command, FailureKind, Mode, Name, Notice, Reply, Via, Vocabulary, With, write_command,
+    Capabilities, Code, Command, FailureKind, Mode, Name, Notice, Reply, Via, With, write_command,
 };
 
 /// A session as one node asks the next for it.
@@ -47,8 +47,8 @@ impl<'a> Offer<'a> {
     ///
     /// One that is not told what time is left takes its whole share from then, and giving up before
     /// it does would blame this link for a fault further on. Only the first node can wait that long.
-    pub(crate) fn restarts_timeout(&self, peer: Vocabulary) -> bool {
-        peer != Vocabulary::With && self.route.via.hops() == 0
+    pub(crate) fn restarts_timeout(&self, peer: Capabilities) -> bool {
+        !peer.notices && self.route.via.hops() == 0
     }
 
     /// The refusal of an offer whose `VIA` the next node could not read. That is no fault of the
@@ -84,7 +84,7 @@ impl<'a> Offer<'a> {
         write_command(Command::To(&self.route.destination), out);
         Handshake {
             awaited: Awaited::Via { then_with: with.is_some() },
-            vocabulary: Vocabulary::Statement,
+            peer: Capabilities::STATEMENT,
             via_was_refused: false,
             old_session: None,
         }
@@ -101,7 +101,7 @@ fn via_too_long() -> Reply {
 #[derive(Debug)]
 pub(crate) struct Handshake {
     awaited: Awaited,
-    vocabulary: Vocabulary,
+    peer: Capabilities,
     /// A 403 to `VIA` means a full node if the connection then ends, and else a long line.
     via_was_refused: bool,
     old_session: Option<OldSession>,
@@ -110,7 +110,7 @@ pub(crate) struct Handshake {
 /// A session that is open on the offer's connection, and that a refusal may leave open.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct OldSession {
-    pub(crate) vocabulary: Vocabulary,
+    pub(crate) peer: Capabilities,
     /// The peer has said meanwhile that its path has failed.
     pub(crate) is_stale: bool,
 }
@@ -140,15 +140,13 @@ impl Handshake {
     }
 
     /// What the peer has shown that it knows.
-    pub(crate) fn vocabulary(&self) -> Vocabulary {
-        self.vocabulary
+    pub(crate) fn peer(&self) -> Capabilities {
+        self.peer
     }
 
     /// Whether the peer has taken `VIA` for nonsense, and so will drop the list of nodes.
     pub(crate) fn hides_loops(&self) -> bool {
-        self.vocabulary == Vocabulary::Statement
-            && !self.via_was_refused
-            && !matches!(self.awaited, Awaited::Via { .. })
+        !self.peer.via && !self.via_was_refused && !matches!(self.awaited, Awaited::Via { .. })
     }
 
     /// Takes the offer's replies off `input`, as far as they have come; `None` asks for more bytes.
@@ -167,17 +165,17 @@ impl Handshake {
     }
 
     fn decode_one(&mut self, input: &mut &[u8], limit: usize) -> Option<Result<Step, Failure>> {
-        let vocabulary = match (self.awaited, &mut self.old_session) {
-            (_, Some(OldSession { vocabulary: Vocabulary::With, is_stale })) => {
+        let peer = match (self.awaited, &mut self.old_session) {
+            (_, Some(old)) if old.peer.notices => {
                 while let Some(notice) = Notice::decode(input) {
-                    *is_stale |= notice != Notice::Busy;
+                    old.is_stale |= notice != Notice::Busy;
                 }
-                Vocabulary::With
+                old.peer
             }
-            (Awaited::With, _) if self.vocabulary == Vocabulary::Via => Vocabulary::With,
-            _ => self.vocabulary,
+            (Awaited::With, _) if self.peer.via => Capabilities::ALL,
+            _ => self.peer,
         };
-        let reply = vocabulary.decode(input, limit).transpose()?;
+        let reply = peer.decode(input, limit).transpose()?;
         Some(reply.map_err(Failure::from).and_then(|reply| self.step(reply)))
     }
 
@@ -185,7 +183,7 @@ impl Handshake {
         match (self.awaited, reply.code) {
             (Awaited::Via { then_with }, code) => {
                 match code {
-                    Code::Forwarded => self.vocabulary = Vocabulary::Via,
+                    Code::Forwarded => self.peer = Capabilities::VIA,
                     Code::UnknownCommand => {}
                     Code::OverLimit => self.via_was_refused = true,
                     code => return Err(Failure::out_of_place(code, "VIA")),
@@ -194,8 +192,8 @@ impl Handshake {
             }
             (Awaited::With, code) => {
                 let knows_it = matches!(code, Code::Forwarded | Code::Unsupported);
-                if knows_it && self.vocabulary == Vocabulary::Via {
-                    self.vocabulary = Vocabulary::With;
+                if knows_it && self.peer.via {
+                    self.peer = Capabilities::ALL;
                 }
                 self.awaited = Awaited::To;
             }

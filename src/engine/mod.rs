@@ -45,7 +45,7 @@ pub(crate) use once::{
 };
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
-pub(crate) use session::{Decision, Dialect, Ingress, Route, Session};
+pub(crate) use session::{Decision, Ingress, Route, Session};
 pub(crate) use slow_start::SlowStart;
 pub(crate) use terms::{Ability, Applications, Terms, only_messages};
 pub(crate) use timeouts::{Deadlines, Timeouts, Wait, hop_timeout};

@@ -9,25 +9,17 @@ use super::{
 };
 use crate::{
     protocol::{
-        Caller, Code, Command, FailureKind, LABELLED_DATA, Label, Mode, Name, Port, Reply, Via,
-        With,
+        Caller, Capabilities, Code, Command, FailureKind, LABELLED_DATA, Label, Mode, Name, Port,
+        Reply, Via, With,
     },
     routing::Destination,
 };
-
-/// Which commands a port knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Dialect {
-    /// `TO`, `DATA` and `QUIT` alone.
-    Plain,
-    Full,
-}
 
 /// The port that a connection came in on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Ingress {
     pub(crate) port: Port,
-    pub(crate) dialect: Dialect,
+    pub(crate) capabilities: Capabilities,
     pub(crate) caller: Caller,
 }
 
@@ -76,12 +68,8 @@ pub(crate) enum Decision {
 #[derive(Debug)]
 pub(crate) struct Session {
     ingress: Ingress,
-    /// A client that has sent `VIA` gets paths and reasons.
-    has_sent_via: bool,
-    /// Only a client that has sent `WITH` sees what released programs cannot read.
-    has_sent_with: bool,
-    /// The client is a node that has said how long it waits, so it knows notices too.
-    takes_notices: bool,
+    /// What the client has shown by its `VIA` and `WITH` lines. It is told nothing beyond that.
+    client: Capabilities,
     /// The latest session, open or not, has ids. Its failures say their kind.
     has_ids: bool,
     commands: Commands,
@@ -118,9 +106,7 @@ impl Session {
     pub(crate) fn new(ingress: Ingress) -> Self {
         Self {
             ingress,
-            has_sent_via: false,
-            has_sent_with: false,
-            takes_notices: false,
+            client: Capabilities::STATEMENT,
             has_ids: false,
             commands: Commands::All,
             next: None,
@@ -133,12 +119,12 @@ impl Session {
     }
 
     pub(crate) fn takes_notices(&self) -> bool {
-        self.takes_notices && self.commands == Commands::All
+        self.client.notices && self.commands == Commands::All
     }
 
     /// Whether `DATA` may have words after it.
     pub(super) fn takes_labels(&self) -> bool {
-        self.has_sent_with
+        self.client.with
     }
 
     /// Ends a session with ids, in which a `DATA` has failed: nothing may overtake that message.
@@ -160,10 +146,10 @@ impl Session {
 
     #[inline]
     pub(crate) fn command(&mut self, router: &Router<'_>, command: Command<&[u8]>) -> Decision {
-        let is_full = self.ingress.dialect == Dialect::Full;
+        let port = self.ingress.capabilities;
         Decision::Reply(match command {
             Command::TooLong(start) if self.takes_labels() && start.starts_with(LABELLED_DATA) => {
-                return Decision::DropBody(self.as_heard(too_long("DATA"), router.name, None));
+                return Decision::DropBody(self.for_client(too_long("DATA"), router.name, None));
             }
             Command::To(_) | Command::Via(_) | Command::With(_) | Command::TooLong(_)
                 if self.is_call() =>
@@ -186,18 +172,19 @@ impl Session {
                 Some(port) => return Decision::End(port, Code::SessionEnded.into()),
                 None => Code::NoSession.into(),
             },
-            Command::Via(nodes) if is_full => self.via(nodes),
-            Command::With(words) if is_full => self.with(router.name, words),
+            Command::Via(nodes) if port.via => self.via(nodes),
+            Command::With(words) if port.with => self.with(router.name, words),
             Command::TooLong(start) if start.starts_with(b"TO:") => {
                 let may_stream = self.next.take().is_some_and(|next| next.may_stream);
                 self.close_if(may_stream);
-                return self.end_with(self.as_heard(too_long("TO"), router.name, None));
+                return self.end_with(self.for_client(too_long("TO"), router.name, None));
             }
             Command::TooLong(start) => {
-                if is_full && start.starts_with(b"VIA:") {
+                if port.via && start.starts_with(b"VIA:") {
                     self.preamble().via = Err(too_long("VIA"));
-                } else if is_full && start.starts_with(b"WITH:") {
-                    (self.preamble().with, self.has_sent_with) = (Err(too_long("WITH")), true);
+                } else if port.with && start.starts_with(b"WITH:") {
+                    self.client.with = true;
+                    self.preamble().with = Err(too_long("WITH"));
                     self.preamble().may_stream = With::mentions_stream(&start["WITH:".len()..]);
                 }
                 Code::OverLimit.into()
@@ -214,9 +201,9 @@ impl Session {
     /// Whether `command` changes the form of replies, which must not touch those still owed.
     pub(super) fn changes_replies(&self, command: Command<&[u8]>) -> bool {
         match command {
-            Command::Via(_) => !self.has_sent_via,
-            Command::With(_) => !self.has_sent_with,
-            Command::TooLong(start) => start.starts_with(b"WITH:") && !self.has_sent_with,
+            Command::Via(_) => !self.client.via,
+            Command::With(_) => !self.client.with,
+            Command::TooLong(start) => start.starts_with(b"WITH:") && !self.client.with,
             _ => false,
         }
     }
@@ -230,7 +217,7 @@ impl Session {
                 .because("the DATA line holds a control character; percent-encode it"),
             Some(route) => return Decision::Carry(route.port),
         };
-        Decision::DropBody(self.as_heard(refusal, node, None))
+        Decision::DropBody(self.for_client(refusal, node, None))
     }
 
     fn preamble(&mut self) -> &mut Preamble {
@@ -239,7 +226,8 @@ impl Session {
 
     fn via(&mut self, nodes: &[u8]) -> Reply {
         let Some(via) = Via::parse(nodes) else { return Code::UnknownCommand.into() };
-        (self.preamble().via, self.has_sent_via) = (Ok(via), true);
+        self.preamble().via = Ok(via);
+        self.client.via = true;
         Code::Forwarded.into()
     }
 
@@ -247,8 +235,10 @@ impl Session {
         let with = With::parse(words, self.ingress.caller)
             .map_err(|word| Reply::from(Code::Unsupported).because(format_args!("{node} {word}")));
         let reply = with.as_ref().map_or_else(Reply::clone, |_| Code::Forwarded.into());
-        self.takes_notices = with.as_ref().is_ok_and(|with| with.within.is_some());
-        (self.preamble().with, self.has_sent_with) = (with, true);
+        // Only a node that knows notices says how long it waits.
+        self.client.notices = with.as_ref().is_ok_and(|with| with.within.is_some());
+        self.client.with = true;
+        self.preamble().with = with;
         self.preamble().may_stream = With::mentions_stream(words);
         reply
     }
@@ -263,7 +253,7 @@ impl Session {
                 | Preamble { with: Err(refusal), may_stream, .. },
             ) => {
                 self.close_if(may_stream);
-                return self.end_with(self.as_heard(refusal, router.name, None));
+                return self.end_with(self.for_client(refusal, router.name, None));
             }
         };
         let (arrived_on, text) =
@@ -272,9 +262,8 @@ impl Session {
         self.has_ids = with.mode.has_ids();
         if let Some(place) = router.place.filter(|_| self.ingress.caller != Caller::Forwarder) {
             with.origin = place.origin(arrived_on, &via, with.origin.take());
-            let is_from_released_node =
-                self.ingress.caller == Caller::Neighbour && with.within.is_none();
-            if is_from_released_node && let Some(destination) = parsed {
+            let has_dropped_down = self.ingress.caller == Caller::Neighbour && !self.client.notices;
+            if has_dropped_down && let Some(destination) = parsed {
                 place.infer_down(Query { arrived_on, via: &via, destination }, &mut with.down);
             }
         }
@@ -284,7 +273,7 @@ impl Session {
         };
         let reply = match port {
             Ok(port) => return Decision::Open(Route { destination: text.into(), via, with, port }),
-            Err(refusal) if self.has_sent_via => {
+            Err(refusal) if self.client.via => {
                 let hint = (refusal == Refusal::NoRoute).then(|| router.hint(text));
                 hint.flatten().into_iter().fold(refusal.reply(router), Reply::because)
             }
@@ -301,9 +290,10 @@ impl Session {
 
     /// A plain port, and a node with no network file, is the statement's proxy: it has no `NAME/APP`.
     fn parse<'a>(&self, router: &Router<'_>, destination: &'a str) -> Option<Destination<'a>> {
-        match (self.ingress.dialect, router.place) {
-            (Dialect::Full, Some(_)) => Destination::parse_in_network(destination),
-            _ => Destination::parse(destination),
+        if self.ingress.capabilities.is_plain() || router.place.is_none() {
+            Destination::parse(destination)
+        } else {
+            Destination::parse_in_network(destination)
         }
     }
 
@@ -343,7 +333,7 @@ impl Session {
         } else {
             None
         };
-        (ended, self.as_heard(answer, node, Some(port)))
+        (ended, self.for_client(answer, node, Some(port)))
     }
 
     /// The client's reply to a body that `port` has answered.
@@ -353,9 +343,9 @@ impl Session {
             code if code.is_accepted() => Self::confirmation(port).into(),
             code if code.is_from_store() && self.has_ids() => answer.without_path(),
             code if code.is_from_store() => {
-                self.as_heard(Code::Unconfirmed.into(), node, Some(port))
+                self.for_client(Code::Unconfirmed.into(), node, Some(port))
             }
-            _ => self.as_heard(answer, node, Some(port)),
+            _ => self.for_client(answer, node, Some(port)),
         }
     }
 
@@ -369,8 +359,8 @@ impl Session {
     /// A released node takes an early 402 for a broken link. It names itself in `VIA` and never
     /// sends `WITH`, and a client with neither line may be somebody's own proxy.
     pub(super) fn takes_early(&self, code: Code) -> bool {
-        let is_sender = self.has_sent_via && self.route().is_some_and(|to| to.via.hops() == 0);
-        code.may_come_early() || (code != Code::NoSession && (self.has_sent_with || is_sender))
+        let is_sender = self.client.via && self.route().is_some_and(|to| to.via.hops() == 0);
+        code.may_come_early() || (code != Code::NoSession && (self.client.with || is_sender))
     }
 
     /// Routes the open session afresh, for a body whose outlet is gone.
@@ -382,14 +372,14 @@ impl Session {
             Ok(port) if self.is_call() && !port.is_local() => {
                 let moved =
                     Reply::from(Code::Unreachable).because("a reload has moved the application");
-                Err(self.as_heard(moved, router.name, None))
+                Err(self.for_client(moved, router.name, None))
             }
             Ok(port) => {
                 // The node before now waits for a body's answer, which may take far longer.
                 let with = With { within: None, ..route.with.clone() };
                 Ok(Route { port, with, ..route.clone() })
             }
-            Err(refusal) if self.has_sent_via => {
+            Err(refusal) if self.client.via => {
                 Err(self.with_kind(as_unreachable(refusal.reply(router))))
             }
             Err(_) => Err(self.with_kind(Code::Unreachable.into())),
@@ -404,7 +394,7 @@ impl Session {
         answer: Reply,
     ) -> Result<(), Reply> {
         if !answer.code.is_accepted() {
-            return Err(self.as_heard(
+            return Err(self.for_client(
                 as_unreachable(answer.without_down()),
                 node,
                 Some(route.port),
@@ -437,14 +427,14 @@ impl Session {
     }
 
     fn no_session(&self, node: &Name) -> Reply {
-        self.as_heard(Code::NoSession.into(), node, None)
+        self.for_client(Code::NoSession.into(), node, None)
     }
 
     /// `answer` as this client may hear it: with this node on its path, or as three digits.
     #[inline(always)]
-    fn as_heard(&self, answer: Reply, node: &Name, port: Option<Port>) -> Reply {
-        let code = if self.has_sent_with { answer.code } else { answer.code.as_released() };
-        match self.has_sent_via || !code.is_released() || self.says_kind(answer.code) {
+    fn for_client(&self, answer: Reply, node: &Name, port: Option<Port>) -> Reply {
+        let code = if self.client.with { answer.code } else { answer.code.as_released() };
+        match self.client.via || !code.is_released() || self.says_kind(answer.code) {
             true => self.in_detail(answer, code, node, port),
             false => code.into(),
         }
@@ -456,7 +446,7 @@ impl Session {
         if !self.takes_notices() {
             answer = answer.without_down();
         }
-        if self.has_sent_via { answer.after(node, port) } else { answer.without_path() }
+        if self.client.via { answer.after(node, port) } else { answer.without_path() }
     }
 }
 

@@ -9,14 +9,14 @@ use bytes::BytesMut;
 
 use super::{failure::Failure, handshake::OldSession, timeouts::Wait};
 use crate::protocol::{
-    Code, Command, Name, Notice, Reply, Vocabulary, write_chunk, write_command, write_data,
+    Capabilities, Code, Command, Name, Notice, Reply, write_chunk, write_command, write_data,
 };
 
 /// The state of a session that a next hop has accepted.
 #[derive(Debug)]
 pub(crate) struct Upstream {
-    /// `None` on a plain link, whose peer is not listened to.
-    vocabulary: Option<Vocabulary>,
+    /// A plain peer is not listened to.
+    peer: Capabilities,
     state: State,
     /// Bodies whose `DATA` is queued.
     begun: u64,
@@ -75,7 +75,7 @@ impl From<Result<(), Reply>> for Answer {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Ending {
     /// It may serve another session once `QUIT` is answered.
-    Reuse(Vocabulary),
+    Reuse(Capabilities),
     /// The peer must get the time to read what was confirmed as written.
     Linger,
     /// It ends in mid-body.
@@ -85,11 +85,10 @@ pub(crate) enum Ending {
 
 impl Upstream {
     /// `position` is the number of bytes that the stream has carried so far.
-    pub(crate) fn new(vocabulary: Option<Vocabulary>, position: u64) -> Self {
-        let (state, ends) = (State::Open, VecDeque::new());
+    pub(crate) fn new(peer: Capabilities, position: u64) -> Self {
         Self {
-            vocabulary,
-            state,
+            peer,
+            state: State::Open,
             begun: 0,
             sent: 0,
             answered: 0,
@@ -97,12 +96,12 @@ impl Upstream {
             is_stale: false,
             is_forgotten: false,
             queued: position,
-            ends,
+            ends: VecDeque::new(),
         }
     }
 
     pub(crate) fn is_plain(&self) -> bool {
-        self.vocabulary.is_none()
+        self.peer.is_plain()
     }
 
     /// Whether the next `TO` for this peer may follow on this connection.
@@ -116,8 +115,7 @@ impl Upstream {
     /// to do.
     pub(crate) fn as_old_session(&self) -> Option<OldSession> {
         let is_sound = self.is_open() && self.is_settled() && !self.is_stale();
-        let vocabulary = self.vocabulary.filter(|&known| is_sound && known >= Vocabulary::Via)?;
-        Some(OldSession { vocabulary, is_stale: false })
+        (is_sound && self.peer.via).then_some(OldSession { peer: self.peer, is_stale: false })
     }
 
     /// The path has failed somewhere beyond the peer.
@@ -147,7 +145,7 @@ impl Upstream {
 
     /// Whether the peer owes an answer, and sends notices meanwhile.
     pub(crate) fn expects_notices(&self) -> bool {
-        self.vocabulary == Some(Vocabulary::With) && !self.is_settled()
+        self.peer.notices && !self.is_settled()
     }
 
     pub(crate) fn has_sent_bodies(&self) -> bool {
@@ -267,11 +265,11 @@ impl Upstream {
         most: u64,
         limit: usize,
     ) -> Option<Result<Answer, Failure>> {
-        let Some(vocabulary) = self.vocabulary else {
+        if self.is_plain() {
             *input = &[];
             return None;
-        };
-        while vocabulary == Vocabulary::With
+        }
+        while self.peer.notices
             && let Some(notice) = Notice::decode(input)
         {
             self.notices += 1;
@@ -292,7 +290,7 @@ impl Upstream {
         let count = lines.take_while(is_confirmation).count();
         *input = &input[4 * count..];
         self.confirm(count as u64).map(Ok).or_else(|| {
-            let reply = vocabulary.decode(input, limit).transpose()?;
+            let reply = self.peer.decode(input, limit).transpose()?;
             Some(reply.map_err(Failure::from).and_then(|reply| self.on_reply(reply)))
         })
     }
@@ -303,7 +301,7 @@ impl Upstream {
             // After a 300 the peer has taken the body for commands.
             Code::SessionEnded | Code::UnknownCommand => false,
             _ if self.is_settled() => false,
-            Code::ApplicationFailed if is_early => self.vocabulary == Some(Vocabulary::With),
+            Code::ApplicationFailed if is_early => self.peer.with,
             code => !is_early || code.may_come_early(),
         };
         if !is_in_turn {
@@ -340,11 +338,11 @@ impl Upstream {
 
     /// For a settled session whose `QUIT` has been asked for.
     pub(crate) fn into_ending(self) -> Ending {
-        match (self.state, self.vocabulary) {
-            (State::Failed(failure), _) => Ending::Failed(failure),
-            (_, None) => Ending::Linger,
-            (State::Quitting, Some(vocabulary)) => Ending::Reuse(vocabulary),
-            (State::Open | State::Cutting | State::Cut, Some(_)) => Ending::Close,
+        match self.state {
+            State::Failed(failure) => Ending::Failed(failure),
+            _ if self.peer.is_plain() => Ending::Linger,
+            State::Quitting => Ending::Reuse(self.peer),
+            State::Open | State::Cutting | State::Cut => Ending::Close,
         }
     }
 }

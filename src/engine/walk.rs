@@ -6,10 +6,10 @@ use foldhash::fast::FixedState;
 
 use super::{
     routing::{Router, Trail},
-    session::{Dialect, Session},
+    session::Session,
 };
 use crate::{
-    protocol::{Code, Hop, Port, Reply},
+    protocol::{Capabilities, Code, Hop, Port, Reply},
     routing::Destination,
 };
 
@@ -28,7 +28,7 @@ pub(crate) trait Topology {
 pub(crate) struct FarEnd {
     pub(crate) node: usize,
     pub(crate) port: Port,
-    pub(crate) dialect: Dialect,
+    pub(crate) capabilities: Capabilities,
 }
 
 /// The reply, with its path, that a client at port 0 of `start` would get.
@@ -61,7 +61,7 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
         let Some(far) = network.across(node, port) else {
             break Session::confirmation(passed[0].port.unwrap_or(port)).into();
         };
-        if far.dialect == Dialect::Plain {
+        if far.capabilities.is_plain() {
             if !plain_ports.insert((far.node, far.port)) {
                 break Code::Loop.into();
             }

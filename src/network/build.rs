@@ -23,8 +23,8 @@ use super::{
     spec::{Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Role},
 };
 use crate::{
-    engine::{Dialect, Link},
-    protocol::{Endpoint, Name, Port},
+    engine::Link,
+    protocol::{Capabilities, Endpoint, Name, Port},
     routing::{Destination, Entry, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, some_of},
 };
@@ -83,7 +83,7 @@ fn links(nodes: &[NodeSpec], positions: &HashMap<Name, usize>) -> Vec<Vec<Link>>
         let neighbour = node.neighbour(port)?;
         let (far, far_port) = (positions[&neighbour.node], neighbour.port);
         let ends = [&node.ports[&port], &nodes[far].ports[&far_port]];
-        let is_plain = ends.iter().any(|end| end.role.dialect() == Dialect::Plain);
+        let is_plain = ends.iter().any(|end| end.role.capabilities().is_plain());
         Some(Link { port, far, far_port, is_plain })
     };
     nodes
@@ -224,10 +224,10 @@ impl<'a> Drafts<'a> {
     /// What is behind `port`, if it is a link.
     fn peer(&self, draft: &Draft<'_>, port: Port) -> Result<Option<PeerSpec>, Fault> {
         let near = &draft.ports[&port];
-        let dialect = if near.plain { Dialect::Plain } else { Dialect::Full };
+        let capabilities = if near.plain { Capabilities::PLAIN } else { Capabilities::ALL };
         let spec = |address, dials, shares_port| PeerSpec {
             address,
-            dialect,
+            capabilities,
             neighbour: near.neighbour.clone(),
             dials,
             shares_port,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::*;
 use crate::{
     engine::{Verdict, walk, walk_round},
-    protocol::{DownLinks, Name, Port, Vocabulary},
+    protocol::{Capabilities, DownLinks, Name, Port},
     routing::Destination,
 };
 
@@ -225,7 +225,7 @@ fn only_a_peer_that_knows_with_has_room_in_a_reply_for_the_links_that_are_down()
     let (limits, hop) = (Limits::default(), format!("{}:32767", "n".repeat(Name::LONGEST)));
     let [path, down] = [limits.hops + 1, DownLinks::MOST].map(|count| vec![hop.as_str(); count]);
     let reply = format!("400 {} down={} -- {}\n", path.join(" "), down.join(","), "x".repeat(200));
-    let decode = |peer: Vocabulary| peer.decode(&mut reply.as_bytes(), limits.reply_line());
-    assert!(decode(Vocabulary::With).unwrap().unwrap().down.is_full());
-    assert!(decode(Vocabulary::Via).is_err());
+    let decode = |peer: Capabilities| peer.decode(&mut reply.as_bytes(), limits.reply_line());
+    assert!(decode(Capabilities::ALL).unwrap().unwrap().down.is_full());
+    assert!(decode(Capabilities::VIA).is_err());
 }

@@ -9,9 +9,7 @@ use foldhash::HashMap;
 
 use super::{fault::Fault, limits::Limits, listeners::Machine, spec::NodeSpec};
 use crate::{
-    engine::{
-        Ability, Applications, Dialect, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology,
-    },
+    engine::{Ability, Applications, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology},
     protocol::{Hop, Mode, Name, Origin, Port, Reply, With},
     routing::{RouteSource, split_application},
     text::{FileError, Source, quoted, some_of},
@@ -144,13 +142,13 @@ impl Topology for Network {
 
     fn across(&self, node: usize, port: Port) -> Option<FarEnd> {
         // The far end of a plain link is not heard.
-        let peer = self.nodes[node].peer(port).filter(|peer| peer.dialect == Dialect::Full)?;
+        let peer = self.nodes[node].peer(port).filter(|peer| !peer.capabilities.is_plain())?;
         let far = peer.neighbour.as_ref()?;
         let node = self.positions[&far.node];
         Some(FarEnd {
             node,
             port: far.port,
-            dialect: self.nodes[node].ports[&far.port].role.dialect(),
+            capabilities: self.nodes[node].ports[&far.port].role.capabilities(),
         })
     }
 }

@@ -6,8 +6,8 @@ use ipnet::IpNet;
 
 use super::{limits::Limits, link_faults::LinkFault};
 use crate::{
-    engine::{Ability, Dialect, Router, Terms},
-    protocol::{Endpoint, Name, Origin, Port, Reply},
+    engine::{Ability, Router, Terms},
+    protocol::{Capabilities, Endpoint, Name, Origin, Port, Reply},
     routing::Table,
     text::some_of,
 };
@@ -153,10 +153,10 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    pub(crate) fn dialect(&self) -> Dialect {
+    pub(crate) fn capabilities(&self) -> Capabilities {
         match self {
-            Self::Link(peer) => peer.dialect,
-            Self::Application | Self::Terminal => Dialect::Full,
+            Self::Link(peer) => peer.capabilities,
+            Self::Application | Self::Terminal => Capabilities::ALL,
         }
     }
 }
@@ -165,7 +165,7 @@ impl Role {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct PeerSpec {
     pub(crate) address: Endpoint,
-    pub(crate) dialect: Dialect,
+    pub(crate) capabilities: Capabilities,
     /// `None` for a peer outside the file.
     pub(crate) neighbour: Option<Neighbour>,
     pub(crate) dials: Dials,
@@ -176,7 +176,7 @@ pub(crate) struct PeerSpec {
 impl PeerSpec {
     /// Whether the link keeps a control connection.
     pub(crate) fn has_heartbeat(&self) -> bool {
-        self.neighbour.is_some() && self.dialect == Dialect::Full
+        self.neighbour.is_some() && !self.capabilities.is_plain()
     }
 }
 

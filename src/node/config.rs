@@ -9,11 +9,11 @@ use foldhash::HashMap;
 
 use crate::{
     app::{App, Apps, Budget, Terminal},
-    engine::{Ability, Custodian, Dialect, Ingress, Place, Route, Router, Terms},
+    engine::{Ability, Custodian, Ingress, Place, Route, Router, Terms},
     identity::Credentials,
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
-    protocol::{Caller, Code, Name, Port, Reply},
+    protocol::{Caller, Capabilities, Code, Name, Port, Reply},
     routing::split_application,
     store::Store,
     transport::{BufferedStream, ReadBudget},
@@ -180,9 +180,10 @@ impl RuntimeConfig {
     }
 
     pub(super) fn ingress(&self, port: Port) -> Ingress {
-        let dialect = self.spec.ports.get(&port).map_or(Dialect::Plain, |port| port.role.dialect());
+        let capabilities =
+            self.spec.ports.get(&port).map_or(Capabilities::PLAIN, |port| port.role.capabilities());
         let caller = self.spec.neighbour(port).map_or(Caller::Client, |_| Caller::Neighbour);
-        Ingress { port, dialect, caller }
+        Ingress { port, capabilities, caller }
     }
 
     /// For a TLS link: this node's credentials, and the name that the other end must prove.

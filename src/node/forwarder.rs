@@ -28,7 +28,7 @@ use crate::{
     engine::{Backoff, SlowStart, Verdict},
     peer::poll_reply,
     protocol::{
-        Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, Vocabulary, With,
+        Capabilities, Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, With,
         write_command,
     },
     store::{
@@ -253,7 +253,7 @@ impl Worker {
             write_command(command, stream.queue());
             stream.flush().await.map_err(|_| lost())?;
             let reply = poll_fn(|cx| {
-                poll_reply(&mut stream, cx, Vocabulary::With, config.limits.reply_line())
+                poll_reply(&mut stream, cx, Capabilities::ALL, config.limits.reply_line())
             });
             last = reply.await.map_err(|_| lost());
         }
@@ -274,7 +274,7 @@ impl Worker {
         let confirmed = Mutex::new(Vec::new());
         let (any_confirmed, mut has_moved, mut any_queued) = (Notify::new(), false, false);
         let (feed, mut input) = mpsc::channel(16);
-        let sending = pipeline.run(&mut stream, Vocabulary::With, &mut input, |step| {
+        let sending = pipeline.run(&mut stream, Capabilities::ALL, &mut input, |step| {
             if let Step::Taken(Outgoing { tag: seq, label, body, .. }, code) = step {
                 let is_queued = code == Some(Code::Queued);
                 confirmed.lock().push(Confirmed {
@@ -366,7 +366,7 @@ impl Worker {
 async fn say_dropped(mut pipeline: Pipeline<i64>, mut stream: BufferedStream) {
     let label = Label { verb: Verb::Dropped, ..Label::default() };
     pipeline.unanswered.push_back(Outgoing::new(0, label, Body::Bytes(Vec::new())));
-    _ = pipeline.run(&mut stream, Vocabulary::With, &mut mpsc::channel(1).1, |_| {}).await;
+    _ = pipeline.run(&mut stream, Capabilities::ALL, &mut mpsc::channel(1).1, |_| {}).await;
 }
 
 impl Source for QueuedBody {

@@ -16,7 +16,7 @@ use super::link::Peer;
 use crate::{
     engine::{Failure, LinkState, Twins},
     network::Dials,
-    protocol::Vocabulary,
+    protocol::Capabilities,
     telemetry::{PortMetrics, Topic},
     transport::{BufferedStream, Meter},
 };
@@ -218,16 +218,14 @@ impl Peer {
         self.health.redial.notify_one();
     }
 
-    /// Notes that a session has got an answer, from a peer that knows `vocabulary`.
-    pub(super) fn on_answer(&self, vocabulary: Option<Vocabulary>) {
+    /// Notes that a session has got an answer, from a peer with these `capabilities`.
+    pub(super) fn on_answer(&self, capabilities: Capabilities) {
         let config = self.config();
         let is_own_dial = config.spec.has_heartbeat() && config.spec.dials == Dials::Both;
-        match vocabulary {
-            Some(Vocabulary::With) if is_own_dial => self.on_sign_of_life(),
-            Some(_) if is_own_dial && self.health.state() != LinkState::Up => {
-                self.set_state(LinkState::Unwatched);
-            }
-            _ => {}
+        if is_own_dial && capabilities.with {
+            self.on_sign_of_life();
+        } else if is_own_dial && self.health.state() != LinkState::Up {
+            self.set_state(LinkState::Unwatched);
         }
         self.note_use(None);
     }

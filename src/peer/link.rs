@@ -22,7 +22,7 @@ use crate::{
     engine::LinkState,
     identity::Credentials,
     network::{Dials, Limits, LinkFault, PeerSpec},
-    protocol::{Name, Port, Vocabulary},
+    protocol::{Capabilities, Name, Port},
     telemetry::Topic,
     transport::BufferedStream,
 };
@@ -183,10 +183,10 @@ impl Peer {
     }
 
     /// Keeps a connection whose `QUIT` is queued for another session, once that is answered.
-    pub(super) fn recycle(&self, stream: BufferedStream, vocabulary: Vocabulary, key: PoolKey) {
+    pub(super) fn recycle(&self, stream: BufferedStream, capabilities: Capabilities, key: PoolKey) {
         let (node, config) = (self.node.clone(), self.config());
         self.node.shutdown.background_close(stream, move |stream| async move {
-            node.pool.put_after_quit(key, stream, vocabulary, &config.limits).await;
+            node.pool.put_after_quit(key, stream, capabilities, &config.limits).await;
         });
     }
 

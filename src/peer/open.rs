@@ -14,11 +14,9 @@ use super::{
     upstream::{LinkConnection, Upstream, lost},
 };
 use crate::{
-    engine::{
-        Dialect, Failure, Handshake, LinkState, Offer, OldSession, Route, Step, only_messages,
-    },
+    engine::{Failure, Handshake, LinkState, Offer, OldSession, Route, Step, only_messages},
     network::Dials,
-    protocol::{Reply, Vocabulary},
+    protocol::{Capabilities, Reply},
     telemetry::Topic,
     transport::BufferedStream,
 };
@@ -58,7 +56,7 @@ impl Peer {
         follows.take_if(|last| !last.has_key(key)).into_iter().for_each(|last| last.release());
 
         let mode = route.with.mode;
-        let outcome = if config.spec.dialect == Dialect::Plain {
+        let outcome = if config.spec.capabilities.is_plain() {
             // Only a session for messages follows another, so there is none to give back.
             if let Some(refusal) = only_messages(mode, "a plain link") {
                 return Ok((refusal, None));
@@ -94,16 +92,16 @@ impl Peer {
                 self.report_dial_failure(&config, failure);
             }
         })?;
-        let vocabulary = handshake.as_ref().map(Handshake::vocabulary);
-        self.on_answer(vocabulary);
+        let capabilities = handshake.as_ref().map_or(Capabilities::PLAIN, Handshake::peer);
+        self.on_answer(capabilities);
         let old = handshake.and_then(|handshake| handshake.old_session());
         let session = |connection, known| {
             Box::new(Upstream::new(self.clone(), key, client, connection, known))
         };
         let upstream = match old {
-            _ if reply.code.is_accepted() => Some(session(connection, vocabulary)),
-            Some(OldSession { vocabulary, is_stale }) => {
-                let mut old = session(connection, Some(vocabulary));
+            _ if reply.code.is_accepted() => Some(session(connection, capabilities)),
+            Some(OldSession { peer, is_stale }) => {
+                let mut old = session(connection, peer);
                 if is_stale {
                     old.state.mark_stale();
                 }
@@ -116,7 +114,7 @@ impl Peer {
         };
         // A peer that does not know `WITH` has answered the `TO` as if it were for messages.
         let peer: &dyn fmt::Display = config.neighbour().map_or(&config.spec.address, |name| name);
-        if vocabulary != Some(Vocabulary::With)
+        if !capabilities.with
             && let Some(refusal) = only_messages(mode, peer)
         {
             upstream.into_iter().for_each(|upstream| upstream.release());
@@ -183,17 +181,15 @@ impl Attempt<'_> {
     ) -> Result<Answered, Stage> {
         let (offer, spec, stream) = (&self.offer, &self.config.spec, &mut connection.stream);
         let (sent_at, deadline) = (Instant::now(), self.start + offer.timeout);
-        let handshake = match (spec.dialect, &spec.neighbour) {
-            (Dialect::Plain, _) => {
+        let handshake = match (spec.capabilities.is_plain(), &spec.neighbour) {
+            (true, _) => {
                 let reply = offer.write_plain(stream.queue());
                 let written = async { stream.flush().await.map_err(lost) };
                 self.by(deadline, written).await.map_err(Stage::BeforeSignOfLife)?;
                 return Ok(Answered { reply, connection, handshake: None });
             }
-            (Dialect::Full, None) => offer.write_to_outsider(stream.queue()),
-            (Dialect::Full, Some(_)) => {
-                offer.write_to_neighbour(deadline - sent_at, stream.queue())
-            }
+            (false, None) => offer.write_to_outsider(stream.queue()),
+            (false, Some(_)) => offer.write_to_neighbour(deadline - sent_at, stream.queue()),
         };
 
         let mut handshake = handshake.following(connection.old_session);
@@ -205,8 +201,7 @@ impl Attempt<'_> {
             if let Step::Answered(reply) = step {
                 return Ok(Answered { reply, connection, handshake: Some(handshake) });
             }
-            let start =
-                if offer.restarts_timeout(handshake.vocabulary()) { sent_at } else { self.start };
+            let start = if offer.restarts_timeout(handshake.peer()) { sent_at } else { self.start };
             let next = self.step(stream, &mut handshake);
             step = self.by(start + offer.timeout, next).await.map_err(Stage::Later)?;
         }
@@ -242,9 +237,9 @@ enum Stage {
 pub(crate) fn poll_reply(
     stream: &mut BufferedStream,
     cx: &mut Context<'_>,
-    vocabulary: Vocabulary,
+    capabilities: Capabilities,
     limit: usize,
 ) -> Poll<io::Result<Reply>> {
-    let reply = stream.poll_decode(cx, |input| vocabulary.decode(input, limit).transpose());
+    let reply = stream.poll_decode(cx, |input| capabilities.decode(input, limit).transpose());
     reply.map(|reply| reply?.map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error)))
 }

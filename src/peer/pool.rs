@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use crate::{
     network::Limits,
-    protocol::{Code, Reply, Vocabulary},
+    protocol::{Capabilities, Code, Reply},
     transport::BufferedStream,
 };
 
@@ -55,12 +55,12 @@ impl Pool {
         &self,
         key: PoolKey,
         mut stream: BufferedStream,
-        vocabulary: Vocabulary,
+        capabilities: Capabilities,
         limits: &Limits,
     ) {
         let answer = async {
             stream.flush().await?;
-            stream.decode(|input| vocabulary.decode(input, limits.reply_line()).transpose()).await
+            stream.decode(|input| capabilities.decode(input, limits.reply_line()).transpose()).await
         };
         // A refused `TO` may have ended the session already.
         if let Ok(Ok(Ok(Reply { code: Code::SessionEnded | Code::NoSession, .. }))) =

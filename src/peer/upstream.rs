@@ -9,7 +9,7 @@ use std::{
 use super::{link::Peer, pool::PoolKey};
 use crate::{
     engine::{self, Answer, Ending, Failure, OldSession, Wait},
-    protocol::Vocabulary,
+    protocol::Capabilities,
     telemetry::Topic,
     transport::{BufferedStream, Progress, describe_failure},
 };
@@ -51,9 +51,9 @@ impl Upstream {
         key: PoolKey,
         client: u64,
         LinkConnection { stream, has_carried_bodies, .. }: LinkConnection,
-        vocabulary: Option<Vocabulary>,
+        capabilities: Capabilities,
     ) -> Self {
-        let state = engine::Upstream::new(vocabulary, stream.written());
+        let state = engine::Upstream::new(capabilities, stream.written());
         let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
         Self { state, stream, peer, key, client, breaks, follows_bodies: has_carried_bodies }
     }
@@ -196,7 +196,7 @@ impl Upstream {
         let client = has_carried_bodies.then_some(client);
         match state.into_ending() {
             Ending::Reuse(_) if is_suspect => stream.flush_now(),
-            Ending::Reuse(vocabulary) => peer.recycle(stream, vocabulary, key),
+            Ending::Reuse(capabilities) => peer.recycle(stream, capabilities, key),
             Ending::Linger => peer.linger_close(stream, client),
             Ending::Close => {
                 stream.discard_unsent();

@@ -5,8 +5,9 @@ use std::{fmt, time::Duration};
 use memchr::memchr;
 
 use super::{
+    capabilities::Capabilities,
     name::{Name, Port},
-    reply::{Hop, MalformedReply, Reply, Vocabulary},
+    reply::{Hop, MalformedReply, Reply},
 };
 use crate::text::printable;
 
@@ -92,7 +93,9 @@ impl Greeting {
     ) -> Option<Result<Option<Reply>, MalformedReply>> {
         match input.first()? {
             b'B' => Some(Ok(None)),
-            _ => Some(Vocabulary::Statement.decode(input, 4 * LONGEST_LINE).transpose()?.map(Some)),
+            _ => {
+                Some(Capabilities::STATEMENT.decode(input, 4 * LONGEST_LINE).transpose()?.map(Some))
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use bytes::BytesMut;
 use memchr::memchr;
 
 use super::{
+    capabilities::Capabilities,
     down::DownLinks,
     encoder::{start_lines, write_line},
     name::{Name, Port},
@@ -312,30 +313,20 @@ impl Reply {
     }
 }
 
-/// The lines that a peer has shown that it knows, which decides how its replies are read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Vocabulary {
-    /// `TO`, `DATA` and `QUIT`. Any words after its codes are its own, and no path.
-    Statement,
-    /// `VIA` too, as a released node.
-    Via,
-    With,
-}
-
-impl Vocabulary {
+impl Capabilities {
     /// Takes one reply line of at most `limit` bytes off `input`; `None` asks for more bytes.
-    /// A peer that knows `WITH` also has room for the links that are down.
+    /// The links that are down do not count towards that.
     pub(crate) fn decode(
         self,
         input: &mut &[u8],
         limit: usize,
     ) -> Result<Option<Reply>, MalformedReply> {
-        let limit = limit.saturating_add(if self == Self::With { DownLinks::LONGEST } else { 0 });
+        let limit = limit.saturating_add(if self.notices { DownLinks::LONGEST } else { 0 });
         let malformed = |line| MalformedReply(printable(line, 40));
-        while self == Self::With && Notice::decode(input).is_some() {}
+        while self.notices && Notice::decode(input).is_some() {}
         let Some(lf) = memchr(b'\n', &input[..input.len().min(limit)]) else {
             // Garbage is known by its first bytes; waiting for its line end could take for ever.
-            let may_be_notice = self == Self::With && input.starts_with(b"+");
+            let may_be_notice = self.notices && input.starts_with(b"+");
             let may_be_reply = input.iter().take(3).all(u8::is_ascii_digit);
             let hopeless = input.len() >= limit || !(may_be_reply || may_be_notice);
             return if hopeless { Err(malformed(input)) } else { Ok(None) };
@@ -349,15 +340,17 @@ impl Vocabulary {
     fn parse(self, line: &[u8]) -> Option<Reply> {
         let (digits, rest) = line.split_at_checked(3)?;
         let code = Code::ALL.into_iter().find(|code| code.line()[..3] == *digits);
-        let reply = Reply::from(code.filter(|code| code.is_released() || self == Self::With)?);
+        let reply = Reply::from(code.filter(|code| code.is_released() || self.with)?);
         if rest.is_empty() {
             return Some(reply);
         }
         let words = rest.strip_prefix(b" ")?;
-        match self {
-            Self::Statement if reply.code.is_accepted() || words.is_empty() => Some(reply),
-            Self::Statement => Some(reply.because(String::from_utf8_lossy(words))),
-            Self::Via | Self::With => reply.with_details(words),
+        if self.via {
+            reply.with_details(words)
+        } else if reply.code.is_accepted() || words.is_empty() {
+            Some(reply)
+        } else {
+            Some(reply.because(String::from_utf8_lossy(words)))
         }
     }
 }

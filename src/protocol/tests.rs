@@ -64,14 +64,14 @@ fn replies_read_back_as_written_and_garbage_is_refused() {
     for line in ["100", "301 RED:2 GREEN", "400 RED:2 GREEN:2 -- refused -- twice", "403 -- big"] {
         let wire = format!("{line}\n");
         assert_eq!(
-            Vocabulary::Via.decode(&mut wire.as_bytes(), 99).unwrap().unwrap().to_string(),
+            Capabilities::VIA.decode(&mut wire.as_bytes(), 99).unwrap().unwrap().to_string(),
             line
         );
     }
     for garbage in ["HTT", "1000\n", "199\n", "100 \n", "100 A:99999\n", "100 <b>\n", "\n"] {
-        assert!(Vocabulary::Via.decode(&mut garbage.as_bytes(), 99).is_err(), "{garbage}");
+        assert!(Capabilities::VIA.decode(&mut garbage.as_bytes(), 99).is_err(), "{garbage}");
     }
-    assert_eq!(Vocabulary::Via.decode(&mut &b"100 RE"[..], 99), Ok(None));
+    assert_eq!(Capabilities::VIA.decode(&mut &b"100 RE"[..], 99), Ok(None));
 }
 
 fn tricky_bytes() -> impl Strategy<Value = Vec<u8>> {

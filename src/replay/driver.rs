@@ -7,9 +7,10 @@ use foldhash::HashMap;
 
 use super::ReplayError;
 use crate::{
-    engine::{Decision, Dialect, Ingress, Router, Session},
+    engine::{Decision, Ingress, Router, Session},
     protocol::{
-        BODY_END, Caller, Code, Command, DATA_LINE, Name, Port, write_chunk, write_command,
+        BODY_END, Caller, Capabilities, Code, Command, DATA_LINE, Name, Port, write_chunk,
+        write_command,
     },
     routing::Table,
     text::FileError,
@@ -82,7 +83,11 @@ impl<'a> Offline<'a> {
         let Self { name, table, sessions, onward } = self;
         let Request { port: from, command, body, wire } = request;
         let session = sessions.entry(from).or_insert_with(|| {
-            Session::new(Ingress { port: from, dialect: Dialect::Plain, caller: Caller::Client })
+            Session::new(Ingress {
+                port: from,
+                capabilities: Capabilities::PLAIN,
+                caller: Caller::Client,
+            })
         });
         let mut send_on = |port: Port, command: Command<&str>| {
             if port.is_local() {

@@ -17,10 +17,9 @@ use super::{
     onward::{Onward, OnwardDialler},
 };
 use crate::{
-    engine::Dialect,
     node::{Running, attach},
     peer::poll_reply,
-    protocol::{Code, Command, Port, Reply, Vocabulary},
+    protocol::{Capabilities, Code, Command, Port, Reply},
     routing::Table,
     text::{FileError, quoted},
     transport::{BufferedStream, within},
@@ -49,8 +48,13 @@ impl Harness {
         let loopback = Loopback::new().await?;
         let dialler = OnwardDialler::new(loopback.clone());
         let links: Vec<_> = table.entries().iter().map(|entry| entry.port).collect();
-        let node =
-            loopback.node(proxy_name(), table, links.into_iter(), Dialect::Plain, dialler.clone());
+        let node = loopback.node(
+            proxy_name(),
+            table,
+            links.into_iter(),
+            Capabilities::PLAIN,
+            dialler.clone(),
+        );
         let (node, callers) = (Running(node), HashMap::new());
         Ok(Self { node, dialler, callers, sweep_at: MOST_IDLE })
     }
@@ -147,7 +151,7 @@ impl Caller {
     /// While a long body goes in it must also be taken out, or the node would stop reading.
     fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Reply>> {
         _ = self.stream.poll_flush(cx)?;
-        let reply = poll_reply(&mut self.stream, cx, Vocabulary::Via, LONGEST_LINE);
+        let reply = poll_reply(&mut self.stream, cx, Capabilities::VIA, LONGEST_LINE);
         if let (Poll::Pending, Some(onward)) = (&reply, &mut self.onward) {
             _ = onward.poll_rest(cx, usize::MAX)?;
         }

@@ -10,10 +10,9 @@ use tokio::{
 
 use crate::{
     app::App,
-    engine::Dialect,
     network::{AppSpec, Dials, Limits, Listen, NodeSpec, PeerSpec, PortSpec, Role},
     node::{Node, Setup},
-    protocol::{Endpoint, Name, Port, Reply},
+    protocol::{Capabilities, Endpoint, Name, Port, Reply},
     routing::Table,
     transport::Dialler,
 };
@@ -87,13 +86,13 @@ impl Loopback {
         name: Name,
         table: Table,
         links: impl Iterator<Item = Port>,
-        dialect: Dialect,
+        capabilities: Capabilities,
         dialler: impl Dialler + 'static,
     ) -> Arc<Node> {
         let port = |role| PortSpec { listen: Listen::Own(self.address.clone()), role };
         let link = port(Role::Link(PeerSpec {
             address: self.address.clone(),
-            dialect,
+            capabilities,
             neighbour: None,
             dials: Dials::Both,
             shares_port: false,
@@ -110,7 +109,7 @@ impl Loopback {
             connect_timeout: TIMEOUT,
             answer_timeout: 2 * TIMEOUT,
             // In a mesh, no command waits for a reply that is kept back. Only the timeouts do.
-            reply_delay: if dialect == Dialect::Full { TIMEOUT / 2 } else { usual.reply_delay },
+            reply_delay: if !capabilities.is_plain() { TIMEOUT / 2 } else { usual.reply_delay },
             ..usual
         };
         let spec = Arc::new(NodeSpec {

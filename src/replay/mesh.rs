@@ -13,10 +13,10 @@ use tokio::task::JoinSet;
 
 use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
 use crate::{
-    engine::{Dialect, FarEnd, Router, Topology},
+    engine::{FarEnd, Router, Topology},
     node::{Node, Running, attach},
     peer::poll_reply,
-    protocol::{Command, Name, Port, Reply, Vocabulary, write_command},
+    protocol::{Capabilities, Command, Name, Port, Reply, write_command},
     routing::Table,
     transport::{BoxFuture, BufferedStream, Dialler, Stream, within},
 };
@@ -43,7 +43,7 @@ impl Topology for Mesh {
         Some(FarEnd {
             node: Self::node_behind(port)?,
             port: Self::port_to(node),
-            dialect: Dialect::Full,
+            capabilities: Capabilities::ALL,
         })
     }
 }
@@ -103,7 +103,7 @@ impl LiveMesh {
         let start = |(from, ((name, table), links)): (usize, (_, BTreeSet<_>))| {
             let dialler =
                 MeshDialler { from, nodes: directory.clone(), loopback: loopback.clone() };
-            Running(loopback.node(name, table, links.into_iter(), Dialect::Full, dialler))
+            Running(loopback.node(name, table, links.into_iter(), Capabilities::ALL, dialler))
         };
         let nodes: Vec<_> = mtas.iter().cloned().zip(links).enumerate().map(start).collect();
         directory.get_or_init(|| nodes.iter().map(|node| Arc::downgrade(&node.0)).collect());
@@ -172,7 +172,7 @@ async fn exchange(stream: &mut BufferedStream, count: usize) -> io::Result<Vec<R
     while replies.len() < count {
         let reply = poll_fn(|cx| {
             _ = stream.poll_flush(cx)?;
-            poll_reply(stream, cx, Vocabulary::Via, 16 * LONGEST_LINE)
+            poll_reply(stream, cx, Capabilities::VIA, 16 * LONGEST_LINE)
         });
         replies.push(within(TIMEOUT, "no answer", reply).await?);
     }

@@ -5,8 +5,8 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::{port_1, red, reply};
 use crate::{
     Network,
-    engine::{Action, Answer, Decoded, Dialect, Downstream, Event, Opened, Output, Topology},
-    protocol::{Code, Frame, Notice, Reply},
+    engine::{Action, Answer, Decoded, Downstream, Event, Opened, Output, Topology},
+    protocol::{Capabilities, Code, Frame, Notice, Reply},
     testing::seeded,
 };
 
@@ -39,7 +39,7 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let (input, replies, body, unanswered) = Default::default();
-        let state = Downstream::new(port_1(Dialect::Full), 64, 10);
+        let state = Downstream::new(port_1(Capabilities::ALL), 64, 10);
         Self { network: red(), state, input, replies, body, unanswered }
     }
 

@@ -4,7 +4,7 @@ use bytes::BytesMut;
 
 use crate::{
     engine::{Failure, Offer, OldSession, Route, Step},
-    protocol::{Name, Port, Via, Vocabulary, With},
+    protocol::{Capabilities, Name, Port, Via, With},
 };
 
 const TEN: Duration = Duration::from_secs(10);
@@ -19,7 +19,7 @@ fn offer(route: &Route) -> Offer<'_> {
 }
 
 /// What a neighbour's `replies` come to.
-fn outcome(replies: &str) -> Result<(String, Vocabulary), String> {
+fn outcome(replies: &str) -> Result<(String, Capabilities), String> {
     let route = route("", With::default());
     let mut handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
     let mut input = replies.as_bytes();
@@ -27,7 +27,7 @@ fn outcome(replies: &str) -> Result<(String, Vocabulary), String> {
         let closed = Err(handshake.explain(Failure::Lost("closed".into())));
         match handshake.decode(&mut input, 99).unwrap_or(closed) {
             Ok(Step::Alive) => {}
-            Ok(Step::Answered(reply)) => return Ok((reply.to_string(), handshake.vocabulary())),
+            Ok(Step::Answered(reply)) => return Ok((reply.to_string(), handshake.peer())),
             Err(failure) => return Err(failure.to_string()),
         }
     }
@@ -37,10 +37,10 @@ fn outcome(replies: &str) -> Result<(String, Vocabulary), String> {
 fn the_replies_show_what_a_peer_knows() {
     let too_long = "403 failure=final -- the VIA line is too long for the next hop";
     for (replies, due) in [
-        ("100\n100\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::With))),
-        ("100\n300\n101 FAR:0\n", Ok(("101 FAR:0", Vocabulary::Via))),
-        ("300 What?\n300 What?\n100 OK\n", Ok(("100", Vocabulary::Statement))),
-        ("403\n100\n403\n", Ok((too_long, Vocabulary::Statement))),
+        ("100\n100\n101 FAR:0\n", Ok(("101 FAR:0", Capabilities::ALL))),
+        ("100\n300\n101 FAR:0\n", Ok(("101 FAR:0", Capabilities::VIA))),
+        ("300 What?\n300 What?\n100 OK\n", Ok(("100", Capabilities::STATEMENT))),
+        ("403\n100\n403\n", Ok((too_long, Capabilities::STATEMENT))),
         ("403\n", Err("the peer is over a limit")),
         ("301\n", Err("the peer answered VIA with 301")),
         ("100\n100\n200\n", Err("the peer answered TO with 200")),
@@ -80,8 +80,8 @@ fn a_timeout_that_the_node_before_cut_short_is_not_the_links_fault() {
 #[test]
 fn only_the_first_node_waits_afresh_for_a_released_peer() {
     let restarts = |via, peer| offer(&route(via, With::default())).restarts_timeout(peer);
-    assert!(restarts("", Vocabulary::Via));
-    assert!(!restarts("A", Vocabulary::Via) && !restarts("", Vocabulary::With));
+    assert!(restarts("", Capabilities::VIA));
+    assert!(!restarts("A", Capabilities::VIA) && !restarts("", Capabilities::ALL));
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn notices_about_the_old_session_may_come_among_the_replies() {
         ("100\n100\n+stale\n301 FAR\n", true),
     ] {
         let route = route("", With::default());
-        let old = OldSession { vocabulary: Vocabulary::With, is_stale: false };
+        let old = OldSession { peer: Capabilities::ALL, is_stale: false };
         let handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
         let (mut handshake, mut input) = (handshake.following(Some(old)), replies.as_bytes());
         assert!(handshake.decode(&mut &b"+sta"[..], 99).is_none());

@@ -6,10 +6,10 @@ mod tunnel;
 mod upstream;
 mod verdict;
 
-use super::{Dialect, Ingress};
+use super::Ingress;
 use crate::{
     Network,
-    protocol::{Caller, Port, Reply, Vocabulary},
+    protocol::{Caller, Capabilities, Port, Reply},
 };
 
 /// RED alone, where `BACK` is behind port 1 and `ON` behind port 2.
@@ -24,10 +24,10 @@ fn red() -> Network {
     Network::parse(file).unwrap()
 }
 
-fn port_1(dialect: Dialect) -> Ingress {
-    Ingress { port: Port::new(1).unwrap(), dialect, caller: Caller::Client }
+fn port_1(capabilities: Capabilities) -> Ingress {
+    Ingress { port: Port::new(1).unwrap(), capabilities, caller: Caller::Client }
 }
 
 fn reply(line: &str) -> Reply {
-    Vocabulary::With.decode(&mut format!("{line}\n").as_bytes(), 999).unwrap().unwrap()
+    Capabilities::ALL.decode(&mut format!("{line}\n").as_bytes(), 999).unwrap().unwrap()
 }

@@ -2,15 +2,15 @@ use std::time::Duration;
 
 use super::{port_1, red, reply};
 use crate::{
-    engine::{Decision, Dialect, Session, Topology, hop_timeout},
-    protocol::{Codec, Frame},
+    engine::{Decision, Session, Topology, hop_timeout},
+    protocol::{Capabilities, Codec, Frame},
 };
 
 /// Plays `steps` at port 1 of RED. Each is a line, the next hop's answer, and the reply that is due.
-fn play(dialect: Dialect, steps: &[(&str, &str, &str)]) {
+fn play(capabilities: Capabilities, steps: &[(&str, &str, &str)]) {
     let network = red();
     let router = network.router(0);
-    let mut session = Session::new(port_1(dialect));
+    let mut session = Session::new(port_1(capabilities));
     for (line, answer, due) in steps {
         let (wire, answer) = (format!("{line}\n"), || reply(answer));
         let Some(Frame::Command(command)) = Codec::new(20).next(&mut wire.as_bytes()) else {
@@ -40,7 +40,7 @@ fn a_3xx_keeps_the_session_and_a_4xx_ends_it() {
         ("DATA", "402", "402"),
         ("QUIT", "", "200"),
     ];
-    play(Dialect::Full, &steps);
+    play(Capabilities::ALL, &steps);
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn via_finds_loops_and_turns_on_paths() {
         ("TO:RED", "", "304 RED -- over the limit of 2 hops"),
         ("VIA:A  B", "", "300"),
     ];
-    play(Dialect::Full, &steps);
+    play(Capabilities::ALL, &steps);
 }
 
 #[test]
@@ -69,7 +69,7 @@ fn an_unread_to_or_via_cannot_send_a_body_astray() {
         ("VIA:A B C D E F G H I J RED", "", "403"),
         ("TO:ON", "", "403"),
     ];
-    play(Dialect::Full, &steps);
+    play(Capabilities::ALL, &steps);
 }
 
 #[test]
@@ -84,12 +84,15 @@ fn a_with_that_is_refused_or_too_long_fails_the_next_to_alone() {
         ("WITH:within=1", "", "100"),
         ("TO:RED", "101", "101"),
     ];
-    play(Dialect::Full, &steps);
+    play(Capabilities::ALL, &steps);
 }
 
 #[test]
 fn a_plain_port_does_not_know_via() {
-    play(Dialect::Plain, &[("VIA:RED", "", "300"), ("WITH:", "", "300"), ("TO:ON", "100", "100")]);
+    play(
+        Capabilities::PLAIN,
+        &[("VIA:RED", "", "300"), ("WITH:", "", "300"), ("TO:ON", "100", "100")],
+    );
 }
 
 #[test]

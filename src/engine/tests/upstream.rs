@@ -3,14 +3,14 @@ use proptest::{collection::vec, prelude::*};
 
 use super::{port_1, red, reply};
 use crate::{
-    engine::{Action, Answer, Dialect, Downstream, Ending, Failure, Topology, Upstream},
-    protocol::{Command, Vocabulary},
+    engine::{Action, Answer, Downstream, Ending, Failure, Topology, Upstream},
+    protocol::{Capabilities, Command},
     testing::seeded,
 };
 
 /// A session with one body sent whole, and a second begun.
-fn in_second_body(vocabulary: Vocabulary) -> Upstream {
-    let (mut upstream, mut out) = (Upstream::new(Some(vocabulary), 0), BytesMut::new());
+fn in_second_body(capabilities: Capabilities) -> Upstream {
+    let (mut upstream, mut out) = (Upstream::new(capabilities, 0), BytesMut::new());
     for last in [true, false] {
         upstream.begin_body(None, &mut out);
         upstream.write_body(b"x", last, &mut out);
@@ -25,45 +25,46 @@ fn hear(upstream: &mut Upstream, line: &str) -> Result<Answer, Failure> {
 
 #[test]
 fn only_some_refusals_may_come_before_a_bodys_end() {
-    for (vocabulary, line, is_legal) in [
-        (Vocabulary::Via, "400", true),
-        (Vocabulary::Via, "403", true),
-        (Vocabulary::Via, "402", false),
-        (Vocabulary::With, "402", true),
-        (Vocabulary::With, "401", false),
-        (Vocabulary::With, "100", false),
+    for (capabilities, line, is_legal) in [
+        (Capabilities::VIA, "400", true),
+        (Capabilities::VIA, "403", true),
+        (Capabilities::VIA, "402", false),
+        (Capabilities::ALL, "402", true),
+        (Capabilities::ALL, "401", false),
+        (Capabilities::ALL, "100", false),
     ] {
-        let mut upstream = in_second_body(vocabulary);
+        let mut upstream = in_second_body(capabilities);
         assert_eq!(hear(&mut upstream, "101"), Ok(Answer::Confirmed(1)));
         assert_eq!(hear(&mut upstream, line).is_ok(), is_legal, "{line}");
         assert_eq!(upstream.wants_shutdown(), is_legal, "{line}");
     }
     for line in ["200", "300", "404", "HTTP"] {
-        assert!(hear(&mut in_second_body(Vocabulary::Via), line).is_err(), "{line}");
+        assert!(hear(&mut in_second_body(Capabilities::VIA), line).is_err(), "{line}");
     }
 }
 
 #[test]
 fn the_words_of_a_peer_that_does_not_know_via_are_no_path() {
-    let answer = hear(&mut in_second_body(Vocabulary::Statement), "402 Sorry, no");
+    let answer = hear(&mut in_second_body(Capabilities::STATEMENT), "402 Sorry, no");
     assert_eq!(answer, Ok(Answer::Refused(reply("402 -- Sorry, no"))));
 }
 
 #[test]
 fn only_a_session_that_ends_between_bodies_gives_its_connection_back() {
-    let mut cut = in_second_body(Vocabulary::Via);
+    let mut cut = in_second_body(Capabilities::VIA);
     cut.abort_body();
-    let (mut whole, mut plain) = (Upstream::new(Some(Vocabulary::Via), 0), Upstream::new(None, 0));
+    let (mut whole, mut plain) =
+        (Upstream::new(Capabilities::VIA, 0), Upstream::new(Capabilities::PLAIN, 0));
     let mut out = BytesMut::new();
     [&mut cut, &mut whole, &mut plain].into_iter().for_each(|upstream| upstream.quit(&mut out));
     assert_eq!(out, "QUIT\nQUIT\n");
-    let due = [Ending::Close, Ending::Reuse(Vocabulary::Via), Ending::Linger];
+    let due = [Ending::Close, Ending::Reuse(Capabilities::VIA), Ending::Linger];
     assert_eq!([cut, whole, plain].map(Upstream::into_ending), due);
 }
 
 #[test]
 fn a_peer_that_says_it_has_closed_leaves_no_body_in_doubt() {
-    let mut upstream = in_second_body(Vocabulary::With);
+    let mut upstream = in_second_body(Capabilities::ALL);
     assert_eq!(upstream.decode(&mut &b"+busy\n+later\n+sta"[..], 9, 99), None);
     assert!(!upstream.is_stale());
     assert_eq!(upstream.decode(&mut &b"+stale\n"[..], 9, 99), None);
@@ -71,7 +72,7 @@ fn a_peer_that_says_it_has_closed_leaves_no_body_in_doubt() {
     assert!(hear(&mut upstream, "+closed").is_err());
     let refused = || Some(Answer::Refused(reply("400 -- the peer closed the connection")));
     assert_eq!([(); 3].map(|()| upstream.answer_by_counts(None)), [refused(), refused(), None]);
-    assert!(hear(&mut in_second_body(Vocabulary::Via), "+busy").is_err());
+    assert!(hear(&mut in_second_body(Capabilities::VIA), "+busy").is_err());
 }
 
 proptest! {
@@ -83,8 +84,8 @@ proptest! {
         written in 0..4000_usize,
         as_a_run in any::<bool>(),
     ) {
-        let (mut upstream, mut out) = (Upstream::new(Some(Vocabulary::Via), 7), BytesMut::new());
-        let mut queued = Upstream::new(Some(Vocabulary::Via), 7);
+        let (mut upstream, mut out) = (Upstream::new(Capabilities::VIA, 7), BytesMut::new());
+        let mut queued = Upstream::new(Capabilities::VIA, 7);
         let mut ends = Vec::new();
         for &size in &sizes {
             queued.begin_body(None, &mut out);
@@ -93,7 +94,7 @@ proptest! {
         }
         if as_a_run {
             let (network, replies) = (red(), &mut Vec::new());
-            let (router, mut client) = (network.router(0), Downstream::new(port_1(Dialect::Full), 64, 999));
+            let (router, mut client) = (network.router(0), Downstream::new(port_1(Capabilities::ALL), 64, 999));
             let Action::Open { route, .. } = client.command(&router, Command::To(b"ON"), replies) else {
                 panic!("there is a route")
             };

@@ -20,7 +20,6 @@ use super::{diagram::Diagram, format::Recording};
 use crate::{
     Network,
     app::{App, Apps},
-    engine::Dialect,
     lab::neighbour,
     network::NodeSpec,
     node::{Node, Running, Setup, attach, attach_admitted},
@@ -165,10 +164,7 @@ impl Player<'_> {
         let by_neighbour = || {
             let far = self.network.node(node.as_str()).ok()?.neighbour(*port)?;
             self.recording.nodes.iter().find(|recorded| *recorded == far.node.as_str())?;
-            Some(
-                self.network.node(far.node.as_str()).ok()?.peer(far.port)?.dialect
-                    == Dialect::Plain,
-            )
+            Some(self.network.node(far.node.as_str()).ok()?.peer(far.port)?.capabilities.is_plain())
         };
         // This holds also where the file's links have changed since.
         let via_recorded_node = |line: &[u8]| {

@@ -2,7 +2,7 @@
 
 use super::Severity;
 use crate::{
-    engine::{Dialect, Verdict, walk},
+    engine::{Verdict, walk},
     network::{model::Network, spec::NodeSpec},
     protocol::Mode,
     routing::Destination,
@@ -23,7 +23,7 @@ pub(super) fn findings(network: &Network) -> Vec<(Severity, usize, String)> {
                 _ if !reply.code.is_accepted() => Verdict(&reply).to_string(),
                 Some((last, port))
                     if !port.is_local()
-                        && last.peer(port).is_none_or(|peer| peer.dialect == Dialect::Plain) =>
+                        && last.peer(port).is_none_or(|peer| peer.capabilities.is_plain()) =>
                 {
                     format!("port {port} of {} carries only messages", last.name)
                 }

@@ -20,7 +20,6 @@ use self::{
 };
 use super::model::Network;
 use crate::{
-    engine::Dialect,
     routing::{Destination, RouteSource},
     text::counted,
 };
@@ -244,7 +243,7 @@ impl<'a> Checker<'a> {
             for (port, details) in &node.ports {
                 let Some(far) = node.neighbour(*port) else { continue };
                 let far_role = &network.nodes[network.positions[&far.node]].ports[&far.port].role;
-                if (details.role.dialect(), far_role.dialect()) == (Dialect::Plain, Dialect::Full) {
+                if details.role.capabilities().is_plain() && !far_role.capabilities().is_plain() {
                     let message = format!(
                         "one-sided plain link: {}:{port} is `plain` and {}:{} is not, so paths end \
                          at this link and loops through it are found late; set both ends alike",

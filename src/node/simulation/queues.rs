@@ -19,7 +19,7 @@ use crate::{
     ClientError,
     client::{Body, Outgoing, Pipeline, Step, Window},
     peer::poll_reply,
-    protocol::{Code, FailureKind, Label, Mode, Vocabulary},
+    protocol::{Capabilities, Code, FailureKind, Label, Mode},
     store::{Disk, Entry, State},
     transport::BufferedStream,
 };
@@ -80,7 +80,7 @@ impl Run {
             sleep(Duration::from_millis(random.u64(..1000))).await;
             let Some(mut stream) = self.open(&world).await else { continue };
             let mut no_more = mpsc::channel(1).1;
-            let sent = pipeline.run(&mut stream, Vocabulary::With, &mut no_more, |step| {
+            let sent = pipeline.run(&mut stream, Capabilities::ALL, &mut no_more, |step| {
                 if let Step::Taken(message, code) = step {
                     world.count_if("resumed", message.was_resumed);
                     self.messages[message.tag].code = Some(code.unwrap_or(Code::Forwarded));
@@ -109,7 +109,7 @@ impl Run {
             stream.queue().extend_from_slice(format!("{line}\n").as_bytes());
             stream.flush().await.ok()?;
             let reply =
-                poll_fn(|cx| poll_reply(&mut stream, cx, Vocabulary::With, 1000)).await.ok()?;
+                poll_fn(|cx| poll_reply(&mut stream, cx, Capabilities::ALL, 1000)).await.ok()?;
             assert!(reply.code.is_accepted() || reply.code == Code::Unreachable, "{line}: {reply}");
             reply.code.is_accepted().then_some(())?;
         }

@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{plan::Plan, reach::World};
 use crate::{
-    protocol::{Code, Port, Reply, Via, Vocabulary},
+    protocol::{Capabilities, Code, Port, Reply, Via},
     routing::Destination,
     transport::{BoxFuture, MemoryStream},
 };
@@ -54,7 +54,7 @@ async fn route(world: &Arc<World>, node: usize, arrived_on: Port, via: &Via, to:
         lines.next_line().await.ok()??;
         let answer = lines.next_line().await.ok()?? + "\n";
         assert!(!answer.contains("down="), "a released node cannot read {answer}");
-        Vocabulary::Via.decode(&mut answer.as_bytes(), 9999).unwrap()
+        Capabilities::VIA.decode(&mut answer.as_bytes(), 9999).unwrap()
     };
     offer.await.unwrap_or(Code::Unreachable.into()).after(router.name, Some(port))
 }

@@ -10,7 +10,7 @@ use super::{
     Tally,
     world::{Arrival, End, World},
 };
-use crate::protocol::{Reply, Vocabulary, escape};
+use crate::protocol::{Capabilities, Reply, escape};
 
 #[derive(Debug)]
 enum Step {
@@ -70,7 +70,7 @@ impl Conversation {
         _ = tokio::join!(biased; write, reader.read_to_end(&mut heard));
         let mut rest = &heard[..];
         self.replies =
-            std::iter::from_fn(|| Vocabulary::Via.decode(&mut rest, 1000).unwrap()).collect();
+            std::iter::from_fn(|| Capabilities::VIA.decode(&mut rest, 1000).unwrap()).collect();
         Self { harmed: harmed.is_cancelled(), entry: node, ..self }
     }
 
