@@ -66,22 +66,6 @@ pub(crate) enum Action<'a> {
     AbortAndClose,
 }
 
-/// What the driver must do with the outlet that it has tried to open.
-#[derive(Debug, PartialEq, Eq)]
-#[must_use]
-pub(crate) enum Opened {
-    /// Close the old outlet, and use the new one.
-    Adopt,
-    /// The same, and begin a body on it.
-    AdoptAndBegin,
-    /// Close the old outlet, and from here on pass raw bytes between the client and the new one.
-    Tunnel,
-    /// Keep the old outlet, or take it back from the offer.
-    Refused,
-    /// Close the old outlet.
-    RefusedAndEnded,
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Decoded<'a> {
     Frame(Frame<&'a [u8]>),
@@ -97,6 +81,8 @@ pub(crate) enum Phase {
     Draining,
     /// Takes no more input, and ends when all is answered.
     Finishing,
+    /// Reads no more commands: raw bytes pass between the client and the outlet.
+    Tunnel,
 }
 
 #[derive(Debug)]
@@ -196,7 +182,7 @@ impl Downstream {
     }
 
     pub(crate) fn wants_input(&self) -> bool {
-        self.phase != Phase::Finishing
+        matches!(self.phase, Phase::Serving | Phase::Draining)
             && !matches!(self.state, State::Opening(_))
             && self.order.has_room()
     }
@@ -350,10 +336,7 @@ impl Downstream {
                 && self.session.route().is_some_and(is_for_messages);
             return Action::Open { route: Box::new(route), may_follow };
         }
-        match self.opened(node, route, shutting_down(), out) {
-            Opened::RefusedAndEnded => Action::Close,
-            _ => Action::None,
-        }
+        self.opened(node, route, shutting_down(), None, out)
     }
 
     fn begin_body<'a>(
@@ -384,45 +367,41 @@ impl Downstream {
         self.order.begin(1);
     }
 
-    /// Settles an [`Action::Open`] or [`Action::Reopen`] with the port's `answer`.
-    pub(crate) fn opened(
+    /// Settles an [`Action::Open`] or [`Action::Reopen`] with the port's `answer`. If that accepts
+    /// the session, the action is for the new outlet, and else for the old one.
+    pub(crate) fn opened<'a>(
         &mut self,
         node: &Name,
         route: Route,
         answer: Reply,
+        label: Option<&'a [u8]>,
         out: &mut impl Output,
-    ) -> Opened {
+    ) -> Action<'a> {
         let ready = OutletState::Ready(route.port);
         if let State::Opening(OpenCause::Data) = mem::replace(&mut self.state, State::Command) {
             if let Err(refusal) = self.session.reopened(node, route, answer) {
-                return match self.drop_body_after(refusal, out) {
-                    Action::None => Opened::Refused,
-                    _ => Opened::RefusedAndEnded,
-                };
+                return self.drop_body_after(refusal, out);
             }
             self.outlet = ready;
             self.carry();
-            return Opened::AdoptAndBegin;
+            return Action::BeginBody(label);
         }
         let is_tunnel = route.is_tunnel();
         let (ended, reply) = self.session.opened(node, route, answer);
-        let opened = if self.session.is_over() {
-            _ = self.finish();
-            Opened::RefusedAndEnded
-        } else if reply.code.is_accepted() && is_tunnel {
-            self.phase = Phase::Finishing;
-            Opened::Tunnel
-        } else if reply.code.is_accepted() {
+        let is_accepted = reply.code.is_accepted();
+        self.reply(reply, out);
+        if is_accepted {
             self.outlet = ready;
-            Opened::Adopt
+            if is_tunnel {
+                self.phase = Phase::Tunnel;
+            }
+        } else if self.session.is_over() {
+            return self.finish();
         } else if ended.is_some() {
             self.mark_stale();
-            Opened::RefusedAndEnded
-        } else {
-            Opened::Refused
-        };
-        self.reply(reply, out);
-        opened
+            return Action::Close;
+        }
+        Action::None
     }
 
     #[inline]

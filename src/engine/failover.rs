@@ -12,32 +12,24 @@ use crate::{
     routing::Destination,
 };
 
-/// A `TO` that is being offered to one port after another.
-#[derive(Debug)]
+/// What a `TO` has met, while its route is offered to one port after another.
+#[derive(Debug, Default)]
 pub(crate) struct Failover {
-    route: Route,
     /// The first failure, and the links that were known to be down before it.
     first: Option<Box<(Port, Reply, DownLinks)>>,
 }
 
 impl Failover {
-    pub(crate) fn new(route: Route) -> Self {
-        Self { route, first: None }
-    }
-
-    /// What to offer now.
-    pub(crate) fn route(&self) -> &Route {
-        &self.route
-    }
-
-    /// Takes the port's answer. `Break` has the answer to the `TO`; else there is another to try.
+    /// Takes the port's answer. `Break` has the answer to the `TO`; else `route` has
+    /// another port to try.
     pub(crate) fn answered(
         &mut self,
+        route: &mut Route,
         router: &Router<'_>,
         arrived_on: Port,
         mut answer: Reply,
     ) -> ControlFlow<Reply> {
-        let Route { destination, via, with, port } = &mut self.route;
+        let Route { destination, via, with, port } = route;
         let learnt = mem::take(&mut answer.down);
         let is_routing_error = !answer.code.is_fault();
         let Some(place) = router.place.filter(|_| !answer.code.is_accepted()) else {
@@ -60,26 +52,25 @@ impl Failover {
             *port = next;
             return ControlFlow::Continue(());
         }
-        ControlFlow::Break(self.give_up())
+        ControlFlow::Break(self.give_up(route))
     }
 
     /// The answer when there is no other port, or no time for it. A try must have failed first.
-    pub(crate) fn give_up(&mut self) -> Reply {
+    pub(crate) fn give_up(&self, route: &mut Route) -> Reply {
         let (port, failure, _) = &**self.first.as_ref().expect("`answered` has kept the failure");
-        self.route.port = *port;
+        route.port = *port;
         // A dead end on a detour is no mistake of the sender's, so it is told as an outage.
         let failure = failure.clone();
         let mut reply = if failure.code.is_fault() { failure } else { as_unreachable(failure) };
-        reply.down = self.route.with.down.clone();
+        reply.down = route.with.down.clone();
         reply
     }
 
-    /// The route of the port that gave the answer. It forgets the failures that were met here, so
-    /// that the session tries those links again if it is ever routed afresh.
-    pub(crate) fn into_route(mut self) -> Route {
+    /// Has `route` forget the failures that were met here, so that the session tries those links
+    /// again if it is ever routed afresh.
+    pub(crate) fn finish(self, route: &mut Route) {
         if let Some(first) = self.first {
-            self.route.with.down = first.2;
+            route.with.down = first.2;
         }
-        self.route
     }
 }

@@ -51,10 +51,24 @@ impl<'a> Offer<'a> {
         !peer.notices && self.route.via.hops() == 0
     }
 
-    /// The refusal of an offer whose `VIA` the next node could not read. That is no fault of the
-    /// link, so it is not tried.
-    pub(crate) fn overflow(&self, line_limit: usize) -> Option<Reply> {
-        ("VIA:".len() + self.via.as_str().len() > line_limit).then(via_too_long)
+    /// Refuses an offer whose `VIA` the next node could not read. That is no fault of the link, so
+    /// it is not tried.
+    pub(crate) fn check_size(&self, line_limit: usize) -> Result<(), Reply> {
+        if "VIA:".len() + self.via.as_str().len() > line_limit {
+            Err(via_too_long())
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether an offer that has failed on an idle connection is made again on a new one. That is
+    /// of no use with a peer that breaks the protocol, or that is alive and has let the time pass.
+    pub(crate) fn is_retried(failure: &Failure, peer_is_alive: bool) -> bool {
+        match failure {
+            Failure::Protocol(_) => false,
+            Failure::OfferTimeout(_) => !peer_is_alive,
+            _ => true,
+        }
     }
 
     /// Writes the offer to a peer on a plain link, which need not answer.

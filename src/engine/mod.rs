@@ -12,7 +12,9 @@ mod failure;
 mod handshake;
 mod health;
 mod heartbeat;
+mod loop_guard;
 mod mesh;
+mod offered;
 mod once;
 mod receiver;
 mod reply_order;
@@ -32,13 +34,15 @@ mod walk_round;
 
 pub(crate) use clock::{Moment, on_own_clock};
 pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
-pub(crate) use downstream::{Action, Decoded, Downstream, Event, Opened, Output, Phase};
+pub(crate) use downstream::{Action, Decoded, Downstream, Event, Output, Phase};
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
 pub(crate) use handshake::{Handshake, Offer, OldSession, Step};
 pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
+pub(crate) use loop_guard::LoopGuard;
 pub(crate) use mesh::{Link, Member, Mesh, Place};
+pub(crate) use offered::{Accepted, Offered};
 pub(crate) use once::{
     Memory, QueueCount, Usage, after, bad_message, history, not_handed_on, queue_full,
     relative_path, time_left,

@@ -35,12 +35,17 @@ pub(crate) struct Route {
 impl Route {
     /// Whether the connection carries raw bytes once this is accepted. Only the last node of a
     /// session with answers reads its commands.
-    pub(crate) fn is_tunnel(&self) -> bool {
+    pub(super) fn is_tunnel(&self) -> bool {
         match self.with.mode {
             Mode::Messages | Mode::Once | Mode::Hold => false,
             Mode::Answer => !self.port.is_local(),
             Mode::Stream | Mode::Status => true,
         }
+    }
+
+    /// Whether it is a tunnel that starts at this node, where a burst of those is queued.
+    pub(crate) fn waits_its_turn(&self) -> bool {
+        self.is_tunnel() && self.via.hops() == 0
     }
 
     /// How long this node has for all its offers, out of `answer_timeout`.
@@ -196,6 +201,17 @@ impl Session {
                 Code::UnknownCommand.into()
             }
         })
+    }
+
+    /// Routes a stream as `VIA:`, `WITH:stream` and `TO` would, for a client that says none of them.
+    pub(crate) fn route_stream(&mut self, router: &Router<'_>, to: &str) -> Result<Route, Reply> {
+        self.via(b"");
+        self.with(router.name, Mode::Stream.word().as_bytes());
+        match self.to(router, to.as_bytes()) {
+            Decision::Open(route) => Ok(route),
+            Decision::Reply(refusal) | Decision::End(_, refusal) => Err(refusal),
+            Decision::Carry(_) | Decision::DropBody(_) => unreachable!("only DATA has a body"),
+        }
     }
 
     /// Whether `command` changes the form of replies, which must not touch those still owed.

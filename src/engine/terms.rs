@@ -73,8 +73,11 @@ impl Terms<'_> {
     }
 }
 
-/// The refusal of a session that needs more of `what` than messages, if it does.
-pub(crate) fn only_messages(mode: Mode, what: impl std::fmt::Display) -> Option<Reply> {
-    let why = || format!("{what} carries only messages, and cannot do `{}`", mode.word());
-    (mode != Mode::Messages).then(|| Reply::from(Code::Unsupported).because(why()))
+/// Refuses a session that needs more of `what` than messages.
+pub(crate) fn only_messages(mode: Mode, what: impl std::fmt::Display) -> Result<(), Reply> {
+    if mode == Mode::Messages {
+        return Ok(());
+    }
+    let why = format!("{what} carries only messages, and cannot do `{}`", mode.word());
+    Err(Reply::from(Code::Unsupported).because(why))
 }

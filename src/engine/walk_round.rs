@@ -29,7 +29,7 @@ pub(crate) fn walk_round(
     }
 
     // Each node that is waiting for an answer, with the port that the `TO` came in on.
-    let mut waiting = Vec::<(usize, Port, Failover)>::new();
+    let mut waiting = Vec::<(usize, Port, Route, Failover)>::new();
     let first = Route {
         destination: to.into(),
         via: Default::default(),
@@ -48,28 +48,28 @@ pub(crate) fn walk_round(
                     Ok(port) => {
                         let route = Route { destination: to, via, with, port };
                         let step = offer(network, node, &route, &mut failure);
-                        waiting.push((node, arrived_on, Failover::new(route)));
+                        waiting.push((node, arrived_on, route, Failover::default()));
                         step
                     }
                     Err(refusal) => ControlFlow::Break(refusal.reply(&router)),
                 }
             }
             ControlFlow::Break(answer) => {
-                let Some((node, arrived_on, mut tries)) = waiting.pop() else {
+                let Some((node, arrived_on, mut route, mut tries)) = waiting.pop() else {
                     return answer.without_down();
                 };
                 let router = network.router(node);
-                match tries.answered(&router, arrived_on, answer) {
+                match tries.answered(&mut route, &router, arrived_on, answer) {
                     ControlFlow::Break(mut reply) => {
-                        let port = tries.route().port;
+                        let port = route.port;
                         if reply.code.is_accepted() {
                             reply.code = Session::confirmation(port);
                         }
                         ControlFlow::Break(reply.after(router.name, Some(port)))
                     }
                     ControlFlow::Continue(()) => {
-                        let step = offer(network, node, tries.route(), &mut failure);
-                        waiting.push((node, arrived_on, tries));
+                        let step = offer(network, node, &route, &mut failure);
+                        waiting.push((node, arrived_on, route, tries));
                         step
                     }
                 }

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     context::NodeContext, dial_queue::DialQueue, faulty::FaultSwitch, health::Health,
-    loop_guard::LoopGuard, pool::PoolKey, spares::Spares,
+    pending::PendingOffers, pool::PoolKey, spares::Spares,
 };
 use crate::{
     engine::LinkState,
@@ -70,7 +70,7 @@ pub(crate) struct Peer {
     pub(crate) spares: Spares,
     pub(super) dials: DialQueue,
     pub(crate) fault: Arc<FaultSwitch>,
-    pub(super) loop_guard: LoopGuard,
+    pub(super) pending: PendingOffers,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
     lingering: Mutex<HashMap<u64, CancellationToken>>,
     /// A plain peer was waited for in vain, and has closed no connection since.
@@ -108,7 +108,7 @@ impl Peer {
             health: Arc::new(Health::new()),
             spares: Spares::default(),
             dials: DialQueue::new(),
-            loop_guard: LoopGuard::default(),
+            pending: PendingOffers::default(),
             lingering: Mutex::default(),
             never_closes: AtomicBool::new(false),
         }

@@ -11,12 +11,12 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     link::{Peer, PeerConfig},
-    upstream::{LinkConnection, Upstream, lost},
+    upstream::{Lease, LinkConnection, Upstream, lost},
 };
 use crate::{
-    engine::{Failure, Handshake, LinkState, Offer, OldSession, Route, Step, only_messages},
+    engine::{Accepted, Failure, Handshake, LinkState, Offer, Offered, Route, Step, only_messages},
     network::Dials,
-    protocol::{Capabilities, Reply},
+    protocol::{Capabilities, Code, Reply},
     telemetry::Topic,
     transport::BufferedStream,
 };
@@ -26,101 +26,75 @@ pub(crate) struct Request<'a> {
     pub(crate) route: &'a Route,
     /// Tells the caller from others, so that its sessions on a plain link stay in order.
     pub(crate) client: u64,
-    /// The caller's open session at this peer, whose connection the new one follows on.
-    pub(crate) follows: Option<Box<Upstream>>,
+    /// The caller's open session at this peer, whose connection the new one follows on. After a
+    /// refusal it is here again, if that connection stands.
+    pub(crate) follows: &'a mut Option<Box<Upstream>>,
     /// The time that offers to other ports have taken.
     pub(crate) spent: Duration,
 }
 
-/// A connection on which an offer has been answered.
-struct Answered {
-    reply: Reply,
-    connection: LinkConnection,
-    /// `None` on a plain link.
-    handshake: Option<Handshake>,
-}
-
 impl Peer {
-    /// Offers a session. Gives the peer's answer, with the upstream if it has accepted. A refusal
-    /// comes with that of the session which the offer was to follow, if its connection stands.
-    pub(crate) async fn open(
-        self: &Arc<Self>,
-        Request { route, client, mut follows, spent }: Request<'_>,
-    ) -> Result<(Reply, Option<Box<Upstream>>), Failure> {
+    /// Offers a session.
+    pub(crate) async fn open(self: &Arc<Self>, request: Request<'_>) -> Offered<Box<Upstream>> {
+        let Request { route, client, follows, spent } = request;
         let (config, key) = self.settings();
         let limits = &config.limits;
         let offer = Offer::new(&self.node.name, route, limits.answer_timeout, spent);
-        let mut attempt = Attempt { peer: self, config: &config, offer, start: Instant::now() };
-        let half = attempt.offer.timeout / 2;
-
-        follows.take_if(|last| !last.has_key(key)).into_iter().for_each(|last| last.release());
-
-        let mode = route.with.mode;
-        let outcome = if config.spec.capabilities.is_plain() {
-            // Only a session for messages follows another, so there is none to give back.
-            if let Some(refusal) = only_messages(mode, "a plain link") {
-                return Ok((refusal, None));
-            }
-            self.wait_for_last_session(client, half).await;
-            attempt.make(follows.and_then(|last| last.into_connection())).await
-        } else if let Some(refusal) = attempt.offer.overflow(limits.line) {
-            return Ok((refusal, follows));
-        } else {
-            let most = limits.hops.min(limits.connections.div_ceil(4));
-            match self.loop_guard.enter(&route.destination, most, half).await {
-                Ok(_pending) => {
-                    let idle = || match follows {
-                        Some(last) => last.into_connection(),
-                        None => self.node.pool.take(key).map(LinkConnection::from),
-                    };
-                    tokio::select! {
-                        biased;
-                        failure = self.health.until(LinkState::refusal) => Err(failure),
-                        outcome = async { attempt.make(idle()).await } => outcome,
-                    }
-                }
-                Err(refusal) => {
-                    let event = refusal.reason().unwrap_or_default();
-                    self.node.log.warn(Topic::Loop, self.port, event);
-                    return Ok((refusal, follows));
-                }
-            }
-        };
-
-        let Answered { reply, connection, handshake } = outcome.inspect_err(|failure| {
-            if attempt.offer.blames_link(failure) {
-                self.report_dial_failure(&config, failure);
-            }
-        })?;
-        let capabilities = handshake.as_ref().map_or(Capabilities::PLAIN, Handshake::peer);
-        self.on_answer(capabilities);
-        let old = handshake.and_then(|handshake| handshake.old_session());
-        let session = |connection, known| {
-            Box::new(Upstream::new(self.clone(), key, client, connection, known))
-        };
-        let upstream = match old {
-            _ if reply.code.is_accepted() => Some(session(connection, capabilities)),
-            Some(OldSession { peer, is_stale }) => {
-                let mut old = session(connection, peer);
-                if is_stale {
-                    old.state.mark_stale();
-                }
-                Some(old)
-            }
-            None => {
-                self.node.pool.put(key, connection.stream);
-                None
-            }
-        };
-        // A peer that does not know `WITH` has answered the `TO` as if it were for messages.
-        let peer: &dyn fmt::Display = config.neighbour().map_or(&config.spec.address, |name| name);
-        if !capabilities.with
-            && let Some(refusal) = only_messages(mode, peer)
-        {
-            upstream.into_iter().for_each(|upstream| upstream.release());
-            return Ok((refusal, None));
+        let half = offer.timeout / 2;
+        let start = Instant::now();
+        let mut attempt = Attempt { peer: self, config: &config, offer, start, is_alive: false };
+        if let Some(last) = follows.take_if(|last| !last.has_key(key)) {
+            last.release();
         }
-        Ok((reply, upstream))
+
+        let answered = if config.spec.capabilities.is_plain() {
+            only_messages(route.with.mode, "a plain link")?;
+            self.wait_for_last_session(client, half).await;
+            attempt.make(follows.take().and_then(|last| last.into_connection())).await
+        } else {
+            attempt.offer.check_size(limits.line)?;
+            let _pending = self.count_offer(&route.destination, limits, half).await?;
+            let last = follows.take();
+            let idle = || match last {
+                Some(last) => last.into_connection(),
+                None => self.node.pool.take(key).map(LinkConnection::from),
+            };
+            tokio::select! {
+                biased;
+                failure = self.health.until(LinkState::refusal) => Err(failure),
+                answered = async { attempt.make(idle()).await } => answered,
+            }
+        };
+        let (reply, connection) = answered.map_err(|failure| {
+            if attempt.offer.blames_link(&failure) {
+                self.report_dial_failure(&config, &failure);
+            }
+            failure.reply(Code::Unreachable, config.neighbour())
+        })?;
+        self.on_answer(connection.peer);
+
+        // A peer that does not know `WITH` has answered the `TO` as if it were for messages.
+        let name: &dyn fmt::Display = config.neighbour().map_or(&config.spec.address, |name| name);
+        let fits = if connection.peer.with { Ok(()) } else { only_messages(route.with.mode, name) };
+        let lease = Lease::new(self.clone(), key, client, &connection);
+        if reply.code.is_accepted() {
+            let upstream = Upstream::leased(connection.stream, connection.peer, lease);
+            if let Err(refusal) = fits {
+                upstream.release();
+                return Err(refusal);
+            }
+            return Ok(Accepted { reply, over: upstream });
+        }
+        match connection.old_session {
+            Some(old) => {
+                let upstream = follows.insert(Upstream::leased(connection.stream, old.peer, lease));
+                if old.is_stale {
+                    upstream.state.mark_stale();
+                }
+            }
+            None => self.node.pool.put(key, connection.stream),
+        }
+        fits.and(Err(reply))
     }
 
     fn report_dial_failure(&self, config: &PeerConfig, failure: &Failure) {
@@ -140,10 +114,15 @@ struct Attempt<'a> {
     config: &'a PeerConfig,
     offer: Offer<'a>,
     start: Instant,
+    /// The peer has answered a line of the offer.
+    is_alive: bool,
 }
 
 impl Attempt<'_> {
-    async fn make(&mut self, idle: Option<LinkConnection>) -> Result<Answered, Failure> {
+    async fn make(
+        &mut self,
+        idle: Option<LinkConnection>,
+    ) -> Result<(Reply, LinkConnection), Failure> {
         let Self { peer, config, .. } = *self;
         let timeout = self.offer.timeout;
         let idle = match idle {
@@ -155,15 +134,12 @@ impl Attempt<'_> {
             peer.fault.apply(&mut idle.stream);
             // A peer answers VIA at once, so silence means that it has gone or moved.
             match self.exchange(idle, config.limits.connect_timeout.min(timeout / 2)).await {
-                Err(Stage::BeforeSignOfLife(Failure::Protocol(why)))
-                | Err(Stage::Later(Failure::Protocol(why))) => return Err(Failure::Protocol(why)),
-                Err(Stage::Later(failure @ Failure::OfferTimeout(_))) => return Err(failure),
-                Err(_) => peer.close_idle(),
-                Ok(answered) => return Ok(answered),
+                Err(failure) if Offer::is_retried(&failure, self.is_alive) => peer.close_idle(),
+                answered => return answered,
             }
         }
-        let answered = self.exchange(self.connect().await?, timeout).await;
-        answered.map_err(|(Stage::BeforeSignOfLife(failure) | Stage::Later(failure))| failure)
+        let connection = self.connect().await?;
+        self.exchange(connection, timeout).await
     }
 
     async fn connect(&self) -> Result<LinkConnection, Failure> {
@@ -175,35 +151,37 @@ impl Attempt<'_> {
     }
 
     async fn exchange(
-        &self,
+        &mut self,
         mut connection: LinkConnection,
         sign_of_life: Duration,
-    ) -> Result<Answered, Stage> {
-        let (offer, spec, stream) = (&self.offer, &self.config.spec, &mut connection.stream);
-        let (sent_at, deadline) = (Instant::now(), self.start + offer.timeout);
-        let handshake = match (spec.capabilities.is_plain(), &spec.neighbour) {
-            (true, _) => {
-                let reply = offer.write_plain(stream.queue());
-                let written = async { stream.flush().await.map_err(lost) };
-                self.by(deadline, written).await.map_err(Stage::BeforeSignOfLife)?;
-                return Ok(Answered { reply, connection, handshake: None });
-            }
-            (false, None) => offer.write_to_outsider(stream.queue()),
-            (false, Some(_)) => offer.write_to_neighbour(deadline - sent_at, stream.queue()),
+    ) -> Result<(Reply, LinkConnection), Failure> {
+        let stream = &mut connection.stream;
+        let sent_at = Instant::now();
+        let deadline = self.start + self.offer.timeout;
+        if self.config.spec.capabilities.is_plain() {
+            let reply = self.offer.write_plain(stream.queue());
+            self.by(deadline, async { stream.flush().await.map_err(lost) }).await?;
+            return Ok((reply, connection));
+        }
+        let handshake = match self.config.neighbour() {
+            None => self.offer.write_to_outsider(stream.queue()),
+            Some(_) => self.offer.write_to_neighbour(deadline - sent_at, stream.queue()),
         };
 
         let mut handshake = handshake.following(connection.old_session);
         let first = self.step(stream, &mut handshake);
-        let first = self.by(deadline.min(sent_at + sign_of_life), first).await;
-        let mut step = first.map_err(Stage::BeforeSignOfLife)?;
-        self.peer.loop_guard.set_peer_hides_loops(handshake.hides_loops());
+        let mut step = self.by(deadline.min(sent_at + sign_of_life), first).await?;
+        self.is_alive = true;
+        self.peer.pending.guard.lock().peer_hides_loops = Some(handshake.hides_loops());
         loop {
             if let Step::Answered(reply) = step {
-                return Ok(Answered { reply, connection, handshake: Some(handshake) });
+                connection.peer = handshake.peer();
+                connection.old_session = handshake.old_session();
+                return Ok((reply, connection));
             }
-            let start = if offer.restarts_timeout(handshake.peer()) { sent_at } else { self.start };
-            let next = self.step(stream, &mut handshake);
-            step = self.by(start + offer.timeout, next).await.map_err(Stage::Later)?;
+            let start =
+                if self.offer.restarts_timeout(handshake.peer()) { sent_at } else { self.start };
+            step = self.by(start + self.offer.timeout, self.step(stream, &mut handshake)).await?;
         }
     }
 
@@ -225,12 +203,6 @@ impl Attempt<'_> {
     ) -> Result<T, Failure> {
         timeout_at(deadline, work).await.unwrap_or(Err(Failure::OfferTimeout(self.offer.timeout)))
     }
-}
-
-/// When an exchange failed.
-enum Stage {
-    BeforeSignOfLife(Failure),
-    Later(Failure),
 }
 
 /// The next reply line, of at most `limit` bytes. The end of the stream is an error.

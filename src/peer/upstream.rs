@@ -17,6 +17,8 @@ use crate::{
 /// A connection to a peer that an offer can be written to, and what earlier sessions left on it.
 pub(super) struct LinkConnection {
     pub(super) stream: BufferedStream,
+    /// What the answers to its latest offer have shown.
+    pub(super) peer: Capabilities,
     pub(super) old_session: Option<OldSession>,
     /// Bodies have gone out that the peer may have yet to read.
     has_carried_bodies: bool,
@@ -24,14 +26,20 @@ pub(super) struct LinkConnection {
 
 impl From<BufferedStream> for LinkConnection {
     fn from(stream: BufferedStream) -> Self {
-        Self { stream, old_session: None, has_carried_bodies: false }
+        Self { stream, peer: Capabilities::PLAIN, old_session: None, has_carried_bodies: false }
     }
 }
 
-/// A session that a peer has accepted.
+/// A session that its far end has accepted, on any stream.
 pub(crate) struct Upstream {
     pub(crate) state: engine::Upstream,
     pub(crate) stream: BufferedStream,
+    /// `None` if the stream is no link's.
+    lease: Option<Lease>,
+}
+
+/// Ties a session's connection to the link that it goes back to.
+pub(super) struct Lease {
     peer: Arc<Peer>,
     key: PoolKey,
     client: u64,
@@ -41,39 +49,45 @@ pub(crate) struct Upstream {
     follows_bodies: bool,
 }
 
+impl Lease {
+    pub(super) fn new(peer: Arc<Peer>, key: PoolKey, client: u64, of: &LinkConnection) -> Self {
+        let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
+        Self { peer, key, client, breaks, follows_bodies: of.has_carried_bodies }
+    }
+}
+
 pub(crate) fn lost(error: io::Error) -> Failure {
     Failure::Lost(describe_failure(&error).into())
 }
 
 impl Upstream {
-    pub(super) fn new(
-        peer: Arc<Peer>,
-        key: PoolKey,
-        client: u64,
-        LinkConnection { stream, has_carried_bodies, .. }: LinkConnection,
-        capabilities: Capabilities,
-    ) -> Self {
-        let state = engine::Upstream::new(capabilities, stream.written());
-        let breaks = peer.config().neighbour().map(|_| peer.health.breaks());
-        Self { state, stream, peer, key, client, breaks, follows_bodies: has_carried_bodies }
+    pub(crate) fn new(stream: BufferedStream, far_end: Capabilities) -> Self {
+        Self { state: engine::Upstream::new(far_end, stream.written()), stream, lease: None }
+    }
+
+    pub(super) fn leased(stream: BufferedStream, far_end: Capabilities, lease: Lease) -> Box<Self> {
+        Box::new(Self { lease: Some(lease), ..Self::new(stream, far_end) })
     }
 
     /// Puts its connection under a fault that a reload has brought.
     pub(crate) fn follow_fault(&mut self) {
-        self.peer.fault.apply(&mut self.stream);
+        if let Some(lease) = &self.lease {
+            lease.peer.fault.apply(&mut self.stream);
+        }
     }
 
     /// Whether the next body should look for another path, or another connection.
     pub(crate) fn is_stale(&self) -> bool {
-        match self.breaks {
-            Some(_) => self.state.is_stale() || self.is_suspect(),
-            None => self.state.is_lost(),
+        match self.lease {
+            Some(Lease { breaks: Some(_), .. }) => self.state.is_stale() || self.is_suspect(),
+            _ => self.state.is_lost(),
         }
     }
 
     /// Whether the link has broken since the session was opened.
     fn is_suspect(&self) -> bool {
-        self.breaks.is_some_and(|breaks| breaks != self.peer.health.breaks())
+        let Some(Lease { peer, breaks: Some(breaks), .. }) = &self.lease else { return false };
+        *breaks != peer.health.breaks()
     }
 
     /// Whether it takes bodies, and the socket has yet to take what it was given.
@@ -150,15 +164,15 @@ impl Upstream {
             Poll::Pending => {}
         }
         self.stream.sever();
-        let answer = self.state.answer_by_counts(self.peer.config().neighbour());
+        let Some(Lease { peer, .. }) = &self.lease else {
+            return Poll::Ready(self.state.answer_by_counts(None));
+        };
+        let answer = self.state.answer_by_counts(peer.config().neighbour());
         if let (Some(Answer::Refused(refusal)), Some(failure)) = (&answer, self.state.failure()) {
-            let code = refusal.code;
-            self.peer.node.log.warn(
-                Topic::Link,
-                self.peer.port,
-                format_args!("answered {code} to a body, because its link failed: {failure}"),
-            );
-            self.peer.note_use(Some(failure));
+            let event =
+                format!("answered {} to a body, because its link failed: {failure}", refusal.code);
+            peer.node.log.warn(Topic::Link, peer.port, event);
+            peer.note_use(Some(failure));
         }
         Poll::Ready(answer)
     }
@@ -175,24 +189,26 @@ impl Upstream {
             self.quit();
         }
         let has_carried_bodies = self.has_carried_bodies();
-        was_open.then_some(LinkConnection { stream: self.stream, old_session, has_carried_bodies })
+        was_open.then(|| LinkConnection { old_session, has_carried_bodies, ..self.stream.into() })
     }
 
     /// Whether its connection has carried a body, which a later one must not overtake.
     fn has_carried_bodies(&self) -> bool {
-        self.follows_bodies || self.state.has_sent_bodies()
+        self.lease.as_ref().is_some_and(|lease| lease.follows_bodies)
+            || self.state.has_sent_bodies()
     }
 
     /// Whether it was dialled under the settings that `key` stands for.
     pub(super) fn has_key(&self, key: PoolKey) -> bool {
-        self.key == key
+        self.lease.as_ref().is_some_and(|lease| lease.key == key)
     }
 
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
     pub(crate) fn release(mut self) {
         self.quit();
         let (is_suspect, has_carried_bodies) = (self.is_suspect(), self.has_carried_bodies());
-        let Self { state, mut stream, peer, key, client, .. } = self;
+        let Self { state, mut stream, lease } = self;
+        let Some(Lease { peer, key, client, .. }) = lease else { return stream.flush_now() };
         let client = has_carried_bodies.then_some(client);
         match state.into_ending() {
             Ending::Reuse(_) if is_suspect => stream.flush_now(),

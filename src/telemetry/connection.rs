@@ -6,9 +6,12 @@ use std::{
     time::{Instant, SystemTime},
 };
 
-use super::{OpenSession, PortMetrics, Telemetry, recording::ConnectionRecorder};
+use super::{
+    OpenSession, PortMetrics, Telemetry,
+    recording::{ConnectionRecorder, Happening},
+};
 use crate::{
-    engine::Route,
+    engine::{Route, Session},
     protocol::{Code, Command, Mode, Name, Port, Reply},
     text::{counted, printable},
 };
@@ -125,6 +128,29 @@ impl ConnectionMetrics {
                 code.meaning()
             );
             self.telemetry.record(&self.node, self.port, !code.is_accepted(), text);
+        }
+    }
+
+    /// Notes the `answer` that `route` has got, for a `TO` or else for a body that needed an outlet.
+    pub(crate) fn offered(&mut self, route: &Route, answer: &Reply, is_for_to: bool) {
+        let is_accepted = answer.code.is_accepted();
+        // The map's own questions would crowd out every other event.
+        if route.with.mode != Mode::Status {
+            let code = if is_accepted { Session::confirmation(route.port) } else { answer.code };
+            self.routed(route.destination.as_bytes(), code);
+        }
+        if is_accepted {
+            self.session_opened(route);
+        }
+        if is_for_to && let Some(recorder) = &mut self.recorder {
+            recorder.routed(route.port, answer.path());
+        }
+    }
+
+    /// From here on the connection carries more than commands and replies.
+    pub(crate) fn leaves_commands(&mut self) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.add(Happening::Raw);
         }
     }
 

@@ -5,7 +5,7 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::{port_1, red, reply};
 use crate::{
     Network,
-    engine::{Action, Answer, Decoded, Downstream, Event, Opened, Output, Topology},
+    engine::{Action, Answer, Decoded, Downstream, Event, Output, Topology},
     protocol::{Capabilities, Code, Frame, Notice, Reply},
     testing::seeded,
 };
@@ -55,8 +55,8 @@ impl Rig {
             match action {
                 Action::Open { route, .. } | Action::Reopen(route, _) => {
                     assert!(self.unanswered.is_empty(), "an outlet changed with bodies in flight");
-                    let opened = self.state.opened(router.name, *route, reply("100"), out);
-                    assert!(matches!(opened, Opened::Adopt | Opened::AdoptAndBegin));
+                    let opened = self.state.opened(router.name, *route, reply("100"), None, out);
+                    assert!(matches!(opened, Action::None | Action::BeginBody(None)));
                 }
                 Action::Write { chunk, last, .. } => {
                     self.body.extend_from_slice(chunk);

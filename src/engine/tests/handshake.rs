@@ -63,7 +63,7 @@ fn a_neighbour_is_told_the_time_that_is_left_and_an_outsider_is_not() {
 #[test]
 fn a_via_that_would_not_fit_is_refused_before_it_is_sent() {
     let route = route("ABCDEFGH", With::default());
-    assert_eq!([15, 16].map(|limit| offer(&route).overflow(limit).is_some()), [true, false]);
+    assert_eq!([15, 16].map(|limit| offer(&route).check_size(limit).is_err()), [true, false]);
 }
 
 #[test]
@@ -111,5 +111,17 @@ fn notices_about_the_old_session_may_come_among_the_replies() {
         let last = handshake.decode(&mut input, 99).unwrap().unwrap();
         assert!(matches!(last, Step::Answered(reply) if reply.to_string() == "301 FAR"));
         assert_eq!(handshake.old_session().unwrap().is_stale, is_stale, "{replies}");
+    }
+}
+
+#[test]
+fn a_dead_idle_connection_earns_a_new_one_and_a_slow_or_broken_peer_does_not() {
+    for (failure, if_silent, if_alive) in [
+        (Failure::Lost("closed".into()), true, true),
+        (Failure::OfferTimeout(TEN), true, false),
+        (Failure::Protocol("nonsense".into()), false, false),
+    ] {
+        assert_eq!(Offer::is_retried(&failure, false), if_silent, "{failure}");
+        assert_eq!(Offer::is_retried(&failure, true), if_alive, "{failure}");
     }
 }

@@ -98,7 +98,7 @@ proptest! {
             let Action::Open { route, .. } = client.command(&router, Command::To(b"ON"), replies) else {
                 panic!("there is a route")
             };
-            _ = client.opened(router.name, *route, reply("100"), replies);
+            _ = client.opened(router.name, *route, reply("100"), None, replies);
             prop_assert_eq!(client.relay(&mut &out[..], &mut upstream), sizes.len() as u64);
         } else {
             upstream = queued;

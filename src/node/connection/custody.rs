@@ -1,58 +1,49 @@
 //! Opening a session with ids: to the next hop, into this node's queue, or at its end.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{
-    opener::{Offered, Opener},
-    outlet::Outlet,
-};
+use super::{opener::Opener, outlet::Outlet};
 use crate::{
     app::{App, Once, QueueTarget, Target},
-    engine::{Route, Takeover, check_end, no_store, unknown_origin},
+    engine::{Offered, Route, Takeover, check_end, no_store, unknown_origin},
     protocol::{Mode, Reply},
     store::{QueueKey, Store},
 };
 
 impl Opener {
-    pub(super) async fn open_with_ids(&self, mut route: Box<Route>) -> Offered {
-        let queue = match self.prepare(&mut route) {
-            Ok(queue) => queue,
-            Err(answer) => {
-                return Offered { route: *route, answer, outlet: Outlet::None, label: None };
-            }
+    pub(super) async fn open_with_ids(&mut self, route: &mut Route) -> Offered<Outlet> {
+        let config = self.config.clone();
+        let custodian = config.custodian().ok_or_else(|| no_store(config.name()))?;
+        let queue = QueueKey {
+            origin: route.with.origin.clone().ok_or_else(unknown_origin)?,
+            end: custodian.fix_end(route)?,
+            destination: route.destination.to_string(),
+            is_report: route.with.custody().is_report,
         };
-        let takeover = self
-            .config
-            .custodian()
-            .map_or(Takeover::Never, |own| own.takeover(&route, self.arrived_on));
-        let Some(store) = self.config.store.as_ref().filter(|_| takeover != Takeover::Never) else {
-            return self.try_ports(route, Outlet::None).await;
+        let takeover = custodian.takeover(route, self.arrived_on);
+        let Some(store) = config.store.as_ref().filter(|_| takeover != Takeover::Never) else {
+            return self.try_ports(route, Duration::ZERO).await;
         };
         // A store that cannot tell takes the session, and then refuses its messages.
         if takeover == Takeover::AtOnce || store.has_waiting(queue.clone()).await.unwrap_or(true) {
-            return self.open_queue(store, queue, *route).await;
+            return self.open_queue(store, queue, route).await;
         }
-        match self.try_ports(route, Outlet::None).await {
-            Offered { route, answer, .. } if takeover.follows(&answer) => {
+        match self.try_ports(route, Duration::ZERO).await {
+            Err(refusal) if takeover.follows(&refusal) => {
                 self.open_queue(store, queue, route).await
             }
             offered => offered,
         }
     }
 
-    /// Fixes the session's end if this is its first node, and gives the queue that it would go to.
-    fn prepare(&self, route: &mut Route) -> Result<QueueKey, Reply> {
-        let custodian = self.config.custodian().ok_or_else(|| no_store(self.config.name()))?;
-        let origin = route.with.origin.clone().ok_or_else(unknown_origin)?;
-        let end = custodian.fix_end(route)?;
-        let (destination, is_report) =
-            (route.destination.to_string(), route.with.custody().is_report);
-        Ok(QueueKey { destination, origin, end, is_report })
-    }
-
-    async fn open_queue(&self, store: &Arc<Store>, key: QueueKey, route: Route) -> Offered {
+    async fn open_queue(
+        &self,
+        store: &Arc<Store>,
+        key: QueueKey,
+        route: &Route,
+    ) -> Offered<Outlet> {
         let (custody, origin) = (route.with.custody(), key.origin.clone());
         let target = Target::Queue(QueueTarget {
             key,
@@ -64,17 +55,16 @@ impl Opener {
         });
         let app =
             App::Once(Arc::new(Once { store: store.clone(), origin, target, makes_ids: true }));
-        let opened = self.deliver_to(app, &route, Outlet::None).await;
-        let (answer, outlet) = opened.unwrap_or_else(|refusal| (refusal, Outlet::None));
-        Offered { route, answer, outlet, label: None }
+        self.deliver_to(app, route, false).await
     }
 
     /// What takes a session with ids at port 0.
     pub(super) fn end_with_ids(&self, route: &Route) -> Result<App, Reply> {
         check_end(self.config.name(), route)?;
-        let target = match route.with.custody().is_report {
-            true => Target::Reports,
-            false => Target::App(self.config.application(route)?.clone()),
+        let target = if route.with.custody().is_report {
+            Target::Reports
+        } else {
+            Target::App(self.config.application(route)?.clone())
         };
         Ok(App::Once(Arc::new(Once {
             store: self.config.store.clone().ok_or_else(|| no_store(self.config.name()))?,

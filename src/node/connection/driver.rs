@@ -11,14 +11,14 @@ use std::{
 
 use super::{
     client::{Client, MOST_UNSENT},
-    opener::Offered,
+    opener::Opener,
     outlet::Outlet,
     timer::Timer,
-    tunnel::Tunnel,
+    tunnel,
 };
 use crate::{
     app::Receiver,
-    engine::{Action, Decoded, Downstream, Failure, Ingress, Phase, Route},
+    engine::{Accepted, Action, Decoded, Downstream, Failure, Ingress, Offered, Phase, Route},
     node::{
         config::{PortTarget, RuntimeConfig},
         registry::ConnectionPermit,
@@ -66,7 +66,7 @@ pub(in crate::node) fn spawn(admitted: Admitted, stream: BufferedStream) {
         match poll_fn(|cx| connection.poll(cx)).await {
             Ending::Graceful => connection.close().await,
             Ending::Abrupt => {}
-            Ending::Tunnel(far) => connection.tunnel(*far).await,
+            Ending::Tunnel => connection.tunnel().await,
         }
     });
 }
@@ -79,7 +79,7 @@ pub(super) struct Connection {
     /// How far the outlet's session has come from its sender.
     pub(super) hops: usize,
     /// Input rests until this pending operation is over.
-    pub(super) opening: Option<BoxFuture<Offered>>,
+    pub(super) opening: Option<BoxFuture<Opened>>,
     pub(super) timer: Timer,
     /// Of the port that the latest session went to.
     pub(super) read_budget: Option<Arc<ReadBudget>>,
@@ -87,11 +87,20 @@ pub(super) struct Connection {
     reserved: Option<Reservation>,
 }
 
+/// What an opening brings back.
+pub(super) struct Opened {
+    route: Box<Route>,
+    offered: Offered<Outlet>,
+    /// The old session, if the offer has followed on its connection and was refused.
+    old: Option<Box<Upstream>>,
+    /// Of the body that waits for the outlet.
+    label: Option<Box<[u8]>>,
+}
+
 enum Ending {
     Graceful,
     Abrupt,
-    /// From here on, raw bytes pass between the client and this.
-    Tunnel(Box<BufferedStream>),
+    Tunnel,
 }
 
 impl Connection {
@@ -151,14 +160,14 @@ impl Connection {
         })
     }
 
-    fn tunnel(self: Box<Self>, far: BufferedStream) -> BoxFuture<()> {
-        let Self { admitted, state, client: Client { stream, metrics, .. }, .. } = *self;
-        let route = state.session().route().cloned();
-        let tunnel = route.map(|route| Tunnel::new(admitted, route, [stream, far], metrics));
+    fn tunnel(self: Box<Self>) -> BoxFuture<()> {
+        let Self { admitted, state, client: Client { stream, metrics, .. }, outlet, .. } = *self;
+        let route = state.session().route().expect("a tunnel is a session").clone();
+        let tunnel = Box::pin(tunnel::run(admitted, route, stream, outlet));
         Box::pin(async move {
-            if let Some(tunnel) = tunnel {
-                tunnel.run().await;
-            }
+            tunnel.await;
+            // They have kept the session in the metrics and on the map.
+            drop(metrics);
         })
     }
 
@@ -169,10 +178,8 @@ impl Connection {
         }
         for _ in 0..ROUNDS_IN_A_TURN {
             let mut progress = self.poll_opening(cx);
-            if let Outlet::Tunnel(_) = self.outlet
-                && let Outlet::Tunnel(far) = mem::take(&mut self.outlet)
-            {
-                return Poll::Ready(Ending::Tunnel(far));
+            if self.state.phase() == Phase::Tunnel {
+                return Poll::Ready(Ending::Tunnel);
             }
             // Nobody is left to take the output, so the program is stopped.
             if self.client.write_closed && self.state.session().is_call() {
@@ -394,6 +401,48 @@ impl Connection {
                 self.close_session();
             }
         }
+    }
+
+    fn open(&mut self, mut route: Box<Route>, last: Outlet, label: Option<Box<[u8]>>) {
+        let mut opener = Opener::new(&self.admitted, last);
+        self.opening = Some(Box::pin(async move {
+            let offered = opener.open(&mut route).await;
+            Opened { route, offered, old: opener.follows, label }
+        }));
+    }
+
+    fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
+        let opened = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
+        let Some(Poll::Ready(Opened { route, offered, old, label })) = opened else {
+            return Progress::Stalled;
+        };
+        self.opening = None;
+        let config = &self.admitted.config;
+        let answer = match offered {
+            Ok(Accepted { reply, over }) => {
+                self.outlet.release();
+                self.outlet = over;
+                self.hops = route.via.hops();
+                self.read_budget = Some(config.budgets(route.port).reads);
+                reply
+            }
+            Err(refusal) => {
+                if let Some(old) = old {
+                    self.outlet = Outlet::Upstream(old);
+                }
+                refusal
+            }
+        };
+        let (node, port) = (config.name(), route.port.number());
+        tracing::debug!(%node, port, "TO:{} is answered {answer}", route.destination);
+        let is_for_to = self.state.is_opening_for_to();
+        self.client.measure(|metrics| metrics.offered(&route, &answer, is_for_to));
+        let action = self.state.opened(node, *route, answer, label.as_deref(), &mut self.client);
+        if self.state.phase() == Phase::Tunnel || self.state.session().is_call() {
+            self.client.measure(ConnectionMetrics::leaves_commands);
+        }
+        self.act(action);
+        Progress::Made
     }
 
     /// Passes back what the outlet has answered, and lets go of one that has nothing more to do.

@@ -2,15 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{
-    driver::Admitted,
-    opener::{Offered, Opener},
-    outlet::Outlet,
-    tunnel::Tunnel,
-};
+use super::{driver::Admitted, opener::Opener, outlet::Outlet, tunnel};
 use crate::{
-    engine::{Decision, Route, Session, Verdict},
-    protocol::{Command, Mode, Reply},
+    engine::{Route, Session, Verdict},
+    protocol::Reply,
     telemetry::{ConnectionMetrics, Topic},
     transport::BufferedStream,
 };
@@ -20,7 +15,7 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
     let node = admitted.node.clone();
     node.clone().context.shutdown.spawn(async move {
         let (context, port) = (&node.context, admitted.port);
-        let (route, far) = match Box::pin(open(&admitted, &to)).await {
+        let (route, outlet) = match Box::pin(open(&admitted, &to)).await {
             Ok(opened) => opened,
             Err(refusal) => {
                 let event = format!("the forward to {to} failed: {}", Verdict(&refusal));
@@ -29,31 +24,21 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
         };
         let telemetry = context.telemetry.as_ref();
         let mut metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, port));
-        metrics.iter_mut().for_each(|metrics| metrics.session_opened(&route));
+        if let Some(metrics) = &mut metrics {
+            metrics.session_opened(&route);
+        }
         admitted.permit.wake_this_task().await;
-        let streams = [context.metered(port, stream), far];
-        Tunnel::new(admitted, route, streams, metrics.map(Box::new)).run().await;
+        let stream = context.metered(port, stream);
+        tunnel::run(admitted, route, stream, outlet).await;
     });
 }
 
-/// Does what a client at port 0 would, with `WITH:stream` and `TO`.
-async fn open(admitted: &Admitted, to: &str) -> Result<(Route, BufferedStream), Reply> {
-    let (config, name) = (&admitted.config, admitted.config.name());
+async fn open(admitted: &Admitted, to: &str) -> Result<(Route, Outlet), Reply> {
+    let config = &admitted.config;
     let mut session = Session::new(config.ingress(admitted.port));
-    let route = {
-        let mut say = |command| session.command(&config.router(), command);
-        say(Command::Via(&b""[..]));
-        say(Command::With(Mode::Stream.word().as_bytes()));
-        match say(Command::To(to.as_bytes())) {
-            Decision::Open(route) => route,
-            Decision::Reply(refusal) | Decision::End(_, refusal) | Decision::DropBody(refusal) => {
-                return Err(refusal);
-            }
-            Decision::Carry(_) => unreachable!("only DATA carries a body"),
-        }
-    };
-    match Opener::new(admitted).open(Box::new(route), Outlet::None, None).await {
-        Offered { route, outlet: Outlet::Tunnel(far), .. } => Ok((route, *far)),
-        Offered { route, answer, .. } => Err(session.opened(name, route, answer).1),
+    let mut route = session.route_stream(&config.router(), to)?;
+    match Opener::new(admitted, Outlet::None).open(&mut route).await {
+        Ok(accepted) => Ok((route, accepted.over)),
+        Err(refusal) => Err(session.opened(config.name(), route, refusal).1),
     }
 }

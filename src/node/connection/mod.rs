@@ -9,7 +9,6 @@ mod custody;
 mod driver;
 mod forward;
 mod opener;
-mod opening;
 mod outlet;
 mod timer;
 mod tunnel;

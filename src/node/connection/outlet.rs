@@ -10,7 +10,7 @@ use crate::{
     engine::{Answer, Failure},
     peer::Upstream,
     protocol::AnswerFrame,
-    transport::{BufferedStream, Progress},
+    transport::Progress,
 };
 
 /// An outlet stays after its session has ended, until every body on it is answered.
@@ -20,9 +20,8 @@ pub(super) enum Outlet {
     #[default]
     None,
     Local(Box<Deliveries>),
+    /// A next hop, or whatever else is at the far end of a stream.
     Upstream(Box<Upstream>),
-    /// Raw bytes. The connection becomes a tunnel at once, and this never takes a body.
-    Tunnel(Box<BufferedStream>),
 }
 
 impl Outlet {
@@ -46,7 +45,7 @@ impl Outlet {
     /// Whether it can begin another body.
     pub(super) fn is_open(&self) -> bool {
         match self {
-            Self::None | Self::Tunnel(_) => false,
+            Self::None => false,
             Self::Local(_) => true,
             Self::Upstream(upstream) => upstream.state.is_open(),
         }
@@ -55,7 +54,7 @@ impl Outlet {
     /// Whether more input may be read for it.
     pub(super) fn has_room(&self) -> bool {
         match self {
-            Self::None | Self::Tunnel(_) => true,
+            Self::None => true,
             Self::Local(deliveries) => deliveries.has_room(),
             Self::Upstream(upstream) => !upstream.is_congested(),
         }
@@ -63,7 +62,7 @@ impl Outlet {
 
     pub(super) fn begin_body(&mut self, label: Option<&[u8]>) {
         match self {
-            Self::None | Self::Tunnel(_) => {}
+            Self::None => {}
             Self::Local(deliveries) => deliveries.begin_body(label),
             Self::Upstream(upstream) => upstream.begin_body(label),
         }
@@ -71,7 +70,7 @@ impl Outlet {
 
     pub(super) fn write_body(&mut self, chunk: &[u8], last: bool, size: u64) {
         match self {
-            Self::None | Self::Tunnel(_) => {}
+            Self::None => {}
             Self::Local(deliveries) => deliveries.write_body(chunk, last, size),
             Self::Upstream(upstream) => upstream.write_body(chunk, last),
         }
@@ -79,7 +78,7 @@ impl Outlet {
 
     pub(super) fn abort_body(&mut self) {
         match self {
-            Self::None | Self::Tunnel(_) => {}
+            Self::None => {}
             Self::Local(deliveries) => deliveries.abort_body(),
             Self::Upstream(upstream) => upstream.state.abort_body(),
         }
@@ -87,7 +86,7 @@ impl Outlet {
 
     pub(super) fn poll_write(&mut self, cx: &mut Context<'_>) -> Progress {
         match self {
-            Self::None | Self::Tunnel(_) => Progress::Stalled,
+            Self::None => Progress::Stalled,
             Self::Local(deliveries) => deliveries.poll_work(cx),
             Self::Upstream(upstream) => upstream.poll_write(cx),
         }
@@ -107,7 +106,7 @@ impl Outlet {
         line_limit: usize,
     ) -> Poll<Option<Answer>> {
         match self {
-            Self::None | Self::Tunnel(_) => Poll::Pending,
+            Self::None => Poll::Pending,
             Self::Local(deliveries) => deliveries.next_answer(most).map(Some),
             Self::Upstream(upstream) => upstream.poll_answer(cx, most, line_limit),
         }
@@ -121,13 +120,15 @@ impl Outlet {
 
     /// Sends `QUIT` behind bodies that are yet to be answered.
     pub(super) fn quit(&mut self) {
-        self.upstream_mut().into_iter().for_each(Upstream::quit);
+        if let Self::Upstream(upstream) = self {
+            upstream.quit();
+        }
     }
 
     /// Ends the session of an outlet that has answered every body.
     pub(super) fn release(&mut self) {
         match mem::take(self) {
-            Self::None | Self::Tunnel(_) => {}
+            Self::None => {}
             Self::Local(deliveries) => deliveries.close(),
             Self::Upstream(upstream) => upstream.release(),
         }

@@ -11,11 +11,14 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::driver::{Admitted, Source};
+use super::{
+    driver::{Admitted, Source},
+    outlet::Outlet,
+};
 use crate::{
     engine::{EndProgress, EndState, Route, TunnelTimeouts},
     protocol::{Mode, Port},
-    telemetry::{ConnectionMetrics, Topic, log_delivery},
+    telemetry::{Topic, log_delivery},
     text::describe,
     transport::{Broken, BufferedStream, Flow, Progress, ReadBudget},
 };
@@ -23,14 +26,11 @@ use crate::{
 /// After so many steps with no wait, other tasks get the thread.
 const STEPS_IN_A_TURN: usize = 16;
 
-/// Joins a client to where its session leads.
-pub(super) struct Tunnel {
+struct Tunnel {
     admitted: Admitted,
     route: Route,
     /// The client's, and then the far one.
     ends: [End; 2],
-    /// Keeps the session in the metrics and on the map.
-    _metrics: Option<Box<ConnectionMetrics>>,
 }
 
 struct End {
@@ -64,26 +64,24 @@ impl Cut {
     }
 }
 
-impl Tunnel {
-    pub(super) fn new(
-        admitted: Admitted,
-        route: Route,
-        streams: [BufferedStream; 2],
-        metrics: Option<Box<ConnectionMetrics>>,
-    ) -> Self {
-        let mut ports = [admitted.port, route.port].into_iter();
-        let ends = streams.map(|stream| {
-            let port = ports.next().unwrap_or(Port::LOCAL);
-            let budget = admitted.config.budgets(port).reads;
-            let progress = EndProgress::new(Instant::now().into_std());
-            End { stream, port, flow: Flow::default(), budget, progress }
-        });
-        Self { admitted, route, ends, _metrics: metrics }
-    }
+/// Joins a `client` to the `outlet` of its session.
+pub(super) async fn run(admitted: Admitted, route: Route, client: BufferedStream, outlet: Outlet) {
+    let Outlet::Upstream(far) = outlet else { unreachable!("a tunnel leads to a stream") };
+    let end = |stream, port| End {
+        stream,
+        port,
+        flow: Flow::default(),
+        budget: admitted.config.budgets(port).reads,
+        progress: EndProgress::new(Instant::now().into_std()),
+    };
+    let ends = [end(client, admitted.port), end({ far }.stream, route.port)];
+    Tunnel { admitted, route, ends }.run().await;
+}
 
+impl Tunnel {
     /// Runs until both directions have ended. After any failure, both ends get a reset, so that
     /// neither takes a stream that was cut for a whole one.
-    pub(super) async fn run(mut self) {
+    async fn run(mut self) {
         self.ends.iter().for_each(|end| end.stream.duplex().abort_on_close(true));
         let mut timer = pin!(sleep(Duration::ZERO));
         let outcome = poll_fn(|cx| self.poll(cx, timer.as_mut())).await;
