@@ -4,7 +4,7 @@
 //! owns the outlet and the sockets. It brings input and the outlet's answers here, and carries
 //! out each [`Action`].
 
-use std::mem;
+use std::{iter, mem};
 
 use bytesize::ByteSize;
 
@@ -108,6 +108,33 @@ enum OutletState {
     Ready(Port),
     /// It has closed or failed, or its route has changed. The next body needs a new one.
     Stale(Port),
+}
+
+/// Frames that go to a next hop as they have come.
+pub(crate) struct Run<'a> {
+    /// As it was before them.
+    codec: Codec,
+    /// It may go on after them, and what follows a chunk decides where that ends.
+    input: &'a [u8],
+    length: usize,
+    /// How many begin in it.
+    pub(crate) bodies: u64,
+}
+
+impl<'a> Run<'a> {
+    pub(crate) fn bytes(&self) -> &'a [u8] {
+        &self.input[..self.length]
+    }
+
+    /// Reads the frames again, each with its bytes.
+    pub(crate) fn frames(&self) -> impl Iterator<Item = (Frame<&'a [u8]>, &'a [u8])> {
+        let (mut codec, mut rest) = (self.codec, self.input);
+        let after = self.input.len() - self.length;
+        iter::from_fn(move || {
+            let wire = Some(rest).filter(|rest| rest.len() > after)?;
+            Some((codec.next(&mut rest)?, &wire[..wire.len() - rest.len()]))
+        })
+    }
 }
 
 /// The state of one incoming connection.
@@ -222,48 +249,58 @@ impl Downstream {
         matches!(self.outlet, OutletState::Ready(_))
     }
 
-    /// The quick way for what a next hop gets unchanged. Takes any number of `DATA` lines and
-    /// bodies off `input`, to be sent on as they stand, and gives the number of bodies begun.
-    /// It leaves every other frame where it is.
-    pub(crate) fn relay(&mut self, input: &mut &[u8], upstream: &mut Upstream) -> u64 {
-        let mut in_body = match self.state {
-            State::Command if upstream.is_open() => false,
-            State::Carrying if upstream.is_open() => true,
-            _ => return 0,
-        };
-        let may_begin = self.phase == Phase::Serving && self.outlet_is_ready();
-        let (length, limit, mut begun) = (input.len(), self.message_limit, 0);
-        loop {
-            if may_begin {
-                let start = length - input.len();
-                self.codec.skip_short_messages(input, limit, |end| {
-                    begun += 1;
+    /// Whether a `DATA` that came now would go straight to the outlet.
+    fn may_carry(&self) -> bool {
+        self.phase == Phase::Serving
+            && self.outlet_is_ready()
+            && matches!(self.state, State::Command)
+    }
+
+    /// Whether the body, as far as `codec` has read it, goes on to the outlet.
+    fn carries(&self, codec: &Codec) -> bool {
+        self.is_carrying() && codec.body_size() <= self.message_limit
+    }
+
+    /// The case of [`Self::command`] and [`Self::chunk`] in which a next hop gets the frames as they
+    /// stand. Takes all such frames off the front of `input`, to be sent on in one piece.
+    pub(crate) fn relay<'a>(&mut self, input: &mut &'a [u8], upstream: &mut Upstream) -> Run<'a> {
+        let mut run = Run { codec: self.codec, input, length: 0, bodies: 0 };
+        while upstream.is_open() {
+            if self.may_carry() {
+                let mut whole = 0;
+                let start = run.input.len() - input.len();
+                self.codec.skip_short_messages(input, self.message_limit, |end| {
+                    whole += 1;
                     upstream.end_in_run(start + end);
                 });
+                self.order.begin(whole);
+                run.bodies += whole;
             }
             let (mut codec, mut rest) = (self.codec, *input);
-            let Some(frame) = codec.next(&mut rest) else { break };
+            let frame = codec.next(&mut rest);
             let used = input.len() - rest.len();
             match frame {
-                Frame::Command(Command::Data) if may_begin && used == DATA_LINE.len() => {
-                    (begun, in_body) = (begun + 1, true);
-                }
-                Frame::Body { chunk, last }
-                    if used <= chunk.len() + BODY_END.len() && codec.body_size() <= limit =>
+                Some(Frame::Command(Command::Data))
+                    if self.may_carry() && used == DATA_LINE.len() =>
                 {
-                    in_body = !last;
+                    self.carry();
+                    run.bodies += 1;
+                }
+                Some(Frame::Body { chunk, last })
+                    if self.carries(&codec) && used <= chunk.len() + BODY_END.len() =>
+                {
                     if last {
-                        upstream.end_in_run(length - rest.len());
+                        self.end_body();
+                        upstream.end_in_run(run.input.len() - rest.len());
                     }
                 }
                 _ => break,
             }
             (self.codec, *input) = (codec, rest);
         }
-        self.state = if in_body { State::Carrying } else { State::Command };
-        self.order.begin(begun);
-        upstream.finish_run(length - input.len(), begun);
-        begun
+        run.length = run.input.len() - input.len();
+        upstream.finish_run(run.length, run.bodies);
+        run
     }
 
     /// Takes the next frame off `input`, for [`Self::command`] or [`Self::chunk`].
@@ -345,11 +382,11 @@ impl Downstream {
         label: Option<&'a [u8]>,
         out: &mut impl Output,
     ) -> Action<'a> {
-        let refusal = if self.phase != Phase::Serving {
-            self.session.carried(router.name, self.outlet_port(), shutting_down())
-        } else if self.outlet_is_ready() {
+        let refusal = if self.may_carry() {
             self.carry();
             return Action::BeginBody(label);
+        } else if self.phase != Phase::Serving {
+            self.session.carried(router.name, self.outlet_port(), shutting_down())
         } else {
             match self.session.reroute(router) {
                 Ok(route) => {
@@ -365,6 +402,14 @@ impl Downstream {
     fn carry(&mut self) {
         self.state = State::Carrying;
         self.order.begin(1);
+    }
+
+    /// Gives the reply that was kept for the end of a body which has been dropped.
+    fn end_body(&mut self) -> Option<Box<Reply>> {
+        match mem::replace(&mut self.state, State::Command) {
+            State::Dropping(reply) => reply,
+            _ => None,
+        }
     }
 
     /// Settles an [`Action::Open`] or [`Action::Reopen`] with the port's `answer`. If that accepts
@@ -414,7 +459,7 @@ impl Downstream {
     ) -> Action<'a> {
         let size = self.codec.body_size();
         let action = match self.state {
-            State::Carrying if size <= self.message_limit => Action::Write { chunk, last, size },
+            _ if self.carries(&self.codec) => Action::Write { chunk, last, size },
             State::Carrying => {
                 let limit = ByteSize(self.message_limit);
                 let refusal = Reply::from(Code::OverLimit)
@@ -425,8 +470,7 @@ impl Downstream {
             }
             _ => Action::None,
         };
-        if last && let State::Dropping(Some(reply)) = mem::replace(&mut self.state, State::Command)
-        {
+        if last && let Some(reply) = self.end_body() {
             self.reply(*reply, out);
         }
         action

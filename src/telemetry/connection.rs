@@ -11,7 +11,7 @@ use super::{
     recording::{ConnectionRecorder, Happening},
 };
 use crate::{
-    engine::{Route, Session},
+    engine::{Route, Run, Session},
     protocol::{Code, Command, Mode, Name, Port, Reply},
     text::{counted, printable},
 };
@@ -76,6 +76,17 @@ impl ConnectionMetrics {
             self.timed = Some((self.asked, Instant::now()));
         }
         self.asked += count;
+    }
+
+    pub(crate) fn relayed(&mut self, run: &Run<'_>) {
+        if run.bodies > 0 {
+            self.commands(Command::Data, run.bodies);
+        }
+        if let Some(recorder) = &mut self.recorder {
+            for (frame, wire) in run.frames() {
+                recorder.frame(frame, wire);
+            }
+        }
     }
 
     pub(crate) fn reply(&mut self, reply: &Reply) {

@@ -99,7 +99,10 @@ proptest! {
                 panic!("there is a route")
             };
             _ = client.opened(router.name, *route, reply("100"), None, replies);
-            prop_assert_eq!(client.relay(&mut &out[..], &mut upstream), sizes.len() as u64);
+            let run = client.relay(&mut &out[..], &mut upstream);
+            prop_assert_eq!((run.bodies, run.bytes()), (sizes.len() as u64, &out[..]));
+            let frames: Vec<_> = run.frames().map(|(_, wire)| wire).collect();
+            prop_assert_eq!((frames.len(), &frames.concat()[..]), (2 * sizes.len(), &out[..]));
         } else {
             upstream = queued;
         }

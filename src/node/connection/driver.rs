@@ -25,7 +25,7 @@ use crate::{
         state::Node,
     },
     peer::Upstream,
-    protocol::{Caller, Code, Command, Frame, Port, Reply},
+    protocol::{Caller, Code, Frame, Port, Reply},
     telemetry::ConnectionMetrics,
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
@@ -283,23 +283,24 @@ impl Connection {
             return Progress::Stalled;
         }
         let Self { state, client, outlet, read_budget, reserved, .. } = self;
-        read_budget.iter().for_each(|budget| client.stream.set_read_size(budget.read_size()));
+        if let Some(budget) = read_budget {
+            client.stream.set_read_size(budget.read_size());
+        }
         let received = client.stream.received();
-        let (mut relayed, mut bodies) = (false, 0);
-        // A recording must see each frame, which the quick way skips.
-        let is_recorded = client.recorder().is_some();
-        let input = match outlet.upstream_mut().filter(|_| !is_recorded) {
+        let mut relayed = false;
+        let input = match outlet.upstream_mut() {
             Some(upstream) => client.stream.poll_relay(cx, &mut upstream.stream, |input| {
-                let before = input.len();
-                bodies = state.relay(input, &mut upstream.state);
-                relayed = input.len() < before;
+                let run = state.relay(input, &mut upstream.state);
+                relayed = !run.bytes().is_empty();
+                if let Some(metrics) = &mut client.metrics {
+                    metrics.relayed(&run);
+                }
             }),
             None => client.stream.poll_input(cx),
         };
         if client.stream.received() > received {
             *reserved = None;
         }
-        self.count_bodies(bodies);
         match input {
             Poll::Ready(Ok(Some(input))) => {
                 let mut progress = self.take_frames(cx, input);
@@ -313,12 +314,6 @@ impl Connection {
                 self.finish();
                 Progress::Made
             }
-        }
-    }
-
-    fn count_bodies(&mut self, bodies: u64) {
-        if bodies > 0 {
-            self.client.measure(|metrics| metrics.commands(Command::Data, bodies));
         }
     }
 
@@ -342,13 +337,11 @@ impl Connection {
                 };
                 self.take_frame(cx, frame, &wire[..wire.len() - rest.len()]);
                 let has_room = match &mut self.outlet {
-                    Outlet::Upstream(_) if self.client.recorder().is_some() => true,
                     // What is already read may as well be queued.
                     Outlet::Upstream(upstream) => {
-                        let run = *rest;
-                        let bodies = self.state.relay(rest, &mut upstream.state);
-                        upstream.stream.send(cx, &run[..run.len() - rest.len()]);
-                        self.count_bodies(bodies);
+                        let run = self.state.relay(rest, &mut upstream.state);
+                        upstream.stream.send(cx, run.bytes());
+                        self.client.measure(|metrics| metrics.relayed(&run));
                         true
                     }
                     outlet => outlet.has_room(),
