@@ -199,6 +199,13 @@ impl Downstream {
         self.is_opening_for_to() || (!self.is_settled() && !self.is_in_body())
     }
 
+    /// Whether a command is in hand that the client may be waiting on. An opening has a timeout of
+    /// its own, so only a node before this one need hear of that.
+    pub(crate) fn is_at_work(&self) -> bool {
+        let is_awaited = matches!(self.state, State::Opening(_)) && self.session.takes_notices();
+        !self.is_settled() || self.is_in_body() || is_awaited
+    }
+
     pub(crate) fn is_in_body(&self) -> bool {
         matches!(self.state, State::Carrying | State::Dropping(_))
     }
@@ -567,6 +574,6 @@ impl Downstream {
     }
 }
 
-fn shutting_down() -> Reply {
+pub(crate) fn shutting_down() -> Reply {
     Reply::from(Code::Unreachable).because(Failure::ShuttingDown)
 }

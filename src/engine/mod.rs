@@ -34,7 +34,9 @@ mod walk_round;
 
 pub(crate) use clock::{Moment, on_own_clock};
 pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
-pub(crate) use downstream::{Action, Decoded, Downstream, Event, Output, Phase, Run};
+pub(crate) use downstream::{
+    Action, Decoded, Downstream, Event, Output, Phase, Run, shutting_down,
+};
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
 pub(crate) use handshake::{Handshake, Offer, OldSession, Step};
@@ -49,10 +51,10 @@ pub(crate) use once::{
 };
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;
-pub(crate) use session::{Decision, Ingress, Route, Session};
+pub(crate) use session::{AfterReload, Decision, Ingress, Route, Session};
 pub(crate) use slow_start::SlowStart;
 pub(crate) use terms::{Ability, Applications, Terms, only_messages};
-pub(crate) use timeouts::{Deadlines, Timeouts, Wait, hop_timeout};
+pub(crate) use timeouts::{Deadlines, Remedy, Timeouts, Wait, hop_timeout};
 pub(crate) use tunnel::{EndProgress, EndState, TunnelTimeouts};
 pub(crate) use twins::Twins;
 pub(crate) use upstream::{Answer, Ending, Upstream};

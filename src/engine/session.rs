@@ -69,6 +69,16 @@ pub(crate) enum Decision {
     End(Port, Reply),
 }
 
+/// What a reload does to a connection.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum AfterReload {
+    GoesOn,
+    /// Its next body needs a new outlet.
+    Reopens,
+    /// It ends, with this refusal of a body in progress.
+    Closes(Reply),
+}
+
 /// One connection's session, and the lines that have come for its next.
 #[derive(Debug)]
 pub(crate) struct Session {
@@ -399,6 +409,27 @@ impl Session {
                 Err(self.with_kind(as_unreachable(refusal.reply(router))))
             }
             Err(_) => Err(self.with_kind(Code::Unreachable.into())),
+        }
+    }
+
+    /// `keeps_caller`: the client would get in now, as the same kind of caller. `keeps_outlet`: a
+    /// connection out of that port may go on. With ids, another store may now be due to take over.
+    pub(crate) fn after_reload(
+        &self,
+        router: &Router<'_>,
+        keeps_caller: bool,
+        keeps_outlet: impl Fn(Port) -> bool,
+    ) -> AfterReload {
+        if !keeps_caller {
+            let why = "a reload has closed this port to the sender";
+            return AfterReload::Closes(Reply::from(Code::Unreachable).because(why));
+        }
+        let Some(route) = &self.route else { return AfterReload::GoesOn };
+        let has_same_port = self.reroute(router).is_ok_and(|new| new.port == route.port);
+        if has_same_port && keeps_outlet(route.port) && !route.with.mode.has_ids() {
+            AfterReload::GoesOn
+        } else {
+            AfterReload::Reopens
         }
     }
 

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::receiver::ReceiverState;
+use super::{failure::Failure, receiver::ReceiverState};
+use crate::protocol::{Code, Reply};
 
 /// How long a node that is `hops` links from the sender waits, out of `timeout`.
 ///
@@ -34,6 +35,8 @@ pub(crate) struct Timeouts {
     pub(crate) hops: usize,
     /// The client has gone, and the next hop may be given up.
     pub(crate) may_abandon: bool,
+    /// The body that is being read has been refused already.
+    pub(crate) is_dropping: bool,
 }
 
 impl Timeouts {
@@ -49,6 +52,52 @@ impl Timeouts {
             Wait::Check => check_interval(self.stall, self.link),
         }
     }
+
+    /// What `wait` means once it has lasted too long, and what to warn of.
+    pub(crate) fn expired(&self, wait: Wait) -> (Remedy, Option<String>) {
+        let waited = self.of(wait);
+        let stall = |what| Some(format!("{what} for the stall_timeout of {waited:.1?}"));
+        match wait {
+            Wait::NextReply => (Remedy::SendReplies, None),
+            Wait::Check => (Remedy::CheckStreams, None),
+            Wait::FirstLine => (Remedy::BecomeReceiver, None),
+            Wait::PeerToRead if self.may_abandon => {
+                let what =
+                    "dropped the input of a client that has reset, since its peer stands still";
+                (Remedy::AbandonOutlet, Some(what.into()))
+            }
+            Wait::PeerToRead => (Remedy::FailOutlet(Failure::WriteTimeout(waited)), None),
+            Wait::PeerToAnswer => (Remedy::FailOutlet(Failure::DeliveryTimeout(waited)), None),
+            Wait::PeerToReport => (Remedy::FailOutlet(Failure::LinkTimeout(waited)), None),
+            Wait::BodyBytes if self.is_dropping => {
+                (Remedy::Finish, stall("closed a connection whose refused body stood still"))
+            }
+            Wait::BodyBytes => {
+                let why = format!("the body stalled for {waited:.1?}");
+                let refusal = Reply::from(Code::OverLimit).because(why);
+                (Remedy::RefuseBody(refusal), stall("refused a body that stood still"))
+            }
+            Wait::ClientToRead => {
+                (Remedy::DropClient, stall("closed a connection that read nothing"))
+            }
+        }
+    }
+}
+
+/// What the driver must do about a wait that has lasted too long.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Remedy {
+    SendReplies,
+    CheckStreams,
+    BecomeReceiver,
+    FailOutlet(Failure),
+    RefuseBody(Reply),
+    /// Take no more input.
+    Finish,
+    /// The same, and write nothing more.
+    DropClient,
+    /// The same, and close the outlet with all that it has yet to take.
+    AbandonOutlet,
 }
 
 /// Something that a connection can be waiting for.

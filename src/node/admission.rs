@@ -6,7 +6,7 @@ use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
     config::RuntimeConfig,
-    connection::{self, Admitted, QUIET, Source, spawn_forward},
+    connection::{self, Admitted, Arrival, QUIET, spawn_forward},
     control::{Link, serve_greeting},
     registry::Screening,
     state::Node,
@@ -23,7 +23,7 @@ use crate::{
 const FIRST_LINE: Duration = Duration::from_secs(1);
 
 /// A connection that has yet to be let in.
-struct Caller {
+struct Applicant {
     node: Arc<Node>,
     config: Arc<RuntimeConfig>,
     port: Port,
@@ -33,40 +33,44 @@ struct Caller {
 /// Serves `stream` as a connection to `port`, on a task of its own. If that port shares its
 /// address, the connection itself says which of them it is for.
 pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<SocketAddr>) {
-    let caller = Caller { node: node.clone(), config: node.config(), port, from };
-    let RuntimeConfig { spec, limits, .. } = &*caller.config;
+    let applicant = Applicant { node: node.clone(), config: node.config(), port, from };
+    let RuntimeConfig { spec, limits, .. } = &*applicant.config;
     if from.is_some_and(|from| !spec.admits(port, from.ip())) {
-        return caller.log(Topic::NotAllowed, "it is not in the allow list");
+        return applicant.log(Topic::NotAllowed, "it is not in the allow list");
     }
     let is_own_address = |port| matches!(spec.ports[&port].listen, Listen::Own(_));
     if spec.faults.get(&port).is_some_and(|fault| fault.is_cut && is_own_address(port)) {
         return stream.abort_on_close(true);
     }
     if !spec.peer(port).is_some_and(|peer| peer.has_heartbeat()) {
-        return caller.admit(BufferedStream::new(stream));
+        return applicant.admit(BufferedStream::new(stream));
     }
     match node.registry.screen(limits.connections, spec.ports.len()) {
-        Some(screening) => node.context.shutdown.spawn(caller.screen(screening, stream)),
-        None => caller.refuse_as_full(BufferedStream::new(stream)),
+        Some(screening) => node.context.shutdown.spawn(applicant.screen(screening, stream)),
+        None => applicant.refuse_as_full(BufferedStream::new(stream)),
     }
 }
 
 /// Serves a connection to a forward as a stream to its destination.
 pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, from: SocketAddr) {
-    let caller =
-        Caller { node: node.clone(), config: node.config(), port: Port::LOCAL, from: Some(from) };
+    let applicant = Applicant {
+        node: node.clone(),
+        config: node.config(),
+        port: Port::LOCAL,
+        from: Some(from),
+    };
     // It has no way to hear a reply, so each refusal is a reset.
     stream.abort_on_close(true);
     let stream = BufferedStream::new(stream);
-    if !caller.config.spec.allows(from.ip()) {
-        return caller.log(Topic::NotAllowed, "it is not in the allow list");
+    if !applicant.config.spec.allows(from.ip()) {
+        return applicant.log(Topic::NotAllowed, "it is not in the allow list");
     }
-    let Some(permit) = node.registry.claim(caller.config.limits.connections) else {
-        return caller.log_full();
+    let Some(permit) = node.registry.claim(applicant.config.limits.connections) else {
+        return applicant.log_full();
     };
-    let (Caller { node, config, port, .. }, from) = (caller, Some(from.ip()));
+    let (Applicant { node, config, port, .. }, from) = (applicant, Some(from.ip()));
     spawn_forward(
-        Admitted { node, config, permit, port, from, source: Source::Forward },
+        Admitted { node, config, permit, port, from, arrival: Arrival::Forward },
         stream,
         to,
     );
@@ -74,27 +78,27 @@ pub(super) fn attach_forward(node: &Arc<Node>, to: Arc<str>, stream: Stream, fro
 
 /// Serves a spare connection that this node has dialled, if there is room for it.
 pub(super) fn admit_spare(node: &Arc<Node>, port: Port, stream: BufferedStream) {
-    Caller { node: node.clone(), config: node.config(), port, from: None }.admit(stream);
+    Applicant { node: node.clone(), config: node.config(), port, from: None }.admit(stream);
 }
 
 /// Serves `stream` as a client that is already let in on `port`, and gives the connection's number.
 pub(crate) fn attach_admitted(node: &Arc<Node>, port: Port, stream: Stream) -> Option<u64> {
-    serve(node, port, Source::Port, stream)
+    serve(node, port, Arrival::Port, stream)
 }
 
 /// A connection to the node from its own forwarder, whose number the queues bound.
-pub(super) fn connect_forwarder(node: &Arc<Node>) -> Option<BufferedStream> {
+pub(super) fn connect_forwarder(node: &Arc<Node>) -> Option<Stream> {
     const BUFFER: usize = 256 * 1024;
     let (near, far) = MemoryStream::pair(BUFFER);
-    serve(node, Port::LOCAL, Source::Forwarder, Box::new(far))
-        .map(|_| BufferedStream::new(Box::new(near)))
+    serve(node, Port::LOCAL, Arrival::Forwarder, Box::new(far))?;
+    Some(Box::new(near))
 }
 
-fn serve(node: &Arc<Node>, port: Port, source: Source, stream: Stream) -> Option<u64> {
+fn serve(node: &Arc<Node>, port: Port, arrival: Arrival, stream: Stream) -> Option<u64> {
     let (permit, node, config) = (node.registry.claim(usize::MAX)?, node.clone(), node.config());
     let (serial, mut stream) = (permit.serial, BufferedStream::new(stream));
     config.apply_fault(port, &mut stream);
-    connection::spawn(Admitted { node, config, permit, port, from: None, source }, stream);
+    connection::spawn(Admitted { node, config, permit, port, from: None, arrival }, stream);
     Some(serial)
 }
 
@@ -105,7 +109,7 @@ async fn peek_foreign(stream: &Stream) -> Option<Foreign> {
     Foreign::recognise(&start[..length])
 }
 
-impl Caller {
+impl Applicant {
     fn admit(self, mut stream: BufferedStream) {
         self.config.apply_fault(self.port, &mut stream);
         let Some(permit) = self.node.registry.claim(self.config.limits.connections) else {
@@ -114,7 +118,7 @@ impl Caller {
         let Self { node, config, port, from } = self;
         let from = from.map(|from| from.ip());
         connection::spawn(
-            Admitted { node, config, permit, port, from, source: Source::Port },
+            Admitted { node, config, permit, port, from, arrival: Arrival::Port },
             stream,
         );
     }

@@ -243,7 +243,7 @@ impl Worker {
                 is_report: key.is_report,
             })),
         };
-        let mut stream = connect_forwarder(&self.node).ok_or_else(lost)?;
+        let mut stream = BufferedStream::new(connect_forwarder(&self.node).ok_or_else(lost)?);
         let mut last = Err(lost());
         for command in [
             Command::Via(via.as_str()),

@@ -2,6 +2,7 @@ mod downstream;
 mod handshake;
 mod heartbeat;
 mod session;
+mod timeouts;
 mod tunnel;
 mod upstream;
 mod verdict;

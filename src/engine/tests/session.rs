@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use super::{port_1, red, reply};
 use crate::{
-    engine::{Decision, Session, Topology, hop_timeout},
-    protocol::{Capabilities, Codec, Frame},
+    engine::{AfterReload, Decision, Session, Topology, hop_timeout},
+    protocol::{Capabilities, Codec, Command, Frame},
 };
 
 /// Plays `steps` at port 1 of RED. Each is a line, the next hop's answer, and the reply that is due.
@@ -100,4 +100,22 @@ fn each_hop_waits_less_than_the_one_before() {
     let waits: Vec<_> = (0..100).map(|hops| hop_timeout(Duration::from_secs(10), hops)).collect();
     assert_eq!(waits[0], Duration::from_secs(10));
     assert!(waits.windows(2).all(|pair| pair[1] < pair[0] && pair[1] > Duration::from_secs(5)));
+}
+
+#[test]
+fn a_reload_keeps_only_a_session_without_ids_whose_port_and_caller_stand() {
+    let network = red();
+    let router = network.router(0);
+    let after = |with: &str, keeps_caller, keeps_outlet| {
+        let mut session = Session::new(port_1(Capabilities::ALL));
+        session.command(&router, Command::With(with.as_bytes()));
+        let Decision::Open(route) = session.command(&router, Command::To(b"ON")) else { panic!() };
+        session.opened(router.name, route, reply("100"));
+        session.after_reload(&router, keeps_caller, |_| keeps_outlet)
+    };
+    assert_eq!(after("", true, true), AfterReload::GoesOn);
+    assert_eq!(after("", true, false), AfterReload::Reopens);
+    assert_eq!(after("once", true, true), AfterReload::Reopens);
+    let refusal = reply("400 -- a reload has closed this port to the sender");
+    assert_eq!(after("", false, true), AfterReload::Closes(refusal));
 }

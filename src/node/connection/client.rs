@@ -10,8 +10,8 @@ use bytesize::ByteSize;
 use crate::{
     app::Receiver,
     engine::{Event, Output, Verdict},
-    protocol::{Code, Command, Mistake, Notice, Port, Reply},
-    telemetry::{ConnectionMetrics, ConnectionRecorder, RateLimitedLog, Topic},
+    protocol::{Code, Command, Frame, Mistake, Notice, Port, Reply},
+    telemetry::{ConnectionMetrics, ConnectionRecorder, Happening, RateLimitedLog, Topic},
     transport::{BufferedStream, Progress},
 };
 
@@ -39,8 +39,18 @@ impl Client {
         }
     }
 
-    pub(super) fn recorder(&mut self) -> Option<&mut ConnectionRecorder> {
+    fn recorder(&mut self) -> Option<&mut ConnectionRecorder> {
         self.metrics.as_mut()?.recorder.as_deref_mut()
+    }
+
+    /// For a connection to a terminal that has said nothing.
+    pub(super) fn become_receiver(&mut self, cx: &Context<'_>) {
+        if let Some(receiver) = &mut self.receiver {
+            receiver.on_silence(cx);
+        }
+        if let Some(recorder) = self.recorder() {
+            recorder.add(Happening::Receiver);
+        }
     }
 
     /// Whether the client is reading its replies.
@@ -49,16 +59,23 @@ impl Client {
         self.stream.unsent() < MOST_UNSENT + frame
     }
 
-    /// Counts `command`, and logs what three digits cannot tell a person at a keyboard.
-    /// Gives it back, unless it is a receiver's answer.
-    pub(super) fn on_command<'a>(
-        &mut self,
-        cx: &Context<'_>,
-        mut command: Command<&'a [u8]>,
-    ) -> Option<Command<&'a [u8]>> {
-        if let Some(receiver) = &mut self.receiver {
-            command = receiver.on_command(cx, command)?;
+    /// Records `frame`, and tells whether it is for the engine. A receiver's answer is not.
+    #[inline]
+    pub(super) fn on_frame(&mut self, cx: &Context<'_>, frame: Frame<&[u8]>, wire: &[u8]) -> bool {
+        if let Frame::Command(command) = frame {
+            if self.receiver.as_mut().is_some_and(|own| own.on_command(cx, command).is_none()) {
+                return false;
+            }
+            self.on_command(command);
         }
+        if let Some(recorder) = self.recorder() {
+            recorder.frame(frame, wire);
+        }
+        true
+    }
+
+    /// Counts `command`, and logs what three digits cannot tell a person at a keyboard.
+    fn on_command(&mut self, command: Command<&[u8]>) {
         match command {
             Command::Unknown(Some(mistake)) => log_mistake(&self.log, self.port, mistake),
             Command::TooLong(start) => {
@@ -69,7 +86,6 @@ impl Client {
             _ => {}
         }
         self.measure(|metrics| metrics.commands(command, 1));
-        Some(command)
     }
 
     /// Progress is anything that makes room for other work.

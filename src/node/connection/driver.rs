@@ -1,32 +1,42 @@
 //! The loop of a connection's task: input to the engine, its actions to the outlet, answers back.
+//!
+//! Each round makes these calls, in this order:
+//!
+//! 1. `poll_opening` brings the answer to a `TO`. The engine may then make this a tunnel.
+//! 2. `follow_node` notices a drain or a reload.
+//! 3. `poll_answers` brings the outlet's answers, and notices that its path has failed.
+//! 4. `poll_input` reads, and carries out the engine's action for each frame.
+//! 5. `Outlet::poll_write` and `poll_replies` write what the round has queued.
+//!
+//! After a round with no progress, `poll_deadlines` sets the timer, and the task rests.
 
 use std::{
     future::poll_fn,
     mem,
-    net::IpAddr,
     sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use super::{
+    Admitted, Arrival,
     client::{Client, MOST_UNSENT},
     opener::Opener,
     outlet::Outlet,
     timer::Timer,
     tunnel,
+    waits::Waits,
 };
 use crate::{
     app::Receiver,
-    engine::{Accepted, Action, Decoded, Downstream, Failure, Ingress, Offered, Phase, Route},
-    node::{
-        config::{PortTarget, RuntimeConfig},
-        registry::ConnectionPermit,
-        state::Node,
+    engine::{
+        Accepted, Action, AfterReload, Decoded, Downstream, Failure, Ingress, Offered, Output,
+        Phase, Remedy, Route, Timeouts, Wait, shutting_down,
     },
+    node::config::PortTarget,
     peer::Upstream,
-    protocol::{Caller, Code, Frame, Port, Reply},
-    telemetry::ConnectionMetrics,
+    protocol::{Caller, Frame, Notice, Reply},
+    telemetry::{ConnectionMetrics, Topic},
     transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
 };
 
@@ -35,26 +45,6 @@ const ROUNDS_IN_A_TURN: usize = 16;
 
 /// A client that has said nothing for this long has no input in flight to cause a reset.
 pub(in crate::node) const QUIET: Duration = Duration::from_millis(100);
-
-/// A connection that has been let in.
-pub(in crate::node) struct Admitted {
-    pub(in crate::node) node: Arc<Node>,
-    pub(in crate::node) config: Arc<RuntimeConfig>,
-    pub(in crate::node) permit: ConnectionPermit,
-    pub(in crate::node) port: Port,
-    pub(in crate::node) from: Option<IpAddr>,
-    pub(in crate::node) source: Source,
-}
-
-/// How a connection has come to the node. The last two count as port 0's.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::node) enum Source {
-    Port,
-    /// At a forward's address.
-    Forward,
-    /// From the node's own store.
-    Forwarder,
-}
 
 /// Serves `stream` on a task of its own.
 pub(in crate::node) fn spawn(admitted: Admitted, stream: BufferedStream) {
@@ -71,24 +61,24 @@ pub(in crate::node) fn spawn(admitted: Admitted, stream: BufferedStream) {
     });
 }
 
-pub(super) struct Connection {
-    pub(super) admitted: Admitted,
-    pub(super) state: Downstream,
-    pub(super) client: Client,
-    pub(super) outlet: Outlet,
+struct Connection {
+    admitted: Admitted,
+    state: Downstream,
+    client: Client,
+    outlet: Outlet,
     /// How far the outlet's session has come from its sender.
-    pub(super) hops: usize,
+    hops: usize,
     /// Input rests until this pending operation is over.
-    pub(super) opening: Option<BoxFuture<Opened>>,
-    pub(super) timer: Timer,
+    opening: Option<BoxFuture<Opened>>,
+    timer: Timer,
     /// Of the port that the latest session went to.
-    pub(super) read_budget: Option<Arc<ReadBudget>>,
+    read_budget: Option<Arc<ReadBudget>>,
     /// For the last read, while it waits for the outlet.
     reserved: Option<Reservation>,
 }
 
 /// What an opening brings back.
-pub(super) struct Opened {
+struct Opened {
     route: Box<Route>,
     offered: Offered<Outlet>,
     /// The old session, if the offer has followed on its connection and was refused.
@@ -105,7 +95,7 @@ enum Ending {
 
 impl Connection {
     fn new(admitted: Admitted, stream: BufferedStream) -> Self {
-        let Admitted { node, config, permit, port, source, .. } = &admitted;
+        let Admitted { node, config, permit, port, arrival, .. } = &admitted;
         let (context, limits) = (&node.context, &config.limits);
         let receiver = match config.behind(*port) {
             Some(PortTarget::Terminal(terminal)) => {
@@ -116,10 +106,10 @@ impl Connection {
         let telemetry = context.telemetry.as_ref();
         let metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, *port));
         let metrics =
-            metrics.map(|metrics| metrics.recorded(permit.serial, *source == Source::Forwarder));
-        let ingress = match source {
-            Source::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
-            Source::Port | Source::Forward => config.ingress(*port),
+            metrics.map(|metrics| metrics.recorded(permit.serial, *arrival == Arrival::Forwarder));
+        let ingress = match arrival {
+            Arrival::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
+            Arrival::Port | Arrival::Forward => config.ingress(*port),
         };
         let mut state = Downstream::new(ingress, limits.line, limits.message);
         // A node with no network file is the statement's proxy, which answers 300 and reads on.
@@ -187,7 +177,6 @@ impl Connection {
             }
             self.follow_node();
             progress |= self.poll_answers(cx);
-            self.follow_path();
             progress |= self.poll_input(cx);
             progress |= self.outlet.poll_write(cx);
             progress |= self.poll_replies(cx, progress);
@@ -214,10 +203,10 @@ impl Connection {
     /// else that a command needs. `round` is what the rest of this round has done.
     fn poll_replies(&mut self, cx: &mut Context<'_>, round: Progress) -> Progress {
         let may_wait = !self.client.is_due && self.client.keeps_up();
-        match may_wait && (round == Progress::Made || self.holds_replies()) {
-            true => Progress::Stalled,
-            false => self.client.poll_write(cx),
+        if may_wait && (round == Progress::Made || self.waits().holds_replies()) {
+            return Progress::Stalled;
         }
+        self.client.poll_write(cx)
     }
 
     /// Counts the last read against the outlet's port for as long as it may be kept somewhere.
@@ -248,38 +237,25 @@ impl Connection {
         let before = mem::replace(config, new);
         self.state.set_limits(config.limits.line, config.limits.message);
         config.apply_fault(*port, &mut self.client.stream);
-        self.outlet.upstream_mut().into_iter().for_each(Upstream::follow_fault);
-        if let Outlet::Local(deliveries) = &mut self.outlet {
-            deliveries.set_limits(config.limits.clone());
+        match &mut self.outlet {
+            Outlet::None => {}
+            Outlet::Local(deliveries) => deliveries.set_limits(config.limits.clone()),
+            Outlet::Upstream(upstream) => upstream.follow_fault(),
         }
-        let session = self.state.session();
-        let is_kept = |route: &Route| {
-            session.reroute(&config.router()).is_ok_and(|new| new.port == route.port)
-                && config.keeps_outlet(&before, route.port)
-                && !route.with.mode.has_ids()
-        };
-        if !session.route().is_none_or(is_kept) {
-            self.state.mark_stale();
+        let keeps_caller = config.keeps_caller(&before, *port, *from);
+        let keeps_outlet = |port| config.keeps_outlet(&before, port);
+        match self.state.session().after_reload(&config.router(), keeps_caller, keeps_outlet) {
+            AfterReload::GoesOn => {}
+            AfterReload::Reopens => self.state.mark_stale(),
+            AfterReload::Closes(refusal) => {
+                self.refuse_body(refusal);
+                self.finish();
+            }
         }
-        if !config.keeps_caller(&before, *port, *from) {
-            self.refuse_body(Code::Unreachable, "a reload has closed this port to the sender");
-            self.finish();
-        }
-    }
-
-    /// Notices that the session's path has failed, here or further on.
-    fn follow_path(&mut self) {
-        if self.outlet.upstream().is_some_and(Upstream::is_stale) {
-            self.state.on_path_failed(&mut self.client);
-        }
-    }
-
-    pub(super) fn wants_input(&self) -> bool {
-        self.state.wants_input() && self.client.keeps_up() && self.outlet.has_room()
     }
 
     fn poll_input(&mut self, cx: &mut Context<'_>) -> Progress {
-        if !self.wants_input() {
+        if !self.waits().wants_input() {
             return Progress::Stalled;
         }
         let Self { state, client, outlet, read_budget, reserved, .. } = self;
@@ -352,21 +328,19 @@ impl Connection {
             }
         });
         let progress = Progress::made_if(needs_input || input.bytes().len() < length);
-        match needs_input {
-            true => self.client.stream.keep_fragment(input),
-            false => self.client.stream.keep(input),
+        if needs_input {
+            self.client.stream.keep_fragment(input);
+        } else {
+            self.client.stream.keep(input);
         }
         progress
     }
 
     fn take_frame(&mut self, cx: &Context<'_>, frame: Frame<&[u8]>, wire: &[u8]) {
         let Self { admitted: Admitted { config, .. }, state, client, .. } = self;
-        if let Frame::Command(command) = frame
-            && client.on_command(cx, command).is_none()
-        {
+        if !client.on_frame(cx, frame, wire) {
             return;
         }
-        client.recorder().into_iter().for_each(|recorder| recorder.frame(frame, wire));
         let action = match frame {
             Frame::Body { chunk, last } => state.chunk(config.name(), chunk, last, client),
             Frame::Command(command) => state.command(&config.router(), command, client),
@@ -464,24 +438,98 @@ impl Connection {
             progress = Progress::Made;
         }
         client.is_due |= progress == Progress::Made && client.stream.unsent() > 0;
+        if outlet.upstream().is_some_and(Upstream::is_stale) {
+            state.on_path_failed(client);
+        }
         progress
     }
 
+    fn waits(&self) -> Waits<'_> {
+        let Self { admitted, state, client, outlet, .. } = self;
+        Waits { state, client, outlet, is_orphan: admitted.permit.is_orphan() }
+    }
+
+    /// Sets the timer for the first deadline, or acts on one that has passed.
+    fn poll_deadlines(&mut self, cx: &mut Context<'_>) -> Progress {
+        let (limits, waits) = (&self.admitted.config.limits, self.waits());
+        let timeouts = Timeouts {
+            stall: limits.stall_timeout,
+            delivery: limits.delivery_timeout,
+            link: limits.link_timeout,
+            reply_delay: limits.reply_delay,
+            hops: self.hops,
+            may_abandon: waits.may_abandon_upstream(),
+            is_dropping: !self.state.is_carrying(),
+        };
+        let progress = Wait::ALL.map(|wait| waits.progress(wait));
+        let Poll::Ready(wait) = self.timer.poll_expired(cx, progress, &timeouts) else {
+            return Progress::Stalled;
+        };
+        let (remedy, warning) = timeouts.expired(wait);
+        if let Some(warning) = warning {
+            self.client.log.warn(Topic::Stall, self.client.port, warning);
+        }
+        match remedy {
+            Remedy::SendReplies => self.client.is_due = true,
+            Remedy::CheckStreams => self.check_streams(),
+            Remedy::BecomeReceiver => self.client.become_receiver(cx),
+            Remedy::FailOutlet(failure) => self.outlet.fail(failure),
+            Remedy::RefuseBody(refusal) => self.refuse_body(refusal),
+            Remedy::Finish => self.finish(),
+            Remedy::DropClient | Remedy::AbandonOutlet => {
+                if remedy == Remedy::AbandonOutlet {
+                    self.outlet = Outlet::None;
+                }
+                self.client.close_writing();
+                self.finish();
+            }
+        }
+        Progress::Made
+    }
+
+    /// Catches up with what the streams know, and have not woken the task for.
+    fn check_streams(&mut self) {
+        if let Some(upstream) = self.outlet.upstream_mut() {
+            upstream.stream.check_socket();
+        }
+        let Admitted { config, permit, port, .. } = &mut self.admitted;
+        let (session, stream) = (self.state.session(), &mut self.client.stream);
+        stream.check_socket();
+        _ = stream.check_arrivals();
+        let is_aborted = stream.duplex().is_aborted();
+        if session.is_call() && is_aborted {
+            self.client.close_writing();
+        } else if self.client.write_closed || is_aborted {
+            permit.make_orphan(config.limits.connections);
+        } else if session.takes_notices() && self.state.is_at_work() && stream.is_flushed() {
+            self.client.notice(Notice::Busy);
+        }
+        let longest = config.limits.longest_silence();
+        let is_silent = config.peer(*port).is_some_and(|peer| peer.health.silence() >= longest);
+        if is_silent && session.takes_notices() && self.waits().progress(Wait::BodyBytes).is_some()
+        {
+            let event = "dropped a body, because its link has been silent for the link_timeout";
+            self.client.log.warn(Topic::Link, self.client.port, event);
+            self.finish();
+        }
+    }
+
     /// Sends `QUIT` where the session went.
-    pub(super) fn close_session(&mut self) {
+    fn close_session(&mut self) {
         self.client.measure(ConnectionMetrics::session_closed);
         if self.state.is_settled() { self.outlet.release() } else { self.outlet.quit() }
     }
 
     /// Answers the body in progress, if there is one, and delivers none of it.
-    pub(super) fn refuse_body(&mut self, code: Code, reason: impl std::fmt::Display) {
-        let (node, refusal) = (self.admitted.config.name(), Reply::from(code).because(reason));
-        let action = self.state.refuse_body(node, refusal, &mut self.client);
+    fn refuse_body(&mut self, refusal: Reply) {
+        let action = self.state.refuse_body(self.admitted.config.name(), refusal, &mut self.client);
         self.act(action);
     }
 
-    pub(super) fn finish(&mut self) {
-        self.client.receiver.iter_mut().for_each(|receiver| receiver.stop_receiving());
+    fn finish(&mut self) {
+        if let Some(receiver) = &mut self.client.receiver {
+            receiver.stop_receiving();
+        }
         self.opening = None;
         let action = self.state.finish();
         self.act(action);
@@ -489,7 +537,7 @@ impl Connection {
 
     /// Tells a sender in mid-body, if the socket takes it at once, that it may safely send again.
     fn abort(&mut self) {
-        self.refuse_body(Code::Unreachable, Failure::ShuttingDown);
+        self.refuse_body(shutting_down());
         self.outlet.fail(Failure::ShuttingDown);
         _ = self.poll_answers(&mut Context::from_waker(Waker::noop()));
         self.client.stream.flush_now();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{driver::Admitted, opener::Opener, outlet::Outlet, tunnel};
+use super::{Admitted, opener::Opener, outlet::Outlet, tunnel};
 use crate::{
     engine::{Route, Session, Verdict},
     protocol::Reply,

@@ -14,5 +14,30 @@ mod timer;
 mod tunnel;
 mod waits;
 
-pub(super) use driver::{Admitted, QUIET, Source, spawn};
+use std::{net::IpAddr, sync::Arc};
+
+pub(super) use driver::{QUIET, spawn};
 pub(super) use forward::spawn_forward;
+
+use super::{config::RuntimeConfig, registry::ConnectionPermit, state::Node};
+use crate::protocol::Port;
+
+/// A connection that has been let in.
+pub(super) struct Admitted {
+    pub(super) node: Arc<Node>,
+    pub(super) config: Arc<RuntimeConfig>,
+    pub(super) permit: ConnectionPermit,
+    pub(super) port: Port,
+    pub(super) from: Option<IpAddr>,
+    pub(super) arrival: Arrival,
+}
+
+/// How a connection has come to the node. The last two count as port 0's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Arrival {
+    Port,
+    /// At a forward's address.
+    Forward,
+    /// From the node's own store.
+    Forwarder,
+}

@@ -7,7 +7,7 @@ use tokio::{
     time::Instant,
 };
 
-use super::{driver::Admitted, outlet::Outlet};
+use super::{Admitted, outlet::Outlet};
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
     engine::{Accepted, Failover, Failure, Offered, Route, Session, only_messages},

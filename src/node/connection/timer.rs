@@ -6,7 +6,6 @@
 use std::{
     pin::{Pin, pin},
     task::{Context, Poll},
-    time::Duration,
 };
 
 use tokio::{
@@ -14,7 +13,7 @@ use tokio::{
     time::{Instant, Sleep, sleep_until},
 };
 
-use crate::engine::{Deadlines, Wait};
+use crate::engine::{Deadlines, Timeouts, Wait};
 
 /// Without memory on a connection that has been idle for a while.
 #[derive(Default)]
@@ -30,7 +29,7 @@ impl Timer {
         &mut self,
         cx: &mut Context<'_>,
         progress: [Option<u64>; Wait::ALL.len()],
-        timeout: impl Fn(Wait) -> Duration,
+        timeouts: &Timeouts,
     ) -> Poll<Wait> {
         if progress.iter().all(Option::is_none) {
             // The timer is left to run out, because the next message would only set another.
@@ -42,7 +41,7 @@ impl Timer {
         for (wait, counter) in Wait::ALL.into_iter().zip(progress) {
             match counter {
                 Some(counter) => {
-                    deadlines.update(wait, counter, || (now + timeout(wait)).into_std());
+                    deadlines.update(wait, counter, || (now + timeouts.of(wait)).into_std());
                 }
                 None => deadlines.cancel(wait),
             }

@@ -11,10 +11,7 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::{
-    driver::{Admitted, Source},
-    outlet::Outlet,
-};
+use super::{Admitted, Arrival, outlet::Outlet};
 use crate::{
     engine::{EndProgress, EndState, Route, TunnelTimeouts},
     protocol::{Mode, Port},
@@ -184,7 +181,7 @@ impl Tunnel {
 
     /// Notices a stop, or a reload that would not have let this stream begin.
     fn follow_node(&mut self) -> Result<(), &'static str> {
-        let Admitted { node, config, port, from, source, .. } = &mut self.admitted;
+        let Admitted { node, config, port, from, arrival, .. } = &mut self.admitted;
         if node.context.shutdown.is_stopped() {
             return Err("shutting down");
         }
@@ -195,7 +192,7 @@ impl Tunnel {
             false => config.keeps_outlet(&before, self.route.port),
         };
         let keeps_caller = match *from {
-            Some(from) if *source == Source::Forward => config.spec.allows(from),
+            Some(from) if *arrival == Arrival::Forward => config.spec.allows(from),
             from => config.keeps_caller(&before, *port, from),
         };
         if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }
