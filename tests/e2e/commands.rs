@@ -45,6 +45,16 @@ fn rust_log_sets_the_level() {
 }
 
 #[test]
+fn at_debug_each_line_of_a_session_says_which_it_is() {
+    let lab = Lab::chain(2, "nodes.B.app.exec = ['false']");
+    let node = lab.start("RUST_LOG=debug exec outernet up net.toml");
+    lab.session(0, "B").ask("DATA\n.\n", &["402*"]);
+    let log = node.stop().log;
+    let failure = log.lines().find(|line| line.contains("answered 402")).unwrap();
+    assert!(failure.contains("session{node=B connection=1 to=\"B\" origin=A}"), "{failure}");
+}
+
+#[test]
 fn send_says_what_failed_where_and_whether_to_send_again() {
     let lab = chain_to_mock("limits.message = 1000");
     lab.run("echo | outernet send B").fails(1, &["no connection to a node", "safe to send again"]);

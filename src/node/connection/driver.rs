@@ -18,6 +18,8 @@ use std::{
     time::Duration,
 };
 
+use tracing::{Instrument, Span};
+
 use super::{
     Admitted, Arrival,
     client::{Client, MOST_UNSENT},
@@ -67,7 +69,7 @@ struct Connection {
     client: Client,
     outlet: Outlet,
     /// How far the outlet's session has come from its sender.
-    hops: usize,
+    hops: u16,
     /// Input rests until this pending operation is over.
     opening: Option<BoxFuture<Opened>>,
     timer: Timer,
@@ -75,6 +77,8 @@ struct Connection {
     read_budget: Option<Arc<ReadBudget>>,
     /// For the last read, while it waits for the outlet.
     reserved: Option<Reservation>,
+    /// Of the latest session, if the log wants it.
+    span: Option<Box<Span>>,
 }
 
 /// What an opening brings back.
@@ -136,6 +140,7 @@ impl Connection {
             timer: Timer::default(),
             read_budget: None,
             reserved: None,
+            span: None,
             admitted,
         }
     }
@@ -151,9 +156,11 @@ impl Connection {
     }
 
     fn tunnel(self: Box<Self>) -> BoxFuture<()> {
-        let Self { admitted, state, client: Client { stream, metrics, .. }, outlet, .. } = *self;
+        let Self { admitted, state, client: Client { stream, metrics, .. }, outlet, span, .. } =
+            *self;
+        let span = span.map_or(Span::none(), |span| *span);
         let route = state.session().route().expect("a tunnel is a session").clone();
-        let tunnel = Box::pin(tunnel::run(admitted, route, stream, outlet));
+        let tunnel = Box::pin(tunnel::run(admitted, route, stream, outlet).instrument(span));
         Box::pin(async move {
             tunnel.await;
             // They have kept the session in the metrics and on the map.
@@ -167,6 +174,8 @@ impl Connection {
             return Poll::Ready(Ending::Abrupt);
         }
         for _ in 0..ROUNDS_IN_A_TURN {
+            let span = self.span.clone();
+            let _entered = span.as_deref().map(Span::enter);
             let mut progress = self.poll_opening(cx);
             if self.state.phase() == Phase::Tunnel {
                 return Poll::Ready(Ending::Tunnel);
@@ -352,6 +361,8 @@ impl Connection {
         match action {
             Action::None => {}
             Action::Open { route, may_follow } => {
+                let span = self.admitted.span(&route);
+                self.span = (!span.is_disabled()).then(|| Box::new(span));
                 let last = if may_follow { self.outlet.take_to_follow() } else { Outlet::None };
                 self.open(route, last, None);
             }
@@ -389,7 +400,7 @@ impl Connection {
             Ok(Accepted { reply, over }) => {
                 self.outlet.release();
                 self.outlet = over;
-                self.hops = route.via.hops();
+                self.hops = route.via.hops().try_into().unwrap_or(u16::MAX);
                 self.read_budget = Some(config.budgets(route.port).reads);
                 reply
             }
@@ -457,7 +468,7 @@ impl Connection {
             delivery: limits.delivery_timeout,
             link: limits.link_timeout,
             reply_delay: limits.reply_delay,
-            hops: self.hops,
+            hops: self.hops.into(),
             may_abandon: waits.may_abandon_upstream(),
             is_dropping: !self.state.is_carrying(),
         };

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tracing::{Instrument, Span};
+
 use super::{Admitted, opener::Opener, outlet::Outlet, tunnel};
 use crate::{
     engine::{Route, Session, Verdict},
@@ -15,7 +17,7 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
     let node = admitted.node.clone();
     node.clone().context.shutdown.spawn(async move {
         let (context, port) = (&node.context, admitted.port);
-        let (route, outlet) = match Box::pin(open(&admitted, &to)).await {
+        let (route, outlet, span) = match Box::pin(open(&admitted, &to)).await {
             Ok(opened) => opened,
             Err(refusal) => {
                 let event = format!("the forward to {to} failed: {}", Verdict(&refusal));
@@ -29,16 +31,17 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
         }
         admitted.permit.wake_this_task().await;
         let stream = context.metered(port, stream);
-        tunnel::run(admitted, route, stream, outlet).await;
+        tunnel::run(admitted, route, stream, outlet).instrument(span).await;
     });
 }
 
-async fn open(admitted: &Admitted, to: &str) -> Result<(Route, Outlet), Reply> {
+async fn open(admitted: &Admitted, to: &str) -> Result<(Route, Outlet, Span), Reply> {
     let config = &admitted.config;
     let mut session = Session::new(config.ingress(admitted.port));
     let mut route = session.route_stream(&config.router(), to)?;
-    match Opener::new(admitted, Outlet::None).open(&mut route).await {
-        Ok(accepted) => Ok((route, accepted.over)),
+    let span = admitted.span(&route);
+    match Opener::new(admitted, Outlet::None).open(&mut route).instrument(span.clone()).await {
+        Ok(accepted) => Ok((route, accepted.over, span)),
         Err(refusal) => Err(session.opened(config.name(), route, refusal).1),
     }
 }

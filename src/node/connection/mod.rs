@@ -19,8 +19,10 @@ use std::{net::IpAddr, sync::Arc};
 pub(super) use driver::{QUIET, spawn};
 pub(super) use forward::spawn_forward;
 
+use tracing::Span;
+
 use super::{config::RuntimeConfig, registry::ConnectionPermit, state::Node};
-use crate::protocol::Port;
+use crate::{engine::Route, protocol::Port, text::printable};
 
 /// A connection that has been let in.
 pub(super) struct Admitted {
@@ -30,6 +32,20 @@ pub(super) struct Admitted {
     pub(super) port: Port,
     pub(super) from: Option<IpAddr>,
     pub(super) arrival: Arrival,
+}
+
+impl Admitted {
+    /// Joins the log lines of one session. It is off unless the log has the level `debug`.
+    fn span(&self, route: &Route) -> Span {
+        tracing::debug_span!(
+            parent: None,
+            "session",
+            node = %self.config.name(),
+            connection = self.permit.serial,
+            to = printable(route.destination.as_bytes(), 100),
+            origin = route.with.origin.as_ref().map(tracing::field::display),
+        )
+    }
 }
 
 /// How a connection has come to the node. The last two count as port 0's.
