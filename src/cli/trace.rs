@@ -5,8 +5,8 @@ use std::time::Duration;
 use super::{Failure, node_options::NodeOptions, output};
 use crate::{
     ClientError, Hop, Reply,
-    engine::{Terms, Verdict},
-    protocol::Mode,
+    engine::Verdict,
+    protocol::{Mode, Reason},
 };
 
 #[derive(clap::Args)]
@@ -25,7 +25,7 @@ impl Trace {
     async fn trace(&self) -> Result<Reply, ClientError> {
         let mut client = self.node.client();
         let reply = client.trace(&self.destination).await?;
-        if reply.reason() != Some(Terms::ONLY_STREAMS) {
+        if reply.typed_reason() != Some(Reason::OnlyStreams) {
             return Ok(reply);
         }
         match client.open_with(Mode::Stream, &self.destination).await {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::protocol::{Code, MalformedReply, Name, Reply};
+use crate::protocol::{Code, MalformedReply, Name, Reason, Reply};
 
 /// Why a next hop gave no usable answer. It displays as the reason in a reply.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -35,31 +35,22 @@ pub(crate) enum Failure {
     #[error("nothing came from the peer for the link_timeout of {0:.1?}")]
     LinkTimeout(Duration),
     /// The fault is this node's own.
-    #[error("shutting down")]
+    #[error("{}", Reason::ShuttingDown)]
     ShuttingDown,
 }
 
-/// Comes before the neighbour's name, at the end of a reason.
-const NEXT_HOP: &str = " (next hop ";
-
-/// Takes apart what [`Failure::reply`] wrote: the cause, and the neighbour if it is named.
-pub(super) fn split_reason(reason: &str) -> (&str, Option<&str>) {
-    match reason.strip_suffix(')').and_then(|rest| rest.rsplit_once(NEXT_HOP)) {
-        Some((cause, name)) if Name::is_valid(name.as_bytes()) => (cause, Some(name)),
-        _ => (reason, None),
-    }
-}
-
 impl Failure {
-    /// The reply for it. A path shows only the port, so the reason names the `neighbour` there.
+    /// The reply for it, where the next hop is `neighbour`.
     pub(crate) fn reply(&self, code: Code, neighbour: Option<&Name>) -> Reply {
         match (self, neighbour) {
             (Self::OverLimit | Self::ShuttingDown, _) | (_, None) => {
                 Reply::from(code).because(self)
             }
-            (_, Some(name)) => Reply::from(code).because(format_args!("{self}{NEXT_HOP}{name})")),
+            (_, Some(name)) => Reply::from(code)
+                .because(Reason::AtNextHop { cause: &self.to_string(), neighbour: name.as_str() }),
         }
     }
+
     pub(super) fn out_of_place(code: Code, command: &str) -> Self {
         Self::Protocol(format!("the peer answered {command} with {code}").into())
     }

@@ -1,6 +1,6 @@
 //! Which sessions an application takes.
 
-use crate::protocol::{Code, Mode, Origin, Reply, With};
+use crate::protocol::{Code, Mode, Origin, Reason, Reply, With};
 
 /// What an application can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +26,6 @@ pub(crate) trait Applications {
 }
 
 impl Terms<'_> {
-    /// The reason that a session for messages gets at a `tcp` application.
-    pub(crate) const ONLY_STREAMS: &'static str = "a `tcp` application takes streams, not messages";
-
     /// The refusal of a `TO` for an `application` that the node does not have.
     pub(crate) fn missing(application: &str) -> Reply {
         Reply::from(Code::NoRoute).because(format_args!("it has no application {application}"))
@@ -58,10 +55,10 @@ impl Terms<'_> {
             | (Mode::Stream, Ability::Streams)
             | (Mode::Status, _) => Ok(()),
             (Mode::Messages, Ability::Streams) => {
-                refuse(Code::ApplicationFailed, Self::ONLY_STREAMS)
+                Err(Reply::from(Code::ApplicationFailed).because(Reason::OnlyStreams))
             }
             (Mode::Once | Mode::Hold, Ability::Streams) => {
-                refuse(Code::Unsupported, Self::ONLY_STREAMS)
+                Err(Reply::from(Code::Unsupported).because(Reason::OnlyStreams))
             }
             (Mode::Answer, _) => {
                 refuse(Code::Unsupported, "only a program with `answer = true` gives an answer")

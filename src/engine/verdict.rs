@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use super::failure::{Failure, split_reason};
-use crate::protocol::{Code, Hop, Reply};
+use crate::protocol::{Code, Hop, Reason, Reply};
 
 const APPLICATION_FAILED: &str = "the application failed at";
 
@@ -23,11 +22,12 @@ impl fmt::Display for Verdict<'_> {
         let Some(Hop { node, port }) = reply.path.last() else {
             return write!(f, "answered {code} ({}), with no path", code.meaning());
         };
-        let (cause, neighbour) = reply.reason().map(split_reason).unzip();
-        if cause.is_some_and(|cause| cause == Failure::ShuttingDown.to_string()) {
-            return write!(f, "{node} is shutting down");
-        }
-        let beyond = |port| match neighbour.flatten() {
+        let (cause, neighbour) = match reply.typed_reason() {
+            Some(Reason::ShuttingDown) => return write!(f, "{node} is shutting down"),
+            Some(Reason::AtNextHop { cause, neighbour }) => (Some(cause), Some(neighbour)),
+            _ => (reply.reason(), None),
+        };
+        let beyond = |port| match neighbour {
             Some(neighbour) => format!("{neighbour} on port {port}"),
             None => format!("its port {port}"),
         };

@@ -11,6 +11,7 @@ use super::{
     encoder::{start_lines, write_line},
     name::{Name, Port},
     notice::Notice,
+    reason::Reason,
 };
 use crate::text::printable;
 
@@ -240,6 +241,10 @@ impl Reply {
     /// A short reason for people, which a failure may carry.
     pub fn reason(&self) -> Option<&str> {
         self.reason.as_deref()
+    }
+
+    pub(crate) fn typed_reason(&self) -> Option<Reason<'_>> {
+        self.reason().map(Reason::parse)
     }
 
     /// Adds a reason, made safe for a single line.

@@ -1,0 +1,47 @@
+//! The reasons in a reply that programs act on. Their words are fixed, since they cross the wire.
+
+use std::fmt;
+
+use super::name::Name;
+
+const SHUTTING_DOWN: &str = "shutting down";
+const ONLY_STREAMS: &str = "a `tcp` application takes streams, not messages";
+const NEXT_HOP: &str = " (next hop ";
+
+/// What follows `--` in a reply. It displays as it stands there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reason<'a> {
+    ShuttingDown,
+    OnlyStreams,
+    /// A path shows only the port, so the reason names the neighbour there.
+    AtNextHop {
+        cause: &'a str,
+        neighbour: &'a str,
+    },
+    /// Words for people.
+    Other(&'a str),
+}
+
+impl<'a> Reason<'a> {
+    pub(super) fn parse(text: &'a str) -> Self {
+        match (text, text.strip_suffix(')').and_then(|rest| rest.rsplit_once(NEXT_HOP))) {
+            (SHUTTING_DOWN, _) => Self::ShuttingDown,
+            (ONLY_STREAMS, _) => Self::OnlyStreams,
+            (_, Some((cause, neighbour))) if Name::is_valid(neighbour.as_bytes()) => {
+                Self::AtNextHop { cause, neighbour }
+            }
+            _ => Self::Other(text),
+        }
+    }
+}
+
+impl fmt::Display for Reason<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ShuttingDown => f.write_str(SHUTTING_DOWN),
+            Self::OnlyStreams => f.write_str(ONLY_STREAMS),
+            Self::AtNextHop { cause, neighbour } => write!(f, "{cause}{NEXT_HOP}{neighbour})"),
+            Self::Other(words) => f.write_str(words),
+        }
+    }
+}
