@@ -14,7 +14,7 @@ use socket2::SockRef;
 use tokio::runtime::Builder;
 
 use super::{Failure, block_on, call::NETWORK_FAILED, node_options::NodeOptions};
-use crate::{protocol::Mode, text::describe};
+use crate::{client::Connection, protocol::Mode, text::describe};
 
 const BUFFER: usize = 256 * 1024;
 
@@ -32,8 +32,9 @@ impl Connect {
         let failed = |message| Failure::Status(NETWORK_FAILED, Some(message));
         let cut = |error: io::Error| failed(format!("the stream was cut: {}", describe(&error)));
         let (socket, first_bytes) = block_on(Builder::new_current_thread(), async {
-            let opened = self.node.client().open_with(Mode::Stream, &self.destination).await;
-            let (stream, _) = opened.map_err(|error| failed(self.node.explain(&error)))?;
+            let opened = self.node.client().open(Mode::Stream, &self.destination).await;
+            let (Connection { stream, .. }, _) =
+                opened.map_err(|error| failed(self.node.explain(&error)))?;
             // So that the far end does not take this process's death for the end of its input.
             stream.duplex().abort_on_close(true);
             stream.into_blocking().map_err(cut)

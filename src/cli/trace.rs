@@ -28,7 +28,7 @@ impl Trace {
         if reply.typed_reason() != Some(Reason::OnlyStreams) {
             return Ok(reply);
         }
-        match client.open_with(Mode::Stream, &self.destination).await {
+        match client.open(Mode::Stream, &self.destination).await {
             Ok((_, reply)) | Err(ClientError::Refused(reply)) => Ok(reply),
             Err(error) => Err(error),
         }

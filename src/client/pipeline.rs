@@ -1,4 +1,4 @@
-//! Many messages in flight on one session, for the client and the forwarder alike.
+//! The one way to send messages on an open session, for the client and the forwarder alike.
 
 use std::{
     collections::VecDeque,
@@ -12,14 +12,15 @@ use std::{
 
 use bytes::BytesMut;
 use tokio::{
+    io::{AsyncRead, AsyncReadExt},
     sync::mpsc,
     time::{Instant, Sleep, sleep},
 };
 
-use super::{ClientError, LONGEST_REPLY, PathTimeout, READ_SIZE};
+use super::{ClientError, Connection, LONGEST_REPLY, PathTimeout, READ_SIZE};
 use crate::{
     engine::{Answer, Failure, SlowStart, Upstream},
-    protocol::{Capabilities, Code, Label, Verb, escape},
+    protocol::{Capabilities, Code, Label, Mode, Verb, escape},
     store::{Digest, Disk},
     transport::BufferedStream,
 };
@@ -103,57 +104,40 @@ pub(crate) struct Pipeline<T> {
     /// Without, each message goes as a plain `DATA`, and loses its id.
     pub(crate) has_labels: bool,
     disk: Disk,
-    /// The longest wait for the node to read or to answer.
-    timeout: Duration,
 }
 
 impl<T> Pipeline<T> {
-    pub(crate) fn new(disk: Disk, window: Window, timeout: Duration) -> Self {
+    pub(crate) fn new(disk: Disk, window: Window) -> Self {
         let slow_start = SlowStart::default();
-        Self { unanswered: VecDeque::new(), window, slow_start, has_labels: true, disk, timeout }
+        Self { unanswered: VecDeque::new(), window, slow_start, has_labels: true, disk }
     }
 
-    /// Sends what is unanswered, and then all of `input`, on the session that is open on `stream`.
+    /// Sends what is unanswered, and then all of `input`, on the session that `connection` has open.
     /// An error ends that session, and is about the first message that is still unanswered.
     pub(crate) async fn run(
         &mut self,
-        stream: &mut BufferedStream,
-        capabilities: Capabilities,
+        connection: &mut Connection,
         input: &mut mpsc::Receiver<Outgoing<T>>,
         observe: impl FnMut(Step<'_, T>),
     ) -> Result<(), ClientError> {
-        stream.set_read_size(16 * 1024);
-        let mut session = Session {
-            state: Upstream::new(capabilities, stream.written()),
-            deadline: Box::pin(sleep(self.timeout)),
-            memory: self.unanswered.iter().map(Outgoing::memory).sum(),
-            pipeline: self,
-            stream,
-            observe,
-            begun: 0,
-            failed: 0,
-            is_in_body: false,
-            question: Question::None,
-            moved: 0,
-            error: None,
-        };
-        let stop = session.send_all(input).await.err();
-        if session.is_in_body && !session.state.is_settled() {
-            session.state.abort_body();
-        }
-        poll_fn(|cx| {
-            session.poll_io(cx);
-            if session.state.is_settled() { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-        session.pipeline.slow_start.on_session_end(session.failed > 0);
-        match (stop, session.error) {
-            (Some(Stop::Unfit(error)), _) if session.failed == 0 => Err(error),
-            // The node may close the connection after its last answer.
-            (None, _) if session.failed == 0 => Ok(()),
-            (_, error) => error.map_or(Ok(()), Err),
-        }
+        let mut session = Session::new(self, connection, observe);
+        let sent = session.send_all(input).await;
+        session.finish(sent).await
     }
+}
+
+/// Sends one message with no id, as it is read. The answer to a call is left on the connection.
+pub(super) async fn send_one(
+    connection: &mut Connection,
+    mode: Mode,
+    message: impl AsyncRead,
+) -> Result<(), ClientError> {
+    let mut pipeline = Pipeline::new(Disk::new(), Window { messages: 1, bytes: 0 });
+    pipeline.unanswered.push_back(Outgoing::new((), Label::default(), Body::Bytes(Vec::new())));
+    let mut session = Session::new(&mut pipeline, connection, |_| {});
+    session.is_call = mode == Mode::Answer;
+    let sent = session.send_as_read(pin!(message)).await;
+    session.finish(sent).await
 }
 
 enum Stop {
@@ -181,7 +165,9 @@ struct Session<'a, T, F> {
     /// Of all the unanswered.
     memory: usize,
     is_in_body: bool,
+    is_call: bool,
     question: Question,
+    timeout: Duration,
     deadline: Pin<Box<Sleep>>,
     /// The stream's bytes, when the deadline was set.
     moved: u64,
@@ -189,7 +175,88 @@ struct Session<'a, T, F> {
     error: Option<ClientError>,
 }
 
-impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
+impl<'a, T, F: FnMut(Step<'_, T>)> Session<'a, T, F> {
+    fn new(pipeline: &'a mut Pipeline<T>, connection: &'a mut Connection, observe: F) -> Self {
+        let Connection { stream, node, timeout } = connection;
+        stream.set_read_size(16 * 1024);
+        // A sender gets a 402 in mid-body as soon as it has said `VIA`.
+        let node = Capabilities { with: node.via, ..*node };
+        Self {
+            state: Upstream::new(node, stream.written()),
+            timeout: *timeout,
+            deadline: Box::pin(sleep(*timeout)),
+            memory: pipeline.unanswered.iter().map(Outgoing::memory).sum(),
+            pipeline,
+            stream,
+            observe,
+            begun: 0,
+            failed: 0,
+            is_in_body: false,
+            is_call: false,
+            question: Question::None,
+            moved: 0,
+            error: None,
+        }
+    }
+
+    /// Gives up an unfinished body, and waits for the answers to the others.
+    async fn finish(mut self, sent: Result<(), Stop>) -> Result<(), ClientError> {
+        if self.is_in_body && !self.state.is_settled() {
+            self.state.abort_body();
+        }
+        poll_fn(|cx| {
+            self.poll_io(cx);
+            if self.state.is_settled() || self.has_called() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await;
+        self.pipeline.slow_start.on_session_end(self.failed > 0);
+        match (sent, self.error) {
+            (Err(Stop::Unfit(error)), _) if self.failed == 0 => Err(error),
+            // The node may close the connection after its last answer.
+            (Ok(()), _) if self.failed == 0 => Ok(()),
+            (_, error) => error.map_or(Ok(()), Err),
+        }
+    }
+
+    /// Whether what comes next is a call's answer, which is not read here.
+    fn has_called(&self) -> bool {
+        self.is_call && self.state.has_sent_bodies()
+    }
+
+    async fn send_as_read(&mut self, mut message: Pin<&mut impl AsyncRead>) -> Result<(), Stop> {
+        let mut plain = Vec::with_capacity(READ_SIZE);
+        let mut escaped = BytesMut::new();
+        self.begin_body(&Label::default());
+        while self.is_in_body {
+            self.until(Self::has_room).await?;
+            let read = self.during(message.read_buf(&mut plain)).await?;
+            let length = read.map_err(|error| Stop::Unfit(ClientError::Message(error)))?;
+            escape(&plain, &mut escaped);
+            self.write_body(&escaped, length == 0);
+            plain.clear();
+            escaped.clear();
+        }
+        Ok(())
+    }
+
+    fn begin_body(&mut self, label: &Label) {
+        let has_words = label.id.is_some() || label.verb == Verb::Dropped;
+        let words = has_words.then(|| label.to_string());
+        let words = words.as_deref().map(|words| words.trim_start().as_bytes());
+        self.state.begin_body(words, self.stream.queue());
+        self.begun += 1;
+        self.is_in_body = true;
+    }
+
+    fn write_body(&mut self, escaped: &[u8], is_last: bool) {
+        self.state.write_body(escaped, is_last, self.stream.queue());
+        self.is_in_body = !is_last;
+    }
+
     async fn send_all(&mut self, input: &mut mpsc::Receiver<Outgoing<T>>) -> Result<(), Stop> {
         loop {
             self.until(Self::may_begin).await?;
@@ -227,20 +294,19 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
             message.label = Label::default();
         }
         message.label.check().map_err(|why| Stop::Unfit(ClientError::Usage(why)))?;
+        let mut label = message.label.clone();
         let source = match &message.body {
             Body::Large(source) => source.clone(),
             Body::Bytes(bytes) => {
                 let mut chunk = BytesMut::with_capacity(bytes.len() + bytes.len() / 16);
                 escape(bytes, &mut chunk);
                 (self.observe)(Step::Sent(&message.tag, bytes.len() as u64));
-                begin_body(&mut self.state, &message.label, self.stream);
-                self.state.write_body(&chunk, true, self.stream.queue());
-                self.begun += 1;
+                self.begin_body(&label);
+                self.write_body(&chunk, true);
                 self.count_sent(SlowStart::OVERHEAD + chunk.len() as u64);
                 return Ok(());
             }
         };
-        let mut label = message.label.clone();
         if message.may_resume && label.id.is_some() {
             let own = source.clone();
             let Digest { size, hash } = self.on_disk(move || own.digest()).await?;
@@ -258,9 +324,9 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
 
     /// How much the receiver has, or `None` if it has confirmed the message.
     async fn ask(&mut self, label: &Label) -> Result<Option<u64>, Stop> {
-        begin_body(&mut self.state, label, self.stream);
-        self.state.write_body(b"", true, self.stream.queue());
-        (self.begun, self.question) = (self.begun + 1, Question::Asked);
+        self.begin_body(label);
+        self.write_body(b"", true);
+        self.question = Question::Asked;
         self.until(|own| own.state.is_settled()).await?;
         Ok(match std::mem::replace(&mut self.question, Question::None) {
             Question::Answered(offset) => Some(offset),
@@ -273,29 +339,26 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
         let mut piece = self.on_disk(move || Piece::read(source.read_from(position)?)).await?;
         let message = &mut self.pipeline.unanswered[self.begun];
         (message.may_resume, message.was_resumed) = (true, position > 0);
-        begin_body(&mut self.state, label, self.stream);
-        (self.begun, self.is_in_body) = (self.begun + 1, true);
+        self.begin_body(label);
         self.count_sent(SlowStart::OVERHEAD);
         loop {
             let Piece { escaped, length, rest } = piece;
             position += length;
             self.count_sent(length);
             (self.observe)(Step::Sent(&self.pipeline.unanswered[self.begun - 1].tag, position));
-            self.state.write_body(&escaped, rest.is_none(), self.stream.queue());
-            let Some(reader) = rest else { break };
+            self.write_body(&escaped, rest.is_none());
+            let Some(reader) = rest else { return Ok(()) };
             // The next piece is read while this one goes out.
             piece = self.on_disk(|| Piece::read(reader)).await?;
             self.until(Self::has_room).await?;
         }
-        self.is_in_body = false;
-        Ok(())
     }
 
     async fn on_disk<R: Send + 'static>(
         &mut self,
         work: impl FnOnce() -> io::Result<R> + Send + 'static,
     ) -> Result<R, Stop> {
-        let (disk, wait) = (self.pipeline.disk.clone(), self.pipeline.timeout);
+        let (disk, wait) = (self.pipeline.disk.clone(), self.timeout);
         self.during(disk.run(wait, work))
             .await?
             .map_err(|error| Stop::Unfit(ClientError::Message(error.into())))
@@ -343,7 +406,7 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
             Poll::Pending => None,
         };
         // A node that has gone may have answered first.
-        while self.state.is_open() || !self.state.is_settled() {
+        while (self.state.is_open() || !self.state.is_settled()) && !self.has_called() {
             let Self { stream, state, .. } = self;
             let answer =
                 stream.poll_decode(cx, |input| state.decode(input, u64::MAX, LONGEST_REPLY));
@@ -363,8 +426,12 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
     }
 
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Option<io::Error> {
-        let (moved, wait) = (self.stream.written() + self.stream.received(), self.pipeline.timeout);
-        if self.state.is_settled() {
+        let (moved, wait) = (self.stream.written() + self.stream.received(), self.timeout);
+        // While the only body waits for its own input, the node owes nothing.
+        if self.state.is_settled()
+            || (self.is_in_body && self.begun == 1 && self.stream.is_flushed())
+        {
+            self.moved = u64::MAX;
             return None;
         }
         if std::mem::replace(&mut self.moved, moved) != moved {
@@ -427,12 +494,6 @@ impl<T, F: FnMut(Step<'_, T>)> Session<'_, T, F> {
             if any_in_doubt { ClientError::NoReply(error) } else { ClientError::Connection(error) };
         self.error.get_or_insert(error);
     }
-}
-
-fn begin_body(state: &mut Upstream, label: &Label, stream: &mut BufferedStream) {
-    let has_words = label.id.is_some() || label.verb == Verb::Dropped;
-    let words = has_words.then(|| label.to_string());
-    state.begin_body(words.as_deref().map(|words| words.trim_start().as_bytes()), stream.queue());
 }
 
 /// Some of a large body, ready for the wire.

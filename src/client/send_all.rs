@@ -16,7 +16,6 @@ use crate::{
     engine::Backoff,
     protocol::{Code, FailureKind, Mode, Reply},
     store::Disk,
-    transport::BufferedStream,
 };
 
 const WINDOW: Window = Window { messages: 4096, bytes: 16 << 20 };
@@ -95,7 +94,7 @@ impl Client {
         options: SendOptions,
         mut observe: impl FnMut(Event<'_, T>),
     ) {
-        let mut pipeline = Pipeline::new(Disk::new(), WINDOW, self.timeout);
+        let mut pipeline = Pipeline::new(Disk::new(), WINDOW);
         let mut mode = if options.queue { Mode::Hold } else { Mode::Once };
         let (mut trouble, mut backoff) = (None, Backoff::up_to(LONGEST_PAUSE));
         let mut furthest = 0;
@@ -104,32 +103,31 @@ impl Client {
                 let Some(message) = input.recv().await else { return };
                 pipeline.unanswered.push_back(message);
             }
-            let (error, is_about_message) = match self.open_for(mode, destination).await {
-                Ok((mut stream, route)) => {
+            let (error, is_about_message) = match self.open(mode, destination).await {
+                Ok((mut connection, route)) => {
                     pipeline.has_labels = mode.has_ids();
                     for message in
                         pipeline.unanswered.iter_mut().filter(|message| message.is_in_doubt)
                     {
                         message.label.age = message.since.elapsed().ok();
                     }
-                    let sent =
-                        pipeline.run(&mut stream, self.capabilities, input, |step| match step {
-                            Step::Sent(tag, bytes) => {
-                                // A message that gets further than in any try before is not stuck.
-                                if bytes > furthest {
-                                    (furthest, trouble) = (bytes, None);
-                                }
-                                observe(Event::Sent(tag, bytes));
+                    let sent = pipeline.run(&mut connection, input, |step| match step {
+                        Step::Sent(tag, bytes) => {
+                            // A message that gets further than in any try before is not stuck.
+                            if bytes > furthest {
+                                (furthest, trouble) = (bytes, None);
                             }
-                            Step::Taken(message, code) => {
-                                (trouble, backoff) = (None, Backoff::up_to(LONGEST_PAUSE));
-                                furthest = 0;
-                                let mut reply = route.clone();
-                                reply.code = code.unwrap_or(route.code);
-                                let (tag, receipt) = message.into_receipt(Ok(reply));
-                                observe(Event::Done(tag, receipt));
-                            }
-                        });
+                            observe(Event::Sent(tag, bytes));
+                        }
+                        Step::Taken(message, code) => {
+                            (trouble, backoff) = (None, Backoff::up_to(LONGEST_PAUSE));
+                            furthest = 0;
+                            let mut reply = route.clone();
+                            reply.code = code.unwrap_or(route.code);
+                            let (tag, receipt) = message.into_receipt(Ok(reply));
+                            observe(Event::Done(tag, receipt));
+                        }
+                    });
                     let Err(error) = sent.await else { return };
                     (error, true)
                 }
@@ -172,17 +170,6 @@ impl Client {
                 }
                 trouble = None;
             }
-        }
-    }
-
-    async fn open_for(
-        &mut self,
-        mode: Mode,
-        destination: &str,
-    ) -> Result<(BufferedStream, Reply), ClientError> {
-        match mode {
-            Mode::Messages => self.open_accepted(destination).await,
-            mode => self.open_with(mode, destination).await,
         }
     }
 }

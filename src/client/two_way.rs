@@ -4,11 +4,8 @@ use std::{future::poll_fn, io, pin::pin};
 
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 
-use super::{Client, ClientError, if_accepted};
-use crate::{
-    protocol::{AnswerFrame, Capabilities, Code, Command, Mode, Reply, Report},
-    transport::BufferedStream,
-};
+use super::{Client, ClientError, connection::on_path, pipeline::send_one};
+use crate::protocol::{AnswerFrame, Code, Mode, Reply, Report};
 
 impl Client {
     /// Sends `message` to an application that answers, and writes its output to `stdout` and
@@ -22,9 +19,9 @@ impl Client {
         stdout: impl AsyncWrite,
         stderr: impl AsyncWrite,
     ) -> Result<u8, ClientError> {
-        let (mut stream, route) = self.open_with(Mode::Answer, destination).await?;
+        let (mut connection, route) = self.open(Mode::Answer, destination).await?;
         // An ordinary close would pass for a half-close, and leave the program running.
-        stream.duplex().abort_on_close(true);
+        connection.stream.duplex().abort_on_close(true);
         // The last node answers from here on, and does not know the path before it.
         let on_route = |error| match error {
             ClientError::Refused(mut refusal) if !route.path.is_empty() => {
@@ -33,11 +30,12 @@ impl Client {
             }
             error => error,
         };
-        self.write_body(&mut stream, pin!(message)).await.map_err(on_route)?;
-        stream.set_read_size(4 * AnswerFrame::LARGEST);
+        send_one(&mut connection, Mode::Answer, message).await.map_err(on_route)?;
+        connection.stream.set_read_size(4 * AnswerFrame::LARGEST);
         let (mut stdout, mut stderr, mut status) = (pin!(stdout), pin!(stderr), None);
         loop {
-            let frame = self.on_path("gave no answer", stream.decode(AnswerFrame::decode)).await;
+            let frame = connection.stream.decode(AnswerFrame::decode);
+            let frame = on_path(self.timeout, "gave no answer", frame).await;
             let frame = frame.and_then(|frame| frame.map_err(io::Error::other));
             match frame.map_err(ClientError::NoReply)? {
                 Some(AnswerFrame::Out(bytes)) => write_now(&mut stdout, &bytes).await?,
@@ -46,8 +44,8 @@ impl Client {
                 None => break,
             }
         }
-        let reply = self.on_path("gave no answer", self.reply(&mut stream)).await;
-        stream.duplex().abort_on_close(reply.is_err());
+        let reply = connection.reply().await;
+        connection.stream.duplex().abort_on_close(reply.is_err());
         match (reply.map_err(ClientError::NoReply)?, status) {
             (reply, Some(0)) if reply.code.is_accepted() => Ok(0),
             (reply, Some(status @ 1..)) if reply.code == Code::ApplicationFailed => Ok(status),
@@ -64,38 +62,22 @@ impl Client {
         &mut self,
         destination: &str,
     ) -> Result<(Reply, Report), ClientError> {
-        let (mut stream, route) = self.open_with(Mode::Status, destination).await?;
+        let (mut connection, route) = self.open(Mode::Status, destination).await?;
         let mut text = Vec::new();
         let reading = async {
             while text.len() <= Report::LARGEST
-                && let Some(input) = poll_fn(|cx| stream.poll_input(cx)).await?
+                && let Some(input) = poll_fn(|cx| connection.stream.poll_input(cx)).await?
             {
                 text.extend_from_slice(input.bytes());
             }
             Report::parse(&text).ok_or_else(|| io::Error::other("its report is not whole"))
         };
-        Ok((route, self.on_path("gave no report", reading).await.map_err(ClientError::Connection)?))
-    }
-
-    /// A connection whose session in `mode` has been accepted, and which serves nothing else.
-    pub(crate) async fn open_with(
-        &mut self,
-        mode: Mode,
-        destination: &str,
-    ) -> Result<(BufferedStream, Reply), ClientError> {
-        let mut stream = self.take_stream_for(destination).await?;
-        let known =
-            self.on_path("gave no answer", self.ask(&mut stream, Command::With(mode.word()))).await;
-        if known.map_err(ClientError::Connection)?.code != Code::Forwarded || !self.capabilities.via
-        {
-            let why = format!(
-                "it cannot do `{}`: it is an older node, or this port is plain",
-                mode.word()
-            );
-            return Err(ClientError::Connection(io::Error::new(io::ErrorKind::Unsupported, why)));
-        }
-        self.capabilities = Capabilities::ALL;
-        self.offer(stream, destination).await.and_then(if_accepted)
+        Ok((
+            route,
+            on_path(self.timeout, "gave no report", reading)
+                .await
+                .map_err(ClientError::Connection)?,
+        ))
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::{
     collections::HashSet,
-    future::{pending, poll_fn},
+    future::pending,
     io::{self, Read},
     ops::ControlFlow,
     pin::pin,
@@ -24,20 +24,16 @@ use tokio_util::sync::CancellationToken;
 use super::{admission::connect_forwarder, state::Node};
 use crate::{
     ClientError,
-    client::{Body, Outgoing, Pipeline, Source, Step, Window},
+    client::{Body, Connection, Outgoing, Pipeline, Source, Step, Window},
     engine::{Backoff, SlowStart, Verdict},
-    peer::poll_reply,
-    protocol::{
-        Capabilities, Code, Command, Custody, FailureKind, Label, Mode, Port, Reply, Verb, With,
-        write_command,
-    },
+    network::Limits,
+    protocol::{Code, Custody, FailureKind, Label, Mode, Port, Reply, Verb, With},
     store::{
         CheckSchedule, Confirmed, Digest, Head, QueueId, Queued, QueuedBody, Store, StoreError,
         StoredBody,
     },
     telemetry::Topic,
     text::describe,
-    transport::BufferedStream,
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
@@ -206,7 +202,7 @@ impl Worker {
             session => session,
         };
         match session {
-            Ok(stream) => self.offer_messages(head, stream, slow_start).await,
+            Ok(connection) => self.offer_messages(head, connection, slow_start).await,
             Err(refusal) if is_temporary(&refusal) => self
                 .store
                 .end_try(head, 0, self.cause(&Verdict(&refusal).to_string()))
@@ -218,15 +214,16 @@ impl Worker {
         }
     }
 
-    async fn open(
-        &self,
-        Head { key, via, moment, .. }: &Head,
-        mode: Mode,
-    ) -> Result<BufferedStream, Reply> {
-        let (config, lost) =
-            (self.node.config(), || Reply::from(Code::Unreachable).because("the node is stopping"));
-        let (end, holder) = (Some(key.end.clone()), Some(config.name().clone()));
-        let clock = Some(moment.on_wall(self.store.now()));
+    async fn open(&self, head: &Head, mode: Mode) -> Result<Connection, Reply> {
+        let Head { key, via, moment, .. } = head;
+        let config = self.node.config();
+        let custody = Custody {
+            hold: None,
+            end: Some(key.end.clone()),
+            holder: Some(config.name().clone()),
+            clock: Some(moment.on_wall(self.store.now())),
+            is_report: key.is_report,
+        };
         let with = With {
             mode,
             within: None,
@@ -235,46 +232,34 @@ impl Worker {
                 .custodian()
                 .map(|own| own.first_down(&key.destination, via))
                 .unwrap_or_default(),
-            custody: Some(Box::new(Custody {
-                hold: None,
-                end,
-                holder,
-                clock,
-                is_report: key.is_report,
-            })),
+            custody: Some(Box::new(custody)),
         };
-        let mut stream = BufferedStream::new(connect_forwarder(&self.node).ok_or_else(lost)?);
-        let mut last = Err(lost());
-        for command in [
-            Command::Via(via.as_str()),
-            Command::With(&with.to_string()),
-            Command::To(&key.destination),
-        ] {
-            write_command(command, stream.queue());
-            stream.flush().await.map_err(|_| lost())?;
-            let reply = poll_fn(|cx| {
-                poll_reply(&mut stream, cx, Capabilities::ALL, config.limits.reply_line())
-            });
-            last = reply.await.map_err(|_| lost());
+        // The node's own timeouts are the ones that count.
+        let Limits { answer_timeout, delivery_timeout, stall_timeout, .. } = *config.limits;
+        let timeout = 2 * (answer_timeout + delivery_timeout + stall_timeout);
+        let lost = || Reply::from(Code::Unreachable).because("the node is stopping");
+        let stream = connect_forwarder(&self.node).ok_or_else(lost)?;
+        let greeted = Connection::greet(stream, via.as_str(), timeout).await;
+        let (mut connection, _) = greeted.map_err(|_| lost())?;
+        match connection.open(&with, &key.destination).await {
+            Ok(_) => Ok(connection),
+            Err(ClientError::Refused(refusal)) => Err(refusal),
+            Err(_) => Err(lost()),
         }
-        last.and_then(|reply| if reply.code.is_accepted() { Ok(stream) } else { Err(reply) })
     }
 
     async fn offer_messages(
         &self,
         head: &Head,
-        mut stream: BufferedStream,
+        mut connection: Connection,
         slow_start: &mut SlowStart,
     ) -> Result<bool, StoreError> {
-        // The node's own timeouts are the ones that count.
-        let limits = self.node.config().limits.clone();
-        let timeout = 2 * (limits.delivery_timeout + limits.stall_timeout);
-        let mut pipeline = Pipeline::new(self.store.disk.clone(), WINDOW, timeout);
+        let mut pipeline = Pipeline::new(self.store.disk.clone(), WINDOW);
         pipeline.slow_start = *slow_start;
         let confirmed = Mutex::new(Vec::new());
         let (any_confirmed, mut has_moved, mut any_queued) = (Notify::new(), false, false);
         let (feed, mut input) = mpsc::channel(16);
-        let sending = pipeline.run(&mut stream, Capabilities::ALL, &mut input, |step| {
+        let sending = pipeline.run(&mut connection, &mut input, |step| {
             if let Step::Taken(Outgoing { tag: seq, label, body, .. }, code) = step {
                 let is_queued = code == Some(Code::Queued);
                 confirmed.lock().push(Confirmed {
@@ -316,7 +301,7 @@ impl Worker {
 
         let Err(error) = outcome else {
             if any_queued {
-                say_dropped(pipeline, stream).await;
+                say_dropped(pipeline, connection).await;
             }
             return Ok(has_moved);
         };
@@ -363,10 +348,10 @@ impl Worker {
 }
 
 /// Lets the next store know that its copies are the only ones. Without this it only doubts more.
-async fn say_dropped(mut pipeline: Pipeline<i64>, mut stream: BufferedStream) {
+async fn say_dropped(mut pipeline: Pipeline<i64>, mut connection: Connection) {
     let label = Label { verb: Verb::Dropped, ..Label::default() };
     pipeline.unanswered.push_back(Outgoing::new(0, label, Body::Bytes(Vec::new())));
-    _ = pipeline.run(&mut stream, Capabilities::ALL, &mut mpsc::channel(1).1, |_| {}).await;
+    _ = pipeline.run(&mut connection, &mut mpsc::channel(1).1, |_| {}).await;
 }
 
 impl Source for QueuedBody {

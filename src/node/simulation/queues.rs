@@ -1,6 +1,6 @@
 //! Senders with ids in a world with stores, and the promise of 100, 102 and "undeliverable".
 
-use std::{collections::BTreeMap, future::poll_fn, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use fastrand::Rng;
@@ -17,11 +17,9 @@ use super::{
 };
 use crate::{
     ClientError,
-    client::{Body, Outgoing, Pipeline, Step, Window},
-    peer::poll_reply,
-    protocol::{Capabilities, Code, FailureKind, Label, Mode},
+    client::{Body, Connection, Outgoing, Pipeline, Step, Window},
+    protocol::{Code, FailureKind, Label, Mode, With},
     store::{Disk, Entry, State},
-    transport::BufferedStream,
 };
 
 /// One sender's messages, which all go the same way.
@@ -63,7 +61,7 @@ impl Run {
     /// Tries each message until it is confirmed or refused for good, or the time is over.
     async fn send(mut self, world: Arc<World>, mut random: Rng) -> Self {
         let window = Window { messages: random.usize(1..8), bytes: usize::MAX };
-        let mut pipeline = Pipeline::new(Disk::inline(), window, Duration::from_secs(40));
+        let mut pipeline = Pipeline::new(Disk::inline(), window);
         for (index, Sent { id, body, .. }) in self.messages.iter().enumerate() {
             let name = random.bool().then(|| format!("folder/{}", index % 3).into());
             let label = Label { id: Some(id.as_str().into()), name, ..Label::default() };
@@ -78,9 +76,9 @@ impl Run {
         let start = Instant::now();
         while !pipeline.unanswered.is_empty() && start.elapsed() < Duration::from_secs(30) {
             sleep(Duration::from_millis(random.u64(..1000))).await;
-            let Some(mut stream) = self.open(&world).await else { continue };
+            let Some(mut connection) = self.open(&world).await else { continue };
             let mut no_more = mpsc::channel(1).1;
-            let sent = pipeline.run(&mut stream, Capabilities::ALL, &mut no_more, |step| {
+            let sent = pipeline.run(&mut connection, &mut no_more, |step| {
                 if let Step::Taken(message, code) = step {
                     world.count_if("resumed", message.was_resumed);
                     self.messages[message.tag].code = Some(code.unwrap_or(Code::Forwarded));
@@ -99,21 +97,16 @@ impl Run {
         self
     }
 
-    async fn open(&self, world: &Arc<World>) -> Option<BufferedStream> {
-        let mut stream = BufferedStream::new(Box::new(world.call(self.entry)?.0));
-        for line in [
-            "VIA:".into(),
-            format!("WITH:{}", self.mode.word()),
-            format!("TO:{}", self.destination),
-        ] {
-            stream.queue().extend_from_slice(format!("{line}\n").as_bytes());
-            stream.flush().await.ok()?;
-            let reply =
-                poll_fn(|cx| poll_reply(&mut stream, cx, Capabilities::ALL, 1000)).await.ok()?;
-            assert!(reply.code.is_accepted() || reply.code == Code::Unreachable, "{line}: {reply}");
-            reply.code.is_accepted().then_some(())?;
+    async fn open(&self, world: &Arc<World>) -> Option<Connection> {
+        let stream = Box::new(world.call(self.entry)?.0);
+        let (mut connection, _) =
+            Connection::greet(stream, "", Duration::from_secs(40)).await.ok()?;
+        let opened =
+            connection.open(&With { mode: self.mode, ..With::default() }, &self.destination).await;
+        if let Err(ClientError::Refused(refusal)) = &opened {
+            assert_eq!(refusal.code, Code::Unreachable, "{refusal}");
         }
-        Some(stream)
+        opened.ok().map(|_| connection)
     }
 
     /// Gives the number of arrivals that were this run's.
