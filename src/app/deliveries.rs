@@ -16,9 +16,9 @@ use super::{
     sink::{Outcome, Sink, SinkContext},
 };
 use crate::{
-    engine::Answer,
+    engine::{Answer, InOrder},
     network::Limits,
-    protocol::{AnswerFrame, Code, Reply},
+    protocol::{AnswerFrame, Code, Mode, Reply},
     telemetry::{Topic, log_delivery},
     transport::{BoxFuture, Progress},
 };
@@ -44,8 +44,7 @@ pub(crate) struct Deliveries {
     share: Share,
     weight: u64,
     is_full: bool,
-    /// A message with an id has failed, and none may overtake it.
-    has_failed: bool,
+    order: InOrder,
     /// Of the latest body, so far.
     size: u64,
     /// For a sender who has asked for the application's output.
@@ -68,8 +67,8 @@ enum Body {
 }
 
 impl Deliveries {
-    pub(crate) fn new(app: App, context: SinkContext, wants_answers: bool) -> Self {
-        let (answer, output) = wants_answers.then(AnswerSender::with_receiver).unzip();
+    pub(crate) fn new(app: App, context: SinkContext, mode: Mode) -> Self {
+        let (answer, output) = (mode == Mode::Answer).then(AnswerSender::with_receiver).unzip();
         let context = Arc::new(SinkContext { answer, ..context });
         Self {
             app,
@@ -81,7 +80,7 @@ impl Deliveries {
             batch: None,
             weight: 0,
             is_full: false,
-            has_failed: false,
+            order: InOrder::new(mode),
             size: 0,
             output,
         }
@@ -183,13 +182,10 @@ impl Deliveries {
     /// `None` for a message that was not tried.
     #[inline]
     fn settle(&mut self, answer: Option<Answer>, size: u64) {
-        let mut answer = answer.unwrap_or_else(|| Answer::Refused(Code::NoSession.into()));
+        let mut answer = self.order.settle(answer);
         if let Answer::Refused(refusal) = &mut answer {
             match &self.app {
-                App::Once(once) => {
-                    self.has_failed = true;
-                    once.as_heard(refusal);
-                }
+                App::Once(once) => once.adapt(refusal),
                 _ => refusal.kind = None,
             }
         }
@@ -230,7 +226,7 @@ impl Deliveries {
         }
         let Some((outcome, size)) = self.waiting.pop_front() else { return Progress::Stalled };
         match outcome {
-            _ if self.has_failed => self.settle(None, size),
+            _ if !self.order.may_try_next() => self.settle(None, size),
             Outcome::Known(result) => self.settle(Some(result.into()), size),
             Outcome::Pending(mut delivery) => match delivery.as_mut().poll(cx) {
                 Poll::Ready(answer) => self.settle(Some(answer), size),

@@ -18,7 +18,8 @@ use super::{
 };
 use crate::{
     engine::{
-        Answer, after, bad_message, history, on_own_clock, queue_full, relative_path, time_left,
+        Answer, after, bad_message, check_no_body, history, noted, on_own_clock, queue_full,
+        read_label, relative_path, time_left,
     },
     protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Timestamp, Verb, Via, escape},
     store::{
@@ -27,6 +28,7 @@ use crate::{
     },
     telemetry::Topic,
     text::quoted,
+    transport::BoxFuture,
 };
 
 /// What the messages of one session with ids share.
@@ -83,22 +85,12 @@ impl Once {
         context: &Arc<SinkContext>,
         words: &[u8],
     ) -> Result<Box<dyn Sink>, Reply> {
-        let mut label = Label::parse(words).map_err(bad_message)?;
-        let is_resumable = label.id.is_some();
+        let keeps_names = matches!(self.target, Target::App(App::Inbox { keeps_names: true, .. }));
+        let mut label = read_label(words, self.makes_ids, keeps_names, context.limits.remember)?;
         if label.verb == Verb::Dropped {
-            return Ok(Box::new(NoMessage(Outcome::Pending(Box::pin(
-                self.clone().end_handover(),
-            )))));
+            return Ok(Box::new(NoMessage(Box::pin(self.clone().end_handover()))));
         }
-        if !is_resumable && !self.makes_ids {
-            return Err(bad_message("with `once`, a message needs an id: write DATA id=ID"));
-        }
-        if let (Target::App(App::Inbox { keeps_names: true, .. }), Some(name)) =
-            (&self.target, &label.name)
-        {
-            relative_path(name)?;
-        }
-        time_left(label.age, context.limits.remember)?;
+        let is_resumable = label.id.is_some();
         let id = label.id.get_or_insert_with(|| new_id().into());
         let key = Key::new(&self.origin, &context.envelope.destination, id);
         let message = Arc::new(Incoming {
@@ -108,16 +100,14 @@ impl Once {
             is_resumable,
             share: None.into(),
         });
-        Ok(match message.label.verb {
-            Verb::Ask => {
-                Box::new(NoMessage(Outcome::Pending(Box::pin(message.ask(context.clone())))))
-            }
-            _ => spooled(&message, context),
-        })
+        if message.label.verb == Verb::Ask {
+            return Ok(Box::new(NoMessage(Box::pin(message.ask(context.clone())))));
+        }
+        Ok(spooled(&message, context))
     }
 
     /// A queue is no application, so a disk that fails it counts as one of its limits.
-    pub(super) fn as_heard(&self, refusal: &mut Reply) {
+    pub(super) fn adapt(&self, refusal: &mut Reply) {
         let is_the_disks =
             refusal.code == Code::ApplicationFailed && refusal.kind == Some(FailureKind::Temporary);
         if is_the_disks && matches!(self.target, Target::Queue(_)) {
@@ -131,7 +121,7 @@ impl Once {
         {
             return Answer::Refused(error.refusal());
         }
-        Answer::Stored(Code::Noted.into())
+        noted(0)
     }
 
     /// Gives the messages up to the first that cannot be had, and that one's refusal.
@@ -384,11 +374,9 @@ impl Incoming {
                 return outcome.map(|()| Answer::Confirmed(1));
             }
             let (parts, key) = (self.once.store.parts.clone(), self.key);
-            let mut noted = Reply::from(Code::Noted);
             let length =
                 self.disk().run(context.limits.stall_timeout, move || Ok(parts.length(key)));
-            noted.offset = length.await.map_err(not_stored)?;
-            Ok(Answer::Stored(noted))
+            length.await.map(noted).map_err(not_stored)
         };
         asking.await.unwrap_or_else(Answer::Refused)
     }
@@ -458,14 +446,14 @@ impl Spooler for Incoming {
 }
 
 /// The sink for a `DATA` line that brings no message.
-struct NoMessage(Outcome);
+struct NoMessage(BoxFuture<Answer>);
 
 impl Sink for NoMessage {
     fn write(&mut self, _: &[u8], size: u64) -> Result<(), Reply> {
-        if size == 0 { Ok(()) } else { Err(bad_message("`ask` and `dropped` take an empty body")) }
+        check_no_body(size)
     }
 
     fn finish(self: Box<Self>) -> Outcome {
-        self.0
+        Outcome::Pending(self.0)
     }
 }

@@ -9,9 +9,11 @@ mod custody;
 mod downstream;
 mod failover;
 mod failure;
+mod forwarding;
 mod handshake;
 mod health;
 mod heartbeat;
+mod in_order;
 mod loop_guard;
 mod mesh;
 mod offered;
@@ -39,15 +41,17 @@ pub(crate) use downstream::{
 };
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
+pub(crate) use forwarding::NextTry;
 pub(crate) use handshake::{Handshake, Offer, OldSession, Step};
 pub(crate) use health::{Backoff, LinkState};
 pub(crate) use heartbeat::{Heartbeat, Pulse};
+pub(crate) use in_order::InOrder;
 pub(crate) use loop_guard::LoopGuard;
 pub(crate) use mesh::{Link, Member, Mesh, Place};
 pub(crate) use offered::{Accepted, Offered};
 pub(crate) use once::{
-    Memory, QueueCount, Usage, after, bad_message, history, not_handed_on, queue_full,
-    relative_path, time_left,
+    Memory, QueueCount, Usage, after, bad_message, check_no_body, check_report, history, noted,
+    queue_full, read_label, relative_path, time_left,
 };
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
 pub(crate) use routing::Router;

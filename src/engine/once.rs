@@ -4,8 +4,9 @@ use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
 use bytesize::ByteSize;
 
+use super::upstream::Answer;
 use crate::{
-    protocol::{Code, FailureKind, History, Name, Reply, Timestamp},
+    protocol::{Code, FailureKind, History, Label, Name, Reply, Timestamp, Verb},
     text::quoted,
 };
 
@@ -40,9 +41,50 @@ pub(crate) fn bad_message(why: impl std::fmt::Display) -> Reply {
     Reply::from(Code::ApplicationFailed).of_kind(FailureKind::Final).because(why)
 }
 
-/// The refusal of a report. Any neighbour can send one, so a store takes only those it can expect.
-pub(crate) fn not_handed_on() -> Reply {
-    bad_message("this store expects no report on that message")
+/// Reads the words after `DATA`. `makes_ids`: a message without one is given one. `keeps_names`:
+/// its name becomes a path.
+pub(crate) fn read_label(
+    words: &[u8],
+    makes_ids: bool,
+    keeps_names: bool,
+    remember: Duration,
+) -> Result<Label, Reply> {
+    let label = Label::parse(words).map_err(bad_message)?;
+    if label.verb == Verb::Dropped {
+        return Ok(label);
+    }
+    if label.id.is_none() && !makes_ids {
+        return Err(bad_message("with `once`, a message needs an id: write DATA id=ID"));
+    }
+    if keeps_names && let Some(name) = &label.name {
+        relative_path(name)?;
+    }
+    time_left(label.age, remember)?;
+    Ok(label)
+}
+
+/// For `ask` and `dropped`, which bring no message.
+pub(crate) fn check_no_body(size: u64) -> Result<(), Reply> {
+    if size == 0 { Ok(()) } else { Err(bad_message("`ask` and `dropped` take an empty body")) }
+}
+
+/// Their answer, where `offset` bytes of the message are here. An `ask` for a message that has an
+/// [outcome](Memory::outcome) gets that instead.
+pub(crate) fn noted(offset: u64) -> Answer {
+    let mut reply = Reply::from(Code::Noted);
+    reply.offset = offset;
+    Answer::Stored(reply)
+}
+
+/// Any neighbour can send a report, so a store takes only those that it can expect. `earlier` counts
+/// the reports on a message that it may have handed on, and is `None` for any other.
+pub(crate) fn check_report(earlier: Option<i64>) -> Result<(), Reply> {
+    /// A message can fail again after each retry, but one id must not bring reports without end.
+    const MOST_FOR_ONE_MESSAGE: i64 = 16;
+    match earlier {
+        Some(..MOST_FOR_ONE_MESSAGE) => Ok(()),
+        _ => Err(bad_message("this store expects no report on that message")),
+    }
 }
 
 /// What is left of `remember` for a retry of this `age`. With nothing left, the destination may
@@ -203,6 +245,23 @@ mod tests {
         assert!(from_one(767).admit().is_ok() && from_one(768).admit().is_err());
         assert!(QueueCount { origin: 0, ..from_one(1023) }.admit().is_ok());
         assert!(QueueCount { origin: 0, ..from_one(1024) }.admit().is_err());
+    }
+
+    #[test]
+    fn only_dropped_goes_without_an_id_and_neither_it_nor_ask_has_a_body() {
+        let is_taken =
+            |words: &str| read_label(words.as_bytes(), false, true, Duration::MAX).is_ok();
+        let ask = format!("ask id=1 hash={}", blake3::hash(b""));
+        assert!(is_taken("dropped") && is_taken(&ask) && is_taken("id=1 name=a/b"));
+        assert!(!is_taken("ask") && !is_taken("name=a") && !is_taken("id=1 name=../a"));
+        assert!(check_no_body(0).is_ok() && check_no_body(1).is_err());
+    }
+
+    #[test]
+    fn a_report_is_taken_only_for_a_message_that_was_handed_on_and_not_without_end() {
+        let taken =
+            [None, Some(0), Some(15), Some(16)].map(|earlier| check_report(earlier).is_ok());
+        assert_eq!(taken, [false, true, true, false]);
     }
 
     #[test]

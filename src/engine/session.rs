@@ -3,6 +3,7 @@
 use std::{mem, str, time::Duration};
 
 use super::{
+    in_order::InOrder,
     mesh::Query,
     routing::{Refusal, Router},
     timeouts::hop_timeout,
@@ -142,10 +143,9 @@ impl Session {
         self.client.with
     }
 
-    /// Ends a session with ids, in which a `DATA` has failed: nothing may overtake that message.
-    /// Gives the session's port.
+    /// Gives the port of the session, if the failure of a `DATA` has ended it.
     pub(super) fn on_failed_body(&mut self) -> Option<Port> {
-        self.route().filter(|route| route.with.mode.has_ids())?;
+        self.route().filter(|route| InOrder::ends_at_failure(route.with.mode))?;
         self.close()
     }
 

@@ -7,7 +7,6 @@ use std::{
     collections::HashSet,
     future::pending,
     io::{self, Read},
-    ops::ControlFlow,
     pin::pin,
     sync::Arc,
     time::Duration,
@@ -17,7 +16,7 @@ use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, mpsc},
     task::JoinSet,
-    time::{Instant, sleep, sleep_until},
+    time::{sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -25,7 +24,7 @@ use super::{admission::connect_forwarder, state::Node};
 use crate::{
     ClientError,
     client::{Body, Connection, Outgoing, Pipeline, Source, Step, Window},
-    engine::{Backoff, SlowStart, Verdict},
+    engine::{NextTry, SlowStart, Verdict},
     network::Limits,
     protocol::{Code, Custody, FailureKind, Label, Mode, Port, Reply, Verb, With},
     store::{
@@ -36,7 +35,6 @@ use crate::{
     text::describe,
 };
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// How often the store is tidied, and what `outernet queue` has done is noticed.
 const TICK: Duration = Duration::from_secs(1);
 /// Confirmed messages are dropped together, since a commit rewrites whole pages for even one.
@@ -157,59 +155,52 @@ impl Worker {
 
     /// Works at `queue` until it is empty, and gives it back.
     async fn forward(self, queue: QueueId) -> QueueId {
-        let mut backoff = Backoff::up_to(LONGEST_PAUSE);
+        let mut pauses = NextTry::pauses();
         let mut slow_start = SlowStart::default();
         while !self.is_draining() {
             let retry = self.node.context.retry.notified();
-            let tried = async {
-                let Some(head) = self.store.head(queue).await? else {
-                    return Ok(ControlFlow::Break(()));
-                };
-                let has_moved = self.try_once(&head, &mut slow_start).await?;
-                Ok(ControlFlow::Continue((!has_moved).then_some(head.next_expiry)))
+            let tried = match self.store.head(queue).await {
+                Ok(Some(head)) => self
+                    .try_once(&head, &mut slow_start)
+                    .await
+                    .map(|has_moved| (has_moved, head.next_expiry)),
+                Ok(None) => break,
+                Err(error) => Err(error),
             };
-            let expiry = match tried.await {
-                Ok(ControlFlow::Break(())) => break,
-                Ok(ControlFlow::Continue(None)) => {
-                    backoff = Backoff::up_to(LONGEST_PAUSE);
-                    continue;
-                }
-                Ok(ControlFlow::Continue(Some(expiry))) => expiry,
-                Err(error) => {
-                    self.log_failure(&error);
-                    i64::MAX
-                }
-            };
+            let (has_moved, expiry) = tried.unwrap_or_else(|error| {
+                self.log_failure(&error);
+                (false, i64::MAX)
+            });
+            if has_moved {
+                pauses = NextTry::pauses();
+                continue;
+            }
             let to_expiry =
                 Duration::from_millis(expiry.saturating_sub(self.store.now()).max(1) as u64);
-            let pause = Instant::now() + backoff.pause(fastrand::f32()).min(to_expiry);
-            tokio::select! {
-                biased;
-                () = retry => backoff = Backoff::up_to(LONGEST_PAUSE),
-                () = sleep_until(pause) => {}
+            if timeout(pauses.pause(fastrand::f32()).min(to_expiry), retry).await.is_ok() {
+                pauses = NextTry::pauses();
             }
         }
         queue
     }
 
     /// One session. Tells whether the queue has moved, so that the next need not wait.
-    ///
-    /// Later stores may take the messages only when no path at all leads to the end.
     async fn try_once(&self, head: &Head, slow_start: &mut SlowStart) -> Result<bool, StoreError> {
-        let is_temporary = |refusal: &Reply| refusal.failure_kind() == FailureKind::Temporary;
-        let session = match self.open(head, Mode::Once).await {
-            Err(refusal) if is_temporary(&refusal) => self.open(head, Mode::Hold).await,
-            session => session,
-        };
-        match session {
-            Ok(connection) => self.offer_messages(head, connection, slow_start).await,
-            Err(refusal) if is_temporary(&refusal) => self
-                .store
-                .end_try(head, 0, self.cause(&Verdict(&refusal).to_string()))
-                .await
-                .map(|()| false),
-            Err(refusal) => {
-                self.store.give_up(head, None, Verdict(&refusal).to_string()).await.map(|()| true)
+        let mut mode = NextTry::FIRST_MODE;
+        loop {
+            let refusal = match self.open(head, mode).await {
+                Ok(connection) => return self.offer_messages(head, connection, slow_start).await,
+                Err(refusal) => refusal,
+            };
+            let verdict = Verdict(&refusal).to_string();
+            match NextTry::after(mode, &refusal) {
+                NextTry::AtOnce(next) => mode = next,
+                NextTry::AfterPause => {
+                    return self.store.end_try(head, 0, self.cause(&verdict)).await.map(|()| false);
+                }
+                NextTry::Never => {
+                    return self.store.give_up(head, None, verdict).await.map(|()| true);
+                }
             }
         }
     }

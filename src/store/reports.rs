@@ -11,12 +11,9 @@ use super::{
     queue::{Filing, NewMessage, Place, QueueKey, find, find_or_add, insert, usage},
 };
 use crate::{
-    engine::{Memory, Moment, QueueCount, Usage, after, not_handed_on},
+    engine::{Memory, Moment, QueueCount, Usage, after, check_report},
     protocol::{Bounce, History, Reply, Timestamp},
 };
-
-/// A message can fail again after each retry, but one id must not bring reports without end.
-const MOST_FOR_ONE_MESSAGE: i64 = 16;
 
 /// Stands for the origin and the destination of a queue.
 pub(super) fn pair_of(key: &QueueKey) -> [u8; 8] {
@@ -57,21 +54,23 @@ pub(super) fn forget_handed_on(
     .execute((now.elapsed.saturating_sub(after(0, remember)), most))
 }
 
-fn is_expected(db: &Connection, key: &QueueKey, id: &[u8]) -> rusqlite::Result<bool> {
+/// How many reports have come on a message. `None` if it cannot have been handed on.
+fn reports_on(db: &Connection, key: &QueueKey, id: &[u8]) -> rusqlite::Result<Option<i64>> {
     let reports: Option<i64> = db
         .prepare_cached("SELECT reports FROM handed_on WHERE pair = ? AND id = ?")?
         .query_row((pair_of(key), id), |row| row.get(0))
         .optional()?;
-    if let Some(reports) = reports {
-        return Ok(reports < MOST_FOR_ONE_MESSAGE);
+    if reports.is_some() {
+        return Ok(reports);
     }
     // A report can overtake the answer that lets this store drop its own copy.
     let mut on_offer = db.prepare_cached(
         "SELECT 1 FROM queues CROSS JOIN messages INDEXED BY messages_in_order USING (queue)
          WHERE destination = ? AND origin = ? AND state = 0 AND seq <= offered AND id = ?",
     )?;
-    Ok(on_offer.exists((&key.destination, key.origin.to_string(), id))?
-        || db.prepare_cached("SELECT 1 FROM handed_on WHERE pair = x''")?.exists(())?)
+    let may_be_handed_on = on_offer.exists((&key.destination, key.origin.to_string(), id))?
+        || db.prepare_cached("SELECT 1 FROM handed_on WHERE pair = x''")?.exists(())?;
+    Ok(may_be_handed_on.then_some(0))
 }
 
 impl Store {
@@ -92,8 +91,8 @@ impl Store {
             if memory != Memory::Nothing {
                 return Ok(memory.outcome().unwrap_or(Ok(())));
             }
-            if !is_expected(db, &queue, &id)? {
-                return Ok(Err(not_handed_on()));
+            if let Err(refusal) = check_report(reports_on(db, &queue, &id)?) {
+                return Ok(Err(refusal));
             }
             let expires = after(now.elapsed, limits.remember);
             let report = NewMessage {

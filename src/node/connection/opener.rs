@@ -180,8 +180,7 @@ impl Opener {
             log: node.context.log.clone(),
             answer: None,
         };
-        let mut deliveries =
-            Box::new(Deliveries::new(app, context, route.with.mode == Mode::Answer));
+        let mut deliveries = Box::new(Deliveries::new(app, context, route.with.mode));
         deliveries.open(after_quit).await?;
         let reply = Session::confirmation(route.port).into();
         Ok(Accepted { reply, over: Outlet::Local(deliveries) })
