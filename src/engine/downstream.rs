@@ -165,11 +165,6 @@ impl Downstream {
         }
     }
 
-    /// Has a connection that starts as HTTP or TLS end after one 300.
-    pub(crate) fn refuse_foreign_start(&mut self) {
-        self.codec.watch_start();
-    }
-
     pub(crate) fn set_limits(&mut self, line_limit: usize, message_limit: u64) {
         self.codec.set_line_limit(line_limit);
         self.message_limit = message_limit;

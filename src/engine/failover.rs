@@ -32,12 +32,12 @@ impl Failover {
         let Route { destination, via, with, port } = route;
         let learnt = mem::take(&mut answer.down);
         let is_routing_error = !answer.code.is_fault();
-        let Some(place) = router.place.filter(|_| !answer.code.is_accepted()) else {
-            return ControlFlow::Break(answer);
-        };
         let is_from_the_end =
-            port.is_local() || answer.path.last().is_some_and(|hop| place.is_end(hop));
-        if is_from_the_end || (is_routing_error && with.down.is_empty()) {
+            port.is_local() || answer.path.last().is_some_and(|hop| router.place.is_end(hop));
+        if answer.code.is_accepted()
+            || is_from_the_end
+            || (is_routing_error && with.down.is_empty())
+        {
             return ControlFlow::Break(answer);
         }
 

@@ -13,8 +13,7 @@ pub(crate) struct Router<'a> {
     pub(crate) table: &'a Table,
     /// The most links that a session may cross.
     pub(crate) hop_limit: usize,
-    /// `None` for a node that knows no network file, and so no detour.
-    pub(crate) place: Option<Place<'a>>,
+    pub(crate) place: Place<'a>,
 }
 
 /// Why a node will not route a `TO`.
@@ -34,7 +33,7 @@ pub(crate) enum Refusal {
 
 /// What routing needs to know of a `VIA` list.
 #[derive(Clone, Copy)]
-pub(super) struct Trail<'a> {
+pub(super) struct ViaSummary<'a> {
     pub(super) has_this_node: bool,
     pub(super) hops: usize,
     pub(super) last: Option<&'a str>,
@@ -57,7 +56,7 @@ impl Router<'_> {
         }
         match (by_table, destination) {
             (refusal @ Err(Refusal::PassedBefore | Refusal::TooManyHops), _) => refusal,
-            (_, Some(destination)) if self.place.is_some() => {
+            (_, Some(destination)) => {
                 self.detour(Query { arrived_on, via, destination }, down).ok_or(Refusal::NoDetour)
             }
             (by_table, _) => by_table,
@@ -65,7 +64,7 @@ impl Router<'_> {
     }
 
     pub(super) fn detour(&self, query: Query<'_>, down: &DownLinks) -> Option<Port> {
-        self.place?.detour(query, down, self.hop_limit.saturating_sub(query.via.hops()))
+        self.place.detour(query, down, self.hop_limit.saturating_sub(query.via.hops()))
     }
 
     /// Picks the table's port for `destination`, which is `None` when it is malformed.
@@ -76,8 +75,9 @@ impl Router<'_> {
         destination: Option<Destination<'_>>,
     ) -> Result<Port, Refusal> {
         let has_this_node = via.clone().any(|node| node == self.name.as_str());
-        let trail = Trail { has_this_node, hops: via.clone().count(), last: via.next_back() };
-        self.decide_after(arrived_on, trail, destination)
+        let summary =
+            ViaSummary { has_this_node, hops: via.clone().count(), last: via.next_back() };
+        self.decide_after(arrived_on, summary, destination)
     }
 
     /// [`Self::decide`] for a caller that need not read the whole `VIA` list at each hop.
@@ -85,21 +85,21 @@ impl Router<'_> {
     pub(super) fn decide_after(
         &self,
         arrived_on: Port,
-        trail: Trail<'_>,
+        summary: ViaSummary<'_>,
         destination: Option<Destination<'_>>,
     ) -> Result<Port, Refusal> {
-        if trail.has_this_node {
+        if summary.has_this_node {
             return Err(Refusal::PassedBefore);
         }
-        if trail.hops > self.hop_limit {
+        if summary.hops > self.hop_limit {
             return Err(Refusal::TooManyHops);
         }
         let (port, _) = destination.and_then(|to| self.table.lookup(to)).ok_or(Refusal::NoRoute)?;
         if port != arrived_on || port.is_local() {
-            let is_forbidden = self.place.is_some_and(|own| own.forbids_transit(arrived_on, port));
+            let is_forbidden = self.place.forbids_transit(arrived_on, port);
             return if is_forbidden { Err(Refusal::NoTransit) } else { Ok(port) };
         }
-        Err(match trail.last.and_then(|last| Name::parse(last.as_bytes())) {
+        Err(match summary.last.and_then(|last| Name::parse(last.as_bytes())) {
             Some(last) => Refusal::StraightBack(port, last),
             None => Refusal::SamePort(port),
         })

@@ -284,9 +284,10 @@ impl Session {
         };
         let (arrived_on, text) =
             (self.ingress.port, str::from_utf8(destination).unwrap_or_default());
-        let parsed = self.parse(router, text);
+        let parsed = self.parse(text);
         self.has_ids = with.mode.has_ids();
-        if let Some(place) = router.place.filter(|_| self.ingress.caller != Caller::Forwarder) {
+        if self.ingress.caller != Caller::Forwarder {
+            let place = router.place;
             with.origin = place.origin(arrived_on, &via, with.origin.take());
             let has_dropped_down = self.ingress.caller == Caller::Neighbour && !self.client.notices;
             if has_dropped_down && let Some(destination) = parsed {
@@ -314,9 +315,9 @@ impl Session {
         }
     }
 
-    /// A plain port, and a node with no network file, is the statement's proxy: it has no `NAME/APP`.
-    fn parse<'a>(&self, router: &Router<'_>, destination: &'a str) -> Option<Destination<'a>> {
-        if self.ingress.capabilities.is_plain() || router.place.is_none() {
+    /// A plain port is the statement's proxy: it has no `NAME/APP`.
+    fn parse<'a>(&self, destination: &'a str) -> Option<Destination<'a>> {
+        if self.ingress.capabilities.is_plain() {
             Destination::parse(destination)
         } else {
             Destination::parse_in_network(destination)
@@ -393,7 +394,7 @@ impl Session {
     /// The error is that body's reply.
     pub(crate) fn reroute(&self, router: &Router<'_>) -> Result<Route, Reply> {
         let route = self.route.as_ref().ok_or_else(|| self.no_session(router.name))?;
-        let destination = self.parse(router, &route.destination);
+        let destination = self.parse(&route.destination);
         match router.route(self.ingress.port, &route.via, destination, &route.with.down) {
             Ok(port) if self.is_call() && !port.is_local() => {
                 let moved =

@@ -24,13 +24,15 @@ fn check_interval(stall_timeout: Duration, link_timeout: Duration) -> Duration {
 /// How long a next hop may stand still once the client has gone, and nobody waits for its answer.
 const ORPHAN_STALL: Duration = Duration::from_secs(3);
 
+/// The longest that a reply is kept back to share a write with the next.
+const REPLY_DELAY: Duration = Duration::from_millis(1);
+
 /// The limits that bound one connection's waits.
 #[derive(Clone, Copy)]
 pub(crate) struct Timeouts {
     pub(crate) stall: Duration,
     pub(crate) delivery: Duration,
     pub(crate) link: Duration,
-    pub(crate) reply_delay: Duration,
     /// How far the session has come from its sender.
     pub(crate) hops: usize,
     /// The client has gone, and the next hop may be given up.
@@ -48,7 +50,7 @@ impl Timeouts {
             Wait::PeerToRead => hop_timeout(self.stall, self.hops),
             Wait::PeerToAnswer => hop_timeout(self.delivery, self.hops),
             Wait::PeerToReport => self.link,
-            Wait::NextReply => self.reply_delay,
+            Wait::NextReply => REPLY_DELAY,
             Wait::Check => check_interval(self.stall, self.link),
         }
     }

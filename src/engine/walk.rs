@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use foldhash::fast::FixedState;
 
 use super::{
-    routing::{Router, Trail},
+    routing::{Router, ViaSummary},
     session::Session,
 };
 use crate::{
@@ -47,12 +47,13 @@ pub(crate) fn walk(network: &impl Topology, start: usize, to: Option<Destination
         let via = &passed[via_start..];
         let has_this_node = first_nodes[..via.len().min(SHORT_LIST)].contains(&node)
             || later_nodes.contains(&(via_start, node));
-        let trail = Trail { has_this_node, hops: via.len(), last: via.last().map(Hop::node) };
+        let summary =
+            ViaSummary { has_this_node, hops: via.len(), last: via.last().map(Hop::node) };
         match first_nodes.get_mut(via.len()) {
             Some(free) => *free = node,
             None => _ = later_nodes.insert((via_start, node)),
         }
-        let port = match router.decide_after(arrived_on, trail, to) {
+        let port = match router.decide_after(arrived_on, summary, to) {
             Ok(port) => port,
             Err(refusal) if shown.is_some() => break refusal.code().into(),
             Err(refusal) => break refusal.reply(&router),

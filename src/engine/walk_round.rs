@@ -22,8 +22,8 @@ pub(crate) fn walk_round(
 ) -> Reply {
     let destination = Destination::parse_in_network(to);
     let preferred = walk(network, start, destination);
-    let mesh = network.router(start).place.map(|place| place.mesh);
-    let mut is_down = |hop: &Hop| failure(mesh?.position(hop.node())?, hop.port?);
+    let mesh = network.router(start).place.mesh;
+    let mut is_down = |hop: &Hop| failure(mesh.position(hop.node())?, hop.port?);
     if preferred.path.iter().all(|hop| is_down(hop).is_none()) {
         return preferred;
     }

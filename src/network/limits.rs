@@ -51,9 +51,6 @@ pub(crate) struct Limits {
     pub(crate) remember: Duration,
     #[serde(deserialize_with = "size")]
     pub(crate) queue: u64,
-    /// The longest that a reply is kept back to share a write with the next. No file sets it.
-    #[serde(skip)]
-    pub(crate) reply_delay: Duration,
 }
 
 impl Limits {
@@ -101,7 +98,6 @@ impl Default for Limits {
             hold: 5 * DAY,
             remember: 14 * DAY,
             queue: 10 * GIB,
-            reply_delay: Duration::from_millis(1),
         }
     }
 }

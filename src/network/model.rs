@@ -43,6 +43,22 @@ pub(super) struct StoreSite {
 }
 
 impl Network {
+    /// One node, whose links all lead outside.
+    pub(crate) fn of_one(node: Arc<NodeSpec>, limits: Limits) -> Self {
+        Self {
+            positions: [(node.name.clone(), 0)].into_iter().collect(),
+            nodes: vec![node],
+            links: vec![Vec::new()],
+            failover: false,
+            digest: OnceLock::new(),
+            limits,
+            certificates: None,
+            source: Source::default(),
+            warnings: Vec::new(),
+            stores: Vec::new(),
+        }
+    }
+
     /// The node called `name`; the error lists the ones there are.
     pub(crate) fn node(&self, name: &str) -> Result<&Arc<NodeSpec>, FileError> {
         Ok(&self.nodes[self.position(name)?])
@@ -137,7 +153,8 @@ impl Applications for Network {
 
 impl Topology for Network {
     fn router(&self, node: usize) -> Router<'_> {
-        Router { place: Some(Place { mesh: self, node }), ..self.nodes[node].router(&self.limits) }
+        let NodeSpec { name, table, .. } = &*self.nodes[node];
+        Router { name, table, hop_limit: self.limits.hops, place: Place { mesh: self, node } }
     }
 
     fn across(&self, node: usize, port: Port) -> Option<FarEnd> {

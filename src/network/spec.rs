@@ -4,9 +4,9 @@ use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf, sync::Arc
 
 use ipnet::IpNet;
 
-use super::{limits::Limits, link_faults::LinkFault};
+use super::link_faults::LinkFault;
 use crate::{
-    engine::{Ability, Router, Terms},
+    engine::{Ability, Terms},
     protocol::{Capabilities, Endpoint, Name, Origin, Port, Reply},
     routing::Table,
     text::some_of,
@@ -33,11 +33,6 @@ pub(crate) struct NodeSpec {
 }
 
 impl NodeSpec {
-    /// For a node that stands alone, with no network file.
-    pub(crate) fn router(&self, limits: &Limits) -> Router<'_> {
-        Router { name: &self.name, table: &self.table, hop_limit: limits.hops, place: None }
-    }
-
     /// Port 0 on loopback stays open to the node's own machine, whatever `allow` says.
     pub(crate) fn admits(&self, port: Port, from: IpAddr) -> bool {
         let is_loopback = |listen: &Endpoint| listen.host.is_loopback();

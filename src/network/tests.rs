@@ -31,7 +31,6 @@ fn a_bad_file_gives_the_line_and_the_cause() {
         (format!("{A}app = {{ exec = [] }}"), 3, "needs a program"),
         (format!("{A}[limits]\nmessage = \"big\""), 4, "a size"),
         (format!("{A}[limits]\nstall_timeout = 5"), 4, "a time"),
-        (format!("{A}[limits]\nreply_delay = \"1s\""), 4, "unknown key `reply_delay`"),
         (format!("{A}{A}"), 3, "duplicate"),
         (format!("{A}allow = [\"lab\"]"), 3, "no IP address"),
         (format!("{A}{}[tls]\ndir = \"c\"", B.replace('B', "a")), 4, "could pass for A"),

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 
 use crate::{
     app::{App, Apps, Budget, Terminal},
-    engine::{Ability, Custodian, Ingress, Place, Route, Router, Terms},
+    engine::{Ability, Custodian, Ingress, Route, Router, Terms, Topology},
     identity::Credentials,
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig},
@@ -23,7 +23,7 @@ use crate::{
 pub(crate) struct Setup {
     pub(crate) spec: Arc<NodeSpec>,
     /// The file that `spec` is a node of, for finding detours.
-    pub(crate) network: Option<Arc<Network>>,
+    pub(crate) network: Arc<Network>,
     pub(crate) limits: Limits,
     pub(crate) apps: Apps,
     /// With these, every link to another node of the file is TLS.
@@ -35,8 +35,9 @@ pub(crate) struct Setup {
 pub(super) struct RuntimeConfig {
     pub(super) version: u64,
     pub(super) spec: Arc<NodeSpec>,
-    /// With this node's position in it.
-    pub(super) network: Option<(Arc<Network>, usize)>,
+    pub(super) network: Arc<Network>,
+    /// This node's, in `network`.
+    position: usize,
     pub(super) limits: Arc<Limits>,
     pub(super) apps: Apps,
     pub(super) credentials: Option<Arc<Credentials>>,
@@ -64,9 +65,7 @@ impl RuntimeConfig {
     /// A port that keeps its kind from `before` keeps its peer, or its receivers.
     pub(super) fn new(setup: Setup, node: &Arc<NodeContext>, before: Option<&Self>) -> Self {
         let Setup { spec, network, limits, apps, credentials, store } = setup;
-        let position =
-            network.as_ref().and_then(|network| network.position(spec.name.as_str()).ok());
-        let network = network.zip(position);
+        let position = network.position(spec.name.as_str()).expect("it is a node of that file");
         let allow_changed = before.is_some_and(|before| before.spec.allow != spec.allow);
         let limits = Arc::new(limits);
         store.iter().for_each(|store| store.set_limits(limits.clone()));
@@ -110,6 +109,7 @@ impl RuntimeConfig {
             version,
             spec,
             network,
+            position,
             limits,
             apps,
             credentials,
@@ -129,12 +129,11 @@ impl RuntimeConfig {
     }
 
     pub(super) fn router(&self) -> Router<'_> {
-        let place = self.network.as_ref().map(|(mesh, node)| Place { mesh: &**mesh, node: *node });
-        Router { place, ..self.spec.router(&self.limits) }
+        self.network.router(self.position)
     }
 
-    pub(super) fn custodian(&self) -> Option<Custodian<'_, Network>> {
-        self.network.as_ref().map(|(network, node)| Custodian { network: &**network, node: *node })
+    pub(super) fn custodian(&self) -> Custodian<'_, Network> {
+        Custodian { network: &self.network, node: self.position }
     }
 
     /// The application at port 0 that takes `route`, or else the refusal.

@@ -292,14 +292,7 @@ impl Daemon {
             let store =
                 store.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
             let limits = network.limits.clone();
-            setups.push(Setup {
-                spec,
-                network: Some(network.clone()),
-                limits,
-                apps,
-                credentials,
-                store,
-            });
+            setups.push(Setup { spec, network: network.clone(), limits, apps, credentials, store });
         }
         Ok(setups)
     }

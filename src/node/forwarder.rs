@@ -219,10 +219,7 @@ impl Worker {
             mode,
             within: None,
             origin: Some(key.origin.clone()),
-            down: config
-                .custodian()
-                .map(|own| own.first_down(&key.destination, via))
-                .unwrap_or_default(),
+            down: config.custodian().first_down(&key.destination, via),
             custody: Some(Box::new(custody)),
         };
         // The node's own timeouts are the ones that count.

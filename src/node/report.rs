@@ -20,7 +20,6 @@ impl RuntimeConfig {
             Some(store) => timeout(STORE, store.summary()).await.ok().and_then(Result::ok),
             None => None,
         };
-        let network = self.network.as_ref().map(|(network, _)| network);
         let links = self.peers().filter_map(|peer| {
             let state = match peer.health.state() {
                 LinkState::Unknown => None,
@@ -32,18 +31,17 @@ impl RuntimeConfig {
                 state,
             })
         });
-        let members =
-            network.filter(|_| with_members).into_iter().flat_map(|network| &network.nodes);
+        let members = if with_members { &self.network.nodes[..] } else { &[] };
         Report {
             name: self.name().to_string(),
             version: env!("CARGO_PKG_VERSION").into(),
-            file: network.map(|network| network.digest().into()).unwrap_or_default(),
+            file: self.network.digest().into(),
             certificate: self.credentials.as_ref().map(|credentials| credentials.expiry().0),
             queue,
             links: links.collect(),
             alarms: self.store.as_ref().map(|store| store.alarms()).unwrap_or_default(),
             warnings: self.warnings(),
-            members: members.map(|node| node.name.clone()).collect(),
+            members: members.iter().map(|node| node.name.clone()).collect(),
         }
     }
 

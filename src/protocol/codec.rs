@@ -103,16 +103,12 @@ impl Codec {
     const AT_LINE: State = State::Line { after_full_stop: false };
 
     pub(crate) fn new(line_limit: usize) -> Self {
-        Self::for_caller(line_limit, Caller::Client)
+        Self { state: Self::AT_LINE, ..Self::for_caller(line_limit, Caller::Client) }
     }
 
+    /// For a new connection, where a [`Foreign`] start yields a [`Mistake`] at once.
     pub(crate) fn for_caller(line_limit: usize, caller: Caller) -> Self {
-        Self { state: Self::AT_LINE, caller, takes_labels: false, line_limit, body_size: 0 }
-    }
-
-    /// Has a [`Foreign`] start yield a [`Mistake`] at once. It must be called before any input.
-    pub(crate) fn watch_start(&mut self) {
-        self.state = State::Start;
+        Self { state: State::Start, caller, takes_labels: false, line_limit, body_size: 0 }
     }
 
     pub(crate) fn set_line_limit(&mut self, line_limit: usize) {

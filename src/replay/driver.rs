@@ -5,9 +5,9 @@ use std::io;
 use bytes::BytesMut;
 use foldhash::HashMap;
 
-use super::ReplayError;
+use super::{ReplayError, no_file};
 use crate::{
-    engine::{Decision, Ingress, Router, Session},
+    engine::{Decision, Ingress, Session},
     protocol::{
         BODY_END, Caller, Capabilities, Code, Command, DATA_LINE, Name, Port, write_chunk,
         write_command,
@@ -109,7 +109,7 @@ impl<'a> Offline<'a> {
             }
             observer.sent_on(port, onward);
         };
-        let router = Router { name, table, hop_limit: 0, place: None };
+        let router = no_file::router(name, table, 0);
         // A plain port's replies are no more than their codes.
         let code = match session.command(&router, command) {
             Decision::Reply(ref reply) | Decision::DropBody(ref reply) => reply.code,

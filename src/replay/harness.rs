@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     future::poll_fn,
-    io,
+    io, mem,
     task::{Context, Poll},
 };
 
@@ -31,14 +31,16 @@ const MOST_AHEAD: usize = 32 * 1024;
 pub(super) struct Harness {
     node: Running,
     dialler: OnwardDialler,
-    callers: HashMap<Port, Caller>,
+    callers: HashMap<Port, Sender>,
     /// With this many callers, those with no session are closed to save descriptors.
     sweep_at: usize,
 }
 
 /// The harness as the neighbour that sends commands to one port.
-struct Caller {
+struct Sender {
     stream: BufferedStream,
+    /// The reply to its opening line is yet to come.
+    is_new: bool,
     in_session: bool,
     onward: Option<Onward>,
 }
@@ -90,7 +92,7 @@ impl Harness {
         Ok(self.dialler.expect_no_dial()?)
     }
 
-    async fn connect(&mut self, port: Port) -> io::Result<Caller> {
+    async fn connect(&mut self, port: Port) -> io::Result<Sender> {
         if self.callers.len() >= self.sweep_at {
             let idle: Vec<_> = self.callers.extract_if(|_, caller| !caller.in_session).collect();
             for (_, caller) in idle {
@@ -100,11 +102,14 @@ impl Harness {
         }
         let (theirs, ours) = self.dialler.loopback.pair().await?;
         attach(&self.node.0, port, Box::new(theirs), None);
-        Ok(Caller { stream: BufferedStream::new(Box::new(ours)), in_session: false, onward: None })
+        // A node hangs up on a first line that looks like HTTP or TLS, and the statement's does not.
+        let mut stream = BufferedStream::new(Box::new(ours));
+        stream.queue().extend_from_slice(b"\n");
+        Ok(Sender { stream, is_new: true, in_session: false, onward: None })
     }
 }
 
-impl Caller {
+impl Sender {
     /// Queues some of the commands that `script` has next for `port`, and gives their number.
     fn send(&mut self, port: Port, mut script: impl Script) -> Result<usize, FileError> {
         let (queue, mut count) = (self.stream.queue(), 0);
@@ -124,6 +129,9 @@ impl Caller {
         dialler: &OnwardDialler,
         observer: &mut impl Observer,
     ) -> io::Result<()> {
+        if mem::take(&mut self.is_new) {
+            poll_fn(|cx| self.poll_reply(cx)).await?;
+        }
         let reply = dialler.loopback.expect_no_fault(poll_fn(|cx| self.poll_reply(cx)).await?)?;
         let is_to = matches!(request.command, Command::To(_));
         if reply.code == Code::SessionEnded || (is_to && reply.code.is_accepted()) {

@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     app::App,
-    network::{AppSpec, Dials, Limits, Listen, NodeSpec, PeerSpec, PortSpec, Role},
+    network::{AppSpec, Dials, Limits, Listen, Network, NodeSpec, PeerSpec, PortSpec, Role},
     node::{Node, Setup},
     protocol::{Capabilities, Endpoint, Name, Port, Reply},
     routing::Table,
@@ -99,7 +99,6 @@ impl Loopback {
         }));
         let local = (Port::LOCAL, port(Role::Application));
         let ports = links.map(|number| (number, link.clone())).chain([local]).collect();
-        let usual = Limits::default();
         let limits = Limits {
             // Room for a VIA through every node, and for escapes in an address.
             line: 16 * LONGEST_LINE,
@@ -108,9 +107,7 @@ impl Loopback {
             hops: Port::MAX.into(),
             connect_timeout: TIMEOUT,
             answer_timeout: 2 * TIMEOUT,
-            // In a mesh, no command waits for a reply that is kept back. Only the timeouts do.
-            reply_delay: if !capabilities.is_plain() { TIMEOUT / 2 } else { usual.reply_delay },
-            ..usual
+            ..Limits::default()
         };
         let spec = Arc::new(NodeSpec {
             store: None,
@@ -124,15 +121,10 @@ impl Loopback {
             allow: None,
             is_transit: true,
         });
+        let network = Arc::new(Network::of_one(spec.clone(), limits.clone()));
+        let apps = App::Discard.into();
         Node::new(
-            Setup {
-                spec,
-                network: None,
-                limits,
-                apps: App::Discard.into(),
-                credentials: None,
-                store: None,
-            },
+            Setup { spec, network, limits, apps, credentials: None, store: None },
             dialler,
             None,
         )

@@ -11,7 +11,10 @@ use std::{
 use rustix::process::{Resource, getrlimit};
 use tokio::task::JoinSet;
 
-use super::loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT};
+use super::{
+    loopback::{LONGEST_LINE, Loopback, MOST_IDLE, TIMEOUT},
+    no_file,
+};
 use crate::{
     engine::{FarEnd, Router, Topology},
     node::{Node, Running, attach},
@@ -36,7 +39,7 @@ impl Mesh {
 impl Topology for Mesh {
     fn router(&self, node: usize) -> Router<'_> {
         let (name, table) = &self.0[node];
-        Router { name, table, hop_limit: self.0.len(), place: None }
+        no_file::router(name, table, self.0.len())
     }
 
     fn across(&self, node: usize, port: Port) -> Option<FarEnd> {

@@ -13,6 +13,7 @@ mod harness;
 mod loopback;
 mod mesh;
 mod mta;
+mod no_file;
 mod numbers;
 mod onward;
 mod outernet;

@@ -10,7 +10,6 @@ fn usual() -> Timeouts {
         stall: 60 * SECOND,
         delivery: 600 * SECOND,
         link: 16 * SECOND,
-        reply_delay: Duration::ZERO,
         hops: 0,
         may_abandon: false,
         is_dropping: false,

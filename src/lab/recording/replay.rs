@@ -377,7 +377,7 @@ async fn start_nodes(
         };
         setups.push(Setup {
             spec: spec.clone(),
-            network: Some(network.clone()),
+            network: network.clone(),
             limits,
             apps,
             credentials: None,

@@ -15,7 +15,7 @@ use crate::{
 impl Opener {
     pub(super) async fn open_with_ids(&mut self, route: &mut Route) -> Offered<Outlet> {
         let config = self.config.clone();
-        let custodian = config.custodian().ok_or_else(|| no_store(config.name()))?;
+        let custodian = config.custodian();
         let queue = QueueKey {
             origin: route.with.origin.clone().ok_or_else(unknown_origin)?,
             end: custodian.fix_end(route)?,

@@ -115,13 +115,8 @@ impl Connection {
             Arrival::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
             Arrival::Port | Arrival::Forward => config.ingress(*port),
         };
-        let mut state = Downstream::new(ingress, limits.line, limits.message);
-        // A node with no network file is the statement's proxy, which answers 300 and reads on.
-        if config.network.is_some() {
-            state.refuse_foreign_start();
-        }
         Self {
-            state,
+            state: Downstream::new(ingress, limits.line, limits.message),
             client: Client {
                 stream: match config.peer(*port) {
                     Some(peer) => peer.metered(stream),
@@ -467,7 +462,6 @@ impl Connection {
             stall: limits.stall_timeout,
             delivery: limits.delivery_timeout,
             link: limits.link_timeout,
-            reply_delay: limits.reply_delay,
             hops: self.hops.into(),
             may_abandon: waits.may_abandon_upstream(),
             is_dropping: !self.state.is_carrying(),

@@ -93,7 +93,7 @@ impl World {
         let start = |node| {
             let setup = Setup {
                 spec: Arc::clone(&self.network.nodes[node]),
-                network: Some(self.network.clone()),
+                network: self.network.clone(),
                 limits: self.network.limits.clone(),
                 apps: App::Discard.into(),
                 credentials: None,

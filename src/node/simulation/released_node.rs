@@ -9,6 +9,7 @@ use tokio::{
 
 use super::{plan::Plan, reach::World};
 use crate::{
+    engine::Topology,
     protocol::{Capabilities, Code, Port, Reply, Via},
     routing::Destination,
     transport::{BoxFuture, MemoryStream},
@@ -40,7 +41,7 @@ pub(super) fn serve(
 }
 
 async fn route(world: &Arc<World>, node: usize, arrived_on: Port, via: &Via, to: &str) -> Reply {
-    let router = world.network.nodes[node].router(&world.network.limits);
+    let router = world.network.router(node);
     let port = match router.decide(arrived_on, via.nodes(), Destination::parse(to)) {
         Ok(port) => port,
         Err(refusal) => return refusal.reply(&router),

@@ -240,7 +240,7 @@ impl World {
             [(Name::parse(b"files").unwrap(), App::Inbox { inbox, keeps_names: true })].into();
         Setup {
             spec: self.network.nodes[node].clone(),
-            network: Some(self.network.clone()),
+            network: self.network.clone(),
             limits,
             apps: Apps { unnamed: App::Mailbox(sender), named },
             credentials: None,
