@@ -140,9 +140,9 @@ impl Inbox {
     fn publish(&self, mut file: Unfinished, envelope: &Envelope) -> io::Result<String> {
         loop {
             let name = self.next_name(envelope);
-            match file.publish(&self.folder, &name)? {
-                Some(unpublished) => file = unpublished,
-                None => return Ok(name),
+            match file.publish(&self.folder, &name) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+                published => return published.map(|()| name),
             }
         }
     }
@@ -188,8 +188,7 @@ fn is_full(error: &io::Error) -> bool {
 
 /// `20261225T093000.000000Z-RED-BLUE`: the arrival, the first node and the destination.
 ///
-/// Only those three are parted by hyphens. With at most 188 bytes, the name leaves room for the
-/// marks of a claim within a file system's 255.
+/// Only those three are parted by hyphens. It has at most 188 bytes.
 fn file_name(arrival: SystemTime, envelope: &Envelope) -> String {
     let stamp = humantime::format_rfc3339_micros(arrival).to_string().replace(['-', ':'], "");
     let first = envelope.first_node();

@@ -4,22 +4,22 @@ use std::{
     ffi::OsStr,
     fs::{self, DirBuilder, File, TryLockError},
     io::{self, ErrorKind},
-    os::{
-        fd::OwnedFd,
-        unix::fs::{DirBuilderExt, MetadataExt},
-    },
+    os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     time::{SystemTime, UNIX_EPOCH},
 };
 
 use rusqlite::{Connection, OpenFlags};
 use rustix::{
-    fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, renameat, statat, statvfs},
-    io::Errno,
+    fs::{AtFlags, CWD, statvfs},
     time::{ClockId, clock_gettime},
 };
 
-use super::{disk::Disk, os_file::OsFile};
+use super::{
+    disk::Disk,
+    naming::{descend, rename_into},
+    os_file::OsFile,
+};
 use crate::protocol::Timestamp;
 
 /// Is released when it is dropped.
@@ -200,27 +200,7 @@ impl FileSystem for Os {
     }
 
     fn rename_into(&self, from: &Path, root: &Path, relative: &Path) -> io::Result<()> {
-        let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::INVAL)?;
-        let folder = descend(root, parent)?;
-        #[cfg(target_os = "linux")]
-        match rustix::fs::renameat_with(
-            CWD,
-            from,
-            &folder,
-            name,
-            rustix::fs::RenameFlags::NOREPLACE,
-        ) {
-            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
-            renamed => return Ok(renamed?),
-        }
-        // A hard link would leave two names after a crash, and the message would arrive twice.
-        static LOOK_THEN_RENAME: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let _alone = LOOK_THEN_RENAME.lock();
-        match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
-            Ok(_) => Err(ErrorKind::AlreadyExists.into()),
-            Err(Errno::NOENT) => Ok(renameat(CWD, from, &folder, name)?),
-            Err(error) => Err(error.into()),
-        }
+        rename_into(from, root, relative)
     }
 
     fn sync_folder(&self, folder: &Path) -> io::Result<()> {
@@ -248,22 +228,4 @@ fn mount_of(folder: &Path) -> io::Result<(u64, u64)> {
         return Ok((device, details.stx_mnt_id));
     }
     Ok((device, 0))
-}
-
-/// Opens each folder from the one before, and makes it if need be.
-fn descend(root: &Path, relative: &Path) -> io::Result<OwnedFd> {
-    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let mut folder = openat(CWD, root, flags, Mode::empty())?;
-    for name in relative {
-        let open = || openat(&folder, name, flags | OFlags::NOFOLLOW, Mode::empty());
-        folder = match open() {
-            Err(Errno::NOENT) => match mkdirat(&folder, name, Mode::from_raw_mode(0o777)) {
-                Ok(()) | Err(Errno::EXIST) => open(),
-                Err(error) => Err(error),
-            },
-            Err(Errno::LOOP) => Err(Errno::NOTDIR),
-            opened => opened,
-        }?;
-    }
-    Ok(folder)
 }
