@@ -2,6 +2,7 @@
 //!
 //! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
 //! byte, and `sender` drives them. `reach` checks routing round failures on larger networks.
+//! `two_way` runs tunnels and calls, and a quarter of their worlds and of `sender`'s have TLS.
 //! `queues` gives nodes stores, on a `disk` that loses what was not synced. One seed fixes a whole run.
 
 mod disk;
@@ -11,6 +12,7 @@ mod queues;
 mod reach;
 mod released_node;
 mod sender;
+mod two_way;
 mod world;
 
 use std::{collections::BTreeMap, env, ops::Range, panic, time::Duration};
@@ -45,6 +47,22 @@ fn the_promise_holds_under_faults() {
                 || tally.contains_key(&format!("DATA answered {outcome}")),
             "{outcome}"
         );
+    }
+}
+
+#[test]
+fn a_tunnel_or_a_call_is_whole_or_is_seen_to_be_cut() {
+    let tally = run_seeds(two_way::simulate);
+    for outcome in [
+        "worlds with TLS",
+        "a whole tunnel",
+        "a reset at a client",
+        "a reset at a target",
+        "a whole call",
+        "a call that was cut",
+        "a call that was refused",
+    ] {
+        assert!(seeds().count() < 100 || tally.contains_key(outcome), "{outcome}");
     }
 }
 
@@ -90,6 +108,9 @@ fn leaving_out_any_one_sync_breaks_that_promise() {
 #[test]
 fn a_seed_repeats_its_run() {
     assert_eq!(run(7, simulate), run(7, simulate));
+    let has_tls = |seed: &u64| run(*seed, two_way::simulate).contains_key("worlds with TLS");
+    let seed = (0..100).find(has_tls).unwrap();
+    assert_eq!(run(seed, two_way::simulate), run(seed, two_way::simulate));
     let with_stores = |random| queues::simulate(random, None);
     assert_eq!(run(7, with_stores), run(7, with_stores));
 }

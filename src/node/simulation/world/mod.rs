@@ -1,5 +1,6 @@
 //! Five nodes that crash, drain and reload, and what arrives at them.
 
+mod keys;
 mod streams;
 
 use std::{array, fmt, io, sync::Arc, time::Duration};
@@ -7,16 +8,21 @@ use std::{array, fmt, io, sync::Arc, time::Duration};
 use fastrand::Rng;
 use parking_lot::Mutex;
 use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
     sync::Notify,
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
-use self::streams::{FaultyDialler, mortal};
+use self::{
+    keys::CREDENTIALS,
+    streams::{FaultyDialler, mortal},
+};
 use super::{
     Tally,
     disk::{INBOX, MemoryDisk, STORE, SyncOf},
     edges::read_bodies,
+    two_way::{Heard, REPEATS},
 };
 use crate::{
     Hop, Mailbox, Network,
@@ -27,7 +33,7 @@ use crate::{
     protocol::{Name, Port},
     routing::Destination,
     store::{Entry, Operator, Store},
-    transport::MemoryStream,
+    transport::{Duplex, MemoryStream},
 };
 
 pub(super) const NODES: usize = 5;
@@ -79,6 +85,8 @@ pub(super) struct World {
     network: Arc<Network>,
     /// Of the nodes that have a store.
     disks: [Option<Arc<MemoryDisk>>; NODES],
+    /// Whether the links are TLS.
+    has_tls: bool,
     /// Whether bytes from one node to another are held back.
     held: Mutex<[[bool; NODES]; NODES]>,
     /// A `watch` would wake its waiters in an order that no seed fixes.
@@ -92,6 +100,8 @@ struct State {
     random: Rng,
     lives: [Option<Life>; NODES],
     arrivals: Vec<Arrival>,
+    /// For each stream that `echo` has taken. `None` until that ends.
+    heard_at_targets: Vec<Option<Heard>>,
     tally: Tally,
     healed: bool,
 }
@@ -153,7 +163,7 @@ impl World {
             let more = ["{ to = 'LOOP', port = 2 }", "{ to = 'LOOP', port = 1 }"].get(node);
             format!(
                 "[nodes.N{node}]\naddress = 'n{node}:1'\nterminals = [{TERMINAL}]\noutbound = {:?}\n\
-                 ports.{PLAIN_LINK} = {{ peer = 'p:1', plain = true }}\n\
+                 ports.{PLAIN_LINK} = {{ peer = 'p:1', plain = true }}\napps.echo.tcp = 'echo:1'\n\
                  routes = [{{ to = 'T{node}', port = {TERMINAL} }}, \
                  {{ to = 'P{node}', port = {PLAIN_LINK} }}, {}]\n{}",
                 outbound[node],
@@ -170,21 +180,25 @@ impl World {
              link_timeout = '6s'{limits} }}\n{}",
             (0..NODES).map(node).collect::<String>()
         );
+        let has_tls = disks.iter().all(Option::is_none) && random.u8(..4) == 0;
         let state = State {
             random,
             lives: array::from_fn(|_| None),
             arrivals: Vec::new(),
+            heard_at_targets: Vec::new(),
             tally: Tally::new(),
             healed: false,
         };
         let world = Arc::new(Self {
             network: Network::parse(&file).unwrap().into(),
             disks,
+            has_tls,
             held: Mutex::default(),
             released: Notify::new(),
             state: state.into(),
             over: CancellationToken::new(),
         });
+        world.count_if("worlds with TLS", has_tls);
         for node in 0..NODES {
             world.start(node).await;
         }
@@ -229,6 +243,10 @@ impl World {
         self.state.lock().arrivals.clone()
     }
 
+    pub(super) fn heard_at_targets(&self) -> Vec<Option<Heard>> {
+        self.state.lock().heard_at_targets.clone()
+    }
+
     /// Nodes differ in their limits, so that a body can be refused at any hop.
     fn setup(self: &Arc<Self>, node: usize, store: Option<Arc<Store>>) -> Setup {
         let (sender, mailbox) = MailboxSender::with_mailbox();
@@ -236,14 +254,17 @@ impl World {
         let message = if self.has_stores() { u64::MAX } else { self.random().u64(300..3000) };
         let limits = Limits { message, ..self.network.limits.clone() };
         let inbox = Arc::new(Inbox::new(INBOX.into(), self.network.nodes[node].name.clone()));
-        let named =
-            [(Name::parse(b"files").unwrap(), App::Inbox { inbox, keeps_names: true })].into();
+        let named = [
+            (Name::parse(b"files").unwrap(), App::Inbox { inbox, keeps_names: true }),
+            (Name::parse(b"echo").unwrap(), App::Tcp("echo:1".parse().unwrap())),
+        ]
+        .into();
         Setup {
             spec: self.network.nodes[node].clone(),
             network: self.network.clone(),
             limits,
             apps: Apps { unnamed: App::Mailbox(sender), named },
-            credentials: None,
+            credentials: self.has_tls.then(|| CREDENTIALS[node].clone()),
             store,
         }
     }
@@ -292,6 +313,11 @@ impl World {
                 8 if !healed => sleep(Duration::from_secs(15)).await,
                 _ => sleep(Duration::from_millis(random.u64(..10))).await,
             }
+            if delivery.wants_answer()
+                && delivery.answer(&delivery.body().repeat(REPEATS)).await.is_err()
+            {
+                continue;
+            }
             let origin = delivery.path().next().and_then(|first| self.network.position(first).ok());
             let by_tables =
                 walk(&*self.network, origin.unwrap(), Destination::parse(delivery.destination()));
@@ -316,6 +342,22 @@ impl World {
     async fn read_at(self: Arc<Self>, end: End, stream: MemoryStream) {
         let arrive = |body| self.state.lock().arrivals.push((end, body));
         read_bodies(stream, &end.to_string(), self.random(), arrive).await;
+    }
+
+    /// Is the target of a `tcp` application. It finishes only after its input has.
+    async fn echo(self: Arc<Self>, mut stream: MemoryStream) {
+        let index = self.state.lock().heard_at_targets.len();
+        self.state.lock().heard_at_targets.push(None);
+        let mut bytes = Vec::new();
+        let echoing = async {
+            while let length @ 1.. = stream.read_buf(&mut bytes).await? {
+                stream.write_all(&bytes[bytes.len() - length..]).await?;
+            }
+            io::Result::Ok(())
+        };
+        let is_finished = echoing.await.is_ok();
+        stream.abort_on_close(!is_finished);
+        self.state.lock().heard_at_targets[index] = Some(Heard { bytes, is_finished });
     }
 
     /// Ends a node's life, and starts its next a little later.

@@ -68,7 +68,7 @@ impl World {
         mut sink: impl AsyncWrite + Unpin,
     ) -> io::Result<()> {
         let (mut random, mut buffer) = (self.random(), [0; 1024]);
-        let reach = 1 << random.u32(3..if self.has_stores() { 17 } else { 12 });
+        let reach = 1 << random.u32(3..if self.has_stores() || self.has_tls { 17 } else { 12 });
         let mut fuse = if random.u8(..14) == 0 { random.usize(1..reach) } else { usize::MAX };
         loop {
             let most = fuse.min(1 << random.u32(..11));
@@ -109,13 +109,17 @@ impl Dialler for FaultyDialler {
     fn dial(&self, port: Port, _: Vec<SocketAddr>) -> BoxFuture<io::Result<Stream>> {
         let (world, from, crashed) =
             (self.world.upgrade().unwrap(), self.from, self.crashed.clone());
-        let to = usize::from(port.number()) - 1;
         Box::pin(async move {
             if port.number() == PLAIN_LINK {
                 let (near, far) = MemoryStream::pair(1 << world.random().u32(5..13));
                 tokio::spawn(world.read_at(End::Plain(from), far));
                 return Ok(mortal(near, crashed));
             }
+            let Some(to) = usize::from(port.number()).checked_sub(1) else {
+                let (near, far) = MemoryStream::pair(1 << world.random().u32(5..13));
+                tokio::spawn(world.echo(far));
+                return Ok(mortal(near, crashed));
+            };
             world.until_clear(&[[from, to], [to, from]]).await;
             let life = world.life(to).ok_or(io::ErrorKind::ConnectionRefused)?;
             let stream = world.connect(
