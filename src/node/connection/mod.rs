@@ -10,6 +10,8 @@ mod driver;
 mod forward;
 mod opener;
 mod outlet;
+#[cfg(test)]
+mod tests;
 mod timer;
 mod tunnel;
 mod waits;
