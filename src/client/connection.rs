@@ -41,6 +41,8 @@ impl Connection {
         destination: &str,
     ) -> Result<Reply, ClientError> {
         if with.mode != Mode::Messages {
+            // Its refusal has a code that only a node which knows it can send.
+            self.node.with = self.node.via;
             let words = with.to_string();
             let known = self.ask(Command::With(&words)).await.map_err(ClientError::Connection)?;
             if known.code == Code::UnknownCommand || !self.node.via {

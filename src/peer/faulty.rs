@@ -183,8 +183,10 @@ impl Line {
             ended = inward => io::Result::<()>::is_ok(&ended),
             () = given_up => false,
         };
-        real.abort_on_close(!is_clean);
-        far.abort_on_close(!is_clean);
+        if !is_clean {
+            real.abort_on_close(true);
+            far.abort_on_close(true);
+        }
         // A shutdown that waits must find the abort when it wakes.
         drop(far);
         drop(on_drained);

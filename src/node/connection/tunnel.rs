@@ -63,7 +63,8 @@ impl Cut {
 
 /// Joins a `client` to the `outlet` of its session.
 pub(super) async fn run(admitted: Admitted, route: Route, client: BufferedStream, outlet: Outlet) {
-    let Outlet::Upstream(far) = outlet else { unreachable!("a tunnel leads to a stream") };
+    // The replay of a recording has no targets.
+    let Outlet::Upstream(far) = outlet else { return client.duplex().abort_on_close(true) };
     let end = |stream, port| End {
         stream,
         port,
