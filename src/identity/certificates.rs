@@ -40,9 +40,8 @@ pub(crate) fn subject_name(node: &Name) -> ServerName<'static> {
     name.try_into().expect("a name in a network file is no longer than a DNS label")
 }
 
-pub(super) fn to_pem(blocks: &[Pem]) -> String {
-    let config = EncodeConfig::new().set_line_ending(LineEnding::LF);
-    blocks.iter().map(|block| pem::encode_config(block, config)).collect()
+pub(super) fn to_pem(label: &str, der: &[u8]) -> String {
+    pem::encode_config(&Pem::new(label, der), EncodeConfig::new().set_line_ending(LineEnding::LF))
 }
 
 pub(super) fn shown(path: &Path) -> String {
@@ -68,19 +67,21 @@ impl Folder {
 
     /// The name and text of each file that `node` needs. Only its own key is among them.
     pub(crate) fn files_of(&self, node: &Name) -> Result<Vec<(String, String)>, FileError> {
-        let file = |(path, kind): (PathBuf, &str)| {
-            // Somebody may keep a key in the same file as a certificate.
-            let blocks = pem::parse_many(read(&path)?.bytes());
-            let mut blocks = blocks.map_err(|error| unusable(&path, error))?;
-            blocks.retain(|block| block.tag().ends_with(kind));
-            Ok((path.file_name().unwrap_or_default().to_string_lossy().into(), to_pem(&blocks)))
+        let mut files = Vec::new();
+        // Each is written afresh, since somebody may keep a key in the same file as a certificate.
+        for path in [self.authority_certificate(), self.certificate(node)] {
+            let certificates = Self::read_certificates(&path)?;
+            let text = certificates.iter().map(|der| to_pem("CERTIFICATE", der)).collect();
+            files.push((path.file_name().unwrap_or_default().to_string_lossy().into(), text));
+        }
+        let key = Self::read_key(&self.key(node))?;
+        let label = match key {
+            PrivateKeyDer::Pkcs1(_) => "RSA PRIVATE KEY",
+            PrivateKeyDer::Sec1(_) => "EC PRIVATE KEY",
+            _ => "PRIVATE KEY",
         };
-        let files = [
-            (self.authority_certificate(), "CERTIFICATE"),
-            (self.certificate(node), "CERTIFICATE"),
-            (self.key(node), "PRIVATE KEY"),
-        ];
-        files.into_iter().map(file).collect()
+        files.push((format!("{node}.key"), to_pem(label, key.secret_der())));
+        Ok(files)
     }
 
     /// At least one.
@@ -134,6 +135,19 @@ fn how_to_permit(path: &Path) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_nodes_files_are_given_clean_however_they_were_pasted() {
+        let (home, node) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
+        let folder = Folder(home.path().into());
+        folder.complete(&[&node], 1).unwrap();
+        let clean = folder.files_of(&node).unwrap();
+        let both = format!("{}{}", clean[2].1, clean[1].1).replace('\n', "\r\n\r\n");
+        for path in [folder.certificate(&node), folder.key(&node)] {
+            std::fs::write(path, &both).unwrap();
+        }
+        assert_eq!(folder.files_of(&node).unwrap(), clean);
+    }
 
     #[test]
     fn every_name_has_a_subject_of_its_own() {

@@ -8,7 +8,6 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use pem::Pem;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
     Issuer, KeyIdMethod, KeyPair, KeyUsagePurpose, PKCS_ECDSA_P256_SHA256, PublicKeyData,
@@ -48,7 +47,7 @@ impl Signer {
         let draft = params.signed_by(key, &Issuer::new(issuer, &self.key))?;
         let signed = der::with_issuer(draft.der(), &self.subject, &self.key);
         let signed = signed.ok_or(rcgen::Error::CouldNotParseCertificate)?;
-        Ok(to_pem(&[Pem::new("CERTIFICATE", signed)]))
+        Ok(to_pem("CERTIFICATE", &signed))
     }
 }
 
