@@ -38,7 +38,7 @@ impl Unfinished {
 
     /// Gives it its final name. `AlreadyExists` says that this is taken.
     pub(super) fn publish(&mut self, folder: &Path, name: &str) -> io::Result<()> {
-        Os.rename_into(self.file.path(), folder, name.as_ref())?;
+        Os.publish(self.file.path(), folder, name.as_ref())?;
         self.file.disable_cleanup(true);
         Ok(())
     }

@@ -17,7 +17,7 @@ use rustix::{
 
 use super::{
     disk::Disk,
-    naming::{descend, rename_into},
+    naming::{claim, descend, rename_into},
     os_file::OsFile,
 };
 use crate::protocol::Timestamp;
@@ -69,6 +69,10 @@ pub(crate) trait FileSystem: Send + Sync {
     fn make_folders_in(&self, root: &Path, relative: &Path) -> io::Result<()>;
     /// Moves `from` to `relative` inside `root`. It replaces nothing, and follows no link there.
     fn rename_into(&self, from: &Path, root: &Path, relative: &Path) -> io::Result<()>;
+    /// The same in an inbox, which other nodes may share.
+    fn publish(&self, from: &Path, inbox: &Path, relative: &Path) -> io::Result<()> {
+        self.rename_into(from, inbox, relative)
+    }
     fn sync_folder(&self, folder: &Path) -> io::Result<()>;
 }
 
@@ -200,7 +204,12 @@ impl FileSystem for Os {
     }
 
     fn rename_into(&self, from: &Path, root: &Path, relative: &Path) -> io::Result<()> {
-        rename_into(from, root, relative)
+        static ALONE: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        rename_into(from, root, relative, || Ok(ALONE.lock()))
+    }
+
+    fn publish(&self, from: &Path, inbox: &Path, relative: &Path) -> io::Result<()> {
+        rename_into(from, inbox, relative, || claim(inbox, relative))
     }
 
     fn sync_folder(&self, folder: &Path) -> io::Result<()> {

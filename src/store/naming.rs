@@ -3,47 +3,38 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind},
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::fd::OwnedFd,
     path::Path,
 };
 
-use parking_lot::Mutex;
 use rustix::{
     fs::{AtFlags, CWD, Mode, OFlags, mkdirat, openat, renameat, statat},
     io::Errno,
 };
+use tempfile::{Builder, NamedTempFile};
 
 /// Ends the name of a hidden file that is locked for as long as it is of use.
 pub(crate) const UNFINISHED: &str = ".part";
 /// Starts the name of such a file that reserves a final name. All nodes share it.
 pub(crate) const CLAIM: &str = ".outernet.";
 
-/// Moves `from` to `relative` inside `root`.
-pub(super) fn rename_into(from: &Path, root: &Path, relative: &Path) -> io::Result<()> {
-    #[cfg(target_os = "linux")]
-    {
-        let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::INVAL)?;
-        let flags = rustix::fs::RenameFlags::NOREPLACE;
-        match rustix::fs::renameat_with(CWD, from, descend(root, parent)?, name, flags) {
-            Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP) => {}
-            renamed => return Ok(renamed?),
-        }
-    }
-    rename_by_claim(from, root, relative)
-}
-
-/// A plain rename overwrites, so nodes that share the folder first claim the name. A hard link
-/// would leave two names after a crash, and the message would arrive twice.
-fn rename_by_claim(from: &Path, root: &Path, relative: &Path) -> io::Result<()> {
-    // Two names that differ only in case may be one, and have two claims.
-    static ALONE: Mutex<()> = Mutex::new(());
+/// Moves `from` to `relative` inside `root`. Where the system cannot refuse to replace a file, this
+/// looks first, while it holds what `exclude` gives. A hard link would leave two names after a
+/// crash, and the message would arrive twice.
+pub(super) fn rename_into<T>(
+    from: &Path,
+    root: &Path,
+    relative: &Path,
+    exclude: impl FnOnce() -> io::Result<T>,
+) -> io::Result<()> {
     let (parent, name) = relative.parent().zip(relative.file_name()).ok_or(Errno::INVAL)?;
     let folder = descend(root, parent)?;
-    let _alone = ALONE.lock();
-    let _claim = tempfile::Builder::new()
-        .prefix(&claim_of(relative))
-        .rand_bytes(0)
-        .make_in(root, create_locked)?;
+    #[cfg(any(target_os = "linux", target_os = "macos"))]
+    match rustix::fs::renameat_with(CWD, from, &folder, name, rustix::fs::RenameFlags::NOREPLACE) {
+        Err(Errno::INVAL | Errno::NOSYS | Errno::NOTSUP | Errno::PERM) => {}
+        renamed => return Ok(renamed?),
+    }
+    let _alone = exclude()?;
     match statat(&folder, name, AtFlags::SYMLINK_NOFOLLOW) {
         Ok(_) => Err(ErrorKind::AlreadyExists.into()),
         Err(Errno::NOENT) => Ok(renameat(CWD, from, &folder, name)?),
@@ -51,8 +42,12 @@ fn rename_by_claim(from: &Path, root: &Path, relative: &Path) -> io::Result<()> 
     }
 }
 
-fn claim_of(relative: &Path) -> String {
-    format!("{CLAIM}{}{UNFINISHED}", blake3::hash(relative.as_os_str().as_bytes()))
+/// Keeps the nodes that share `inbox` off the name `relative`, until it is dropped.
+pub(super) fn claim(inbox: &Path, relative: &Path) -> io::Result<NamedTempFile> {
+    // Two names that differ only in case may be one.
+    let hash = blake3::hash(relative.to_string_lossy().to_lowercase().as_bytes());
+    let name = format!("{CLAIM}{hash}{UNFINISHED}");
+    Builder::new().prefix(&name).rand_bytes(0).make_in(inbox, create_locked)
 }
 
 /// A sweep can take the file before it is locked. `AlreadyExists` then asks for another name.
@@ -89,19 +84,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_that_is_taken_or_claimed_is_left_alone() {
+    fn a_name_has_one_claim_at_a_time_in_any_case() {
+        let folder = tempfile::tempdir().unwrap();
+        let claim = |name: &str| claim(folder.path(), name.as_ref()).map_err(|error| error.kind());
+        let first = claim("a/name").unwrap();
+        assert_eq!(claim("a/NAME").err(), Some(ErrorKind::AlreadyExists));
+        assert!(claim("a/other").is_ok());
+        drop(first);
+        assert!(claim("a/name").is_ok());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn a_name_that_is_taken_is_left_alone() {
         let folder = tempfile::tempdir().unwrap();
         let folder = folder.path();
         fs::write(folder.join("taken"), "first").unwrap();
-        fs::write(folder.join(claim_of("claimed".as_ref())), "").unwrap();
         fs::write(folder.join("hidden"), "second").unwrap();
-        let rename = |name: &str| rename_by_claim(&folder.join("hidden"), folder, name.as_ref());
-        for name in ["taken", "claimed"] {
-            assert_eq!(rename(name).unwrap_err().kind(), ErrorKind::AlreadyExists, "{name}");
-        }
+        let rename =
+            |name: &str| rename_into(&folder.join("hidden"), folder, name.as_ref(), || Ok(()));
+        assert_eq!(rename("taken").unwrap_err().kind(), ErrorKind::AlreadyExists);
         rename("free").unwrap();
         let read = |name| fs::read_to_string(folder.join(name)).unwrap();
         assert_eq!(["taken", "free"].map(read), ["first", "second"]);
-        assert_eq!(fs::read_dir(folder).unwrap().count(), 3);
     }
 }

@@ -118,7 +118,7 @@ impl Store {
             if files.size(&hidden)?.is_none() {
                 return self.check_volume(staged);
             }
-            match files.rename_into(&hidden, folder, &with_suffix(name, number)) {
+            match files.publish(&hidden, folder, &with_suffix(name, number)) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 // A consumer may remove an empty folder at any moment, but not every time.
                 Err(error) if error.kind() == ErrorKind::NotFound => failure = Errno::INVAL.into(),
