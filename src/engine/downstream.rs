@@ -110,6 +110,18 @@ enum OutletState {
     Stale(Port),
 }
 
+/// What follows from a look at the client's stream.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum ClientCheck {
+    Nothing,
+    /// Nobody is left to take a call's output, so its program is stopped.
+    EndCall,
+    /// The client has gone. What it has sent is still delivered.
+    Orphan,
+    /// The node before is told that this one is at work.
+    SayBusy,
+}
+
 /// Frames that go to a next hop as they have come.
 pub(crate) struct Run<'a> {
     /// As it was before them.
@@ -199,6 +211,19 @@ impl Downstream {
     pub(crate) fn is_at_work(&self) -> bool {
         let is_awaited = matches!(self.state, State::Opening(_)) && self.session.takes_notices();
         !self.is_settled() || self.is_in_body() || is_awaited
+    }
+
+    /// `is_flushed`: the client has all that was written, so it cannot know that work goes on.
+    pub(crate) fn check_client(&self, has_gone: bool, is_flushed: bool) -> ClientCheck {
+        if has_gone && self.session.is_call() {
+            ClientCheck::EndCall
+        } else if has_gone {
+            ClientCheck::Orphan
+        } else if is_flushed && self.session.takes_notices() && self.is_at_work() {
+            ClientCheck::SayBusy
+        } else {
+            ClientCheck::Nothing
+        }
     }
 
     pub(crate) fn is_in_body(&self) -> bool {

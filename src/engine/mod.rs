@@ -37,7 +37,7 @@ mod walk_round;
 pub(crate) use clock::{Moment, on_own_clock};
 pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
 pub(crate) use downstream::{
-    Action, Decoded, Downstream, Event, Output, Phase, Run, shutting_down,
+    Action, ClientCheck, Decoded, Downstream, Event, Output, Phase, Run, shutting_down,
 };
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;

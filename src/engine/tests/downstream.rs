@@ -5,7 +5,7 @@ use proptest::{collection::vec, prelude::*, sample::select};
 use super::{port_1, red, reply};
 use crate::{
     Network,
-    engine::{Action, Answer, Decoded, Downstream, Event, Output, Topology},
+    engine::{Action, Answer, ClientCheck, Decoded, Downstream, Event, Output, Topology},
     protocol::{Capabilities, Code, Frame, Notice, Reply},
     testing::seeded,
 };
@@ -126,6 +126,16 @@ fn finishing_withdraws_an_unfinished_body_and_still_owes_the_whole_ones() {
     assert_eq!((rig.state.finish(), rig.state.is_settled()), (Action::AbortAndClose, false));
     rig.answer();
     assert!(rig.state.is_settled() && rig.replies == ["100", "100"]);
+}
+
+#[test]
+fn a_client_that_has_gone_ends_its_call_and_not_its_messages() {
+    for (lines, due) in [("", ClientCheck::Orphan), ("WITH:answer\n", ClientCheck::EndCall)] {
+        let mut rig = Rig::new();
+        rig.feed(format!("{lines}TO:RED\nDATA\n1.\n"));
+        assert_eq!(rig.state.check_client(true, true), due);
+        assert_eq!(rig.state.check_client(false, true), ClientCheck::Nothing);
+    }
 }
 
 proptest! {

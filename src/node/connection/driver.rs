@@ -32,8 +32,8 @@ use super::{
 use crate::{
     app::Receiver,
     engine::{
-        Accepted, Action, AfterReload, Decoded, Downstream, Failure, Ingress, Offered, Output,
-        Phase, Remedy, Route, Timeouts, Wait, shutting_down,
+        Accepted, Action, AfterReload, ClientCheck, Decoded, Downstream, Failure, Ingress, Offered,
+        Output, Phase, Remedy, Route, Timeouts, Wait, shutting_down,
     },
     node::config::PortTarget,
     peer::Upstream,
@@ -501,13 +501,12 @@ impl Connection {
         let (session, stream) = (self.state.session(), &mut self.client.stream);
         stream.check_socket();
         _ = stream.check_arrivals();
-        let is_aborted = stream.duplex().is_aborted();
-        if session.is_call() && is_aborted {
-            self.client.close_writing();
-        } else if self.client.write_closed || is_aborted {
-            permit.make_orphan(config.limits.connections);
-        } else if session.takes_notices() && self.state.is_at_work() && stream.is_flushed() {
-            self.client.notice(Notice::Busy);
+        let has_gone = self.client.write_closed || stream.duplex().is_aborted();
+        match self.state.check_client(has_gone, stream.is_flushed()) {
+            ClientCheck::Nothing => {}
+            ClientCheck::EndCall => self.client.close_writing(),
+            ClientCheck::Orphan => permit.make_orphan(config.limits.connections),
+            ClientCheck::SayBusy => self.client.notice(Notice::Busy),
         }
         let longest = config.limits.longest_silence();
         let is_silent = config.peer(*port).is_some_and(|peer| peer.health.silence() >= longest);
