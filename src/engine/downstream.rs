@@ -158,6 +158,8 @@ pub(crate) struct Downstream {
     phase: Phase,
     state: State,
     outlet: OutletState,
+    /// How far the outlet's session has come from its sender.
+    hops: u16,
     order: ReplyOrder,
     /// The connection is ending while its client, a neighbour, takes the session for open.
     owes_closing_notice: bool,
@@ -172,6 +174,7 @@ impl Downstream {
             phase: Phase::Serving,
             state: State::Command,
             outlet: OutletState::Stale(Port::LOCAL),
+            hops: 0,
             order: ReplyOrder::default(),
             owes_closing_notice: false,
         }
@@ -184,6 +187,10 @@ impl Downstream {
 
     pub(crate) fn session(&self) -> &Session {
         &self.session
+    }
+
+    pub(crate) fn hops(&self) -> usize {
+        self.hops.into()
     }
 
     pub(crate) fn phase(&self) -> Phase {
@@ -450,6 +457,9 @@ impl Downstream {
         out: &mut impl Output,
     ) -> Action<'a> {
         let ready = OutletState::Ready(route.port);
+        if answer.code.is_accepted() {
+            self.hops = route.via.hops().try_into().unwrap_or(u16::MAX);
+        }
         if let State::Opening(OpenCause::Data) = mem::replace(&mut self.state, State::Command) {
             if let Err(refusal) = self.session.reopened(node, route, answer) {
                 return self.drop_body_after(refusal, out);

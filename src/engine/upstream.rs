@@ -42,7 +42,8 @@ enum State {
     /// The last body has no end, and the stream is to be shut down.
     Cutting,
     Cut,
-    Failed(Failure),
+    /// Boxed, since every idle session has room for this.
+    Failed(Box<Failure>),
 }
 
 /// What became of the oldest unanswered bodies.
@@ -247,7 +248,8 @@ impl Upstream {
     /// Nothing more will be written. The first failure is the one that is reported.
     pub(crate) fn fail(&mut self, failure: Failure) {
         if self.failure().is_none() {
-            (self.state, self.ends) = (State::Failed(failure), VecDeque::new());
+            self.state = State::Failed(Box::new(failure));
+            self.ends = VecDeque::new();
         }
     }
 
@@ -339,7 +341,7 @@ impl Upstream {
     /// For a settled session whose `QUIT` has been asked for.
     pub(crate) fn into_ending(self) -> Ending {
         match self.state {
-            State::Failed(failure) => Ending::Failed(failure),
+            State::Failed(failure) => Ending::Failed(*failure),
             _ if self.peer.is_plain() => Ending::Linger,
             State::Quitting => Ending::Reuse(self.peer),
             State::Open | State::Cutting | State::Cut => Ending::Close,

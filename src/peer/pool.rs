@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
@@ -21,7 +21,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(10);
 
 /// What a connection was dialled for. A reload that gives a port another peer gives it a new key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct PoolKey(u64);
+pub(super) struct PoolKey(u32);
 
 struct Idle {
     key: PoolKey,
@@ -34,7 +34,7 @@ struct Idle {
 pub(crate) struct Pool {
     /// Oldest first.
     idle: Mutex<VecDeque<Idle>>,
-    keys: AtomicU64,
+    keys: AtomicU32,
 }
 
 impl Pool {

@@ -68,8 +68,6 @@ struct Connection {
     state: Downstream,
     client: Client,
     outlet: Outlet,
-    /// How far the outlet's session has come from its sender.
-    hops: u16,
     /// Input rests until this pending operation is over.
     opening: Option<BoxFuture<Opened>>,
     timer: Timer,
@@ -130,7 +128,6 @@ impl Connection {
                 is_due: false,
             },
             outlet: Outlet::None,
-            hops: 0,
             opening: None,
             timer: Timer::default(),
             read_budget: None,
@@ -395,7 +392,6 @@ impl Connection {
             Ok(Accepted { reply, over }) => {
                 self.outlet.release();
                 self.outlet = over;
-                self.hops = route.via.hops().try_into().unwrap_or(u16::MAX);
                 self.read_budget = Some(config.budgets(route.port).reads);
                 reply
             }
@@ -462,7 +458,7 @@ impl Connection {
             stall: limits.stall_timeout,
             delivery: limits.delivery_timeout,
             link: limits.link_timeout,
-            hops: self.hops.into(),
+            hops: self.state.hops(),
             may_abandon: waits.may_abandon_upstream(),
             is_dropping: !self.state.is_carrying(),
         };
