@@ -14,7 +14,7 @@ mod absent {
 
     use tokio::task::JoinSet;
 
-    use crate::{network::Endpoint, telemetry::Telemetry};
+    use crate::{protocol::Endpoint, telemetry::Telemetry};
 
     /// There is no value of this type.
     pub(in crate::cli) enum Admin {}
