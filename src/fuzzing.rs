@@ -54,6 +54,11 @@ pub(crate) fn short_messages(wire: &[u8], limit: u64) -> usize {
     ends.len()
 }
 
+/// Two ends of a seal deliver whole streams or both see a reset, and stay within their budgets.
+pub fn resume(script: &[u8]) {
+    crate::engine::exercise_resumable(script);
+}
+
 /// The next node reads the words of `WITH` as this one did, and a client sets none of the nodes' own.
 pub fn with(words: &[u8]) {
     for caller in [Caller::Client, Caller::Neighbour] {
@@ -261,4 +266,12 @@ fn a_network_file_that_is_damaged_at_any_byte_passes_the_checks() {
 #[test]
 fn the_check_of_the_short_message_scan_reaches_it() {
     assert_eq!(short_messages(&[b"DATA\na.\nDATA\nb.\n", &[b' '; 64][..]].concat(), 9), 2);
+}
+
+#[test]
+fn a_seal_that_is_told_anything_passes_the_checks() {
+    check_damaged(
+        resume,
+        b"\x00\x42\x68\x00\xfe\x1eA\0\0\0\0\0\0\0\x01\0\0\0\0\0\x02\0\0\0D\0\0\0\x02abBIPFZ",
+    );
 }

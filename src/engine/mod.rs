@@ -20,6 +20,7 @@ mod offered;
 mod once;
 mod receiver;
 mod reply_order;
+mod resume;
 mod routing;
 mod session;
 mod slow_start;
@@ -54,6 +55,9 @@ pub(crate) use once::{
     queue_full, read_label, relative_path, time_left,
 };
 pub(crate) use receiver::{ReceiverState, Role as ReceiverRole, TerminalCommand};
+#[cfg(any(test, fuzzing))]
+pub(crate) use resume::exercise as exercise_resumable;
+pub(crate) use resume::{Liveness, Resumable, SealError, SealSide, Watch, WindowBudget};
 pub(crate) use routing::Router;
 pub(crate) use session::{AfterReload, Decision, Ingress, Route, Session};
 pub(crate) use slow_start::SlowStart;

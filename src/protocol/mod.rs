@@ -20,6 +20,7 @@ mod reason;
 mod reply;
 mod report;
 mod scan;
+mod seal;
 #[cfg(test)]
 mod tests;
 mod with;
@@ -43,4 +44,5 @@ pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{FailureKind, MalformedReply};
 pub(crate) use report::{LinkReport, QueueSummary, Report};
 pub(crate) use scan::SIMD_LEVEL;
+pub(crate) use seal::{Ack, Hello, SEAL_APPLICATION, Segment, UnknownSegment};
 pub(crate) use with::{Caller, Custody, Mode, With};
