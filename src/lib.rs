@@ -32,6 +32,7 @@ mod peer;
 mod protocol;
 mod replay;
 mod routing;
+mod seal;
 mod store;
 mod telemetry;
 #[cfg(test)]

@@ -81,6 +81,19 @@ impl<N: Topology + Mesh + Applications> Custodian<'_, N> {
         Ok(route.with.custody_mut().end.insert(end).clone())
     }
 
+    /// Refuses a session that needs a queue, if that could only be here and there is none. A relay
+    /// could read a message in its store, so a sealed one waits at its first node.
+    pub(crate) fn check_sealed_queue(&self, route: &Route) -> Result<(), Reply> {
+        let own = self.network.member(self.node);
+        if route.with.mode != Mode::Hold || own.has_store || route.port.is_local() {
+            return Ok(());
+        }
+        Err(unsupported(format_args!(
+            "a sealed message is queued only at its first node, and {} has no store",
+            own.name
+        )))
+    }
+
     pub(crate) fn takeover(&self, route: &Route, arrived_on: Port) -> Takeover {
         let (own, custody) = (self.network.member(self.node), route.with.custody());
         if !own.has_store || route.port.is_local() {

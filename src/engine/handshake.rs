@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 
-use super::{failure::Failure, session::Route, timeouts::hop_timeout};
+use super::{failure::Failure, seal::Course, session::Route, timeouts::hop_timeout};
 use crate::protocol::{
-    Capabilities, Code, Command, FailureKind, Mode, Name, Notice, Reply, Via, With, write_command,
+    Capabilities, Code, Command, DownLinks, FailureKind, Mode, Name, Notice, Reply, Via, With,
+    write_command,
 };
 
 /// A session as one node asks the next for it.
@@ -84,10 +85,39 @@ impl<'a> Offer<'a> {
         self.write((mode != Mode::Messages).then(|| With { mode, ..With::default() }), out)
     }
 
-    /// Writes the offer to a neighbour, with `left` of the timeout to go.
-    pub(crate) fn write_to_neighbour(&self, left: Duration, out: &mut BytesMut) -> Handshake {
-        let within = Some(left.saturating_sub(self.margin).max(left / 2));
-        self.write(Some(With { within, ..self.route.with.clone() }), out)
+    /// Writes the offer to a neighbour, with `left` of the timeout to go. `leaves_tls` proposes
+    /// that a seal's path go on without the link's TLS.
+    pub(crate) fn write_to_neighbour(
+        &self,
+        left: Duration,
+        leaves_tls: bool,
+        out: &mut BytesMut,
+    ) -> Handshake {
+        let within = Some(self.time_for_next(left));
+        self.write(Some(With { within, leaves_tls, ..self.route.with.clone() }), out)
+    }
+
+    /// Writes the offer to its last node, as if the relays of `course` had passed it on. A relay
+    /// may have made its course up, so that never takes the session over the `hop_limit`.
+    pub(crate) fn write_in_seal(
+        mut self,
+        course: &Course,
+        hop_limit: usize,
+        left: Duration,
+        out: &mut BytesMut,
+    ) -> Handshake {
+        for relay in course.relays().take(hop_limit.saturating_sub(self.via.hops())) {
+            self.via = self.via.through(relay);
+        }
+        let within = Some(self.time_for_next(left));
+        self.write(
+            Some(With { within, down: DownLinks::default(), ..self.route.with.clone() }),
+            out,
+        )
+    }
+
+    fn time_for_next(&self, left: Duration) -> Duration {
+        left.saturating_sub(self.margin).max(left / 2)
     }
 
     fn write(&self, with: Option<With>, out: &mut BytesMut) -> Handshake {

@@ -286,7 +286,7 @@ impl Session {
             (self.ingress.port, str::from_utf8(destination).unwrap_or_default());
         let parsed = self.parse(text);
         self.has_ids = with.mode.has_ids();
-        if self.ingress.caller != Caller::Forwarder {
+        if matches!(self.ingress.caller, Caller::Client | Caller::Neighbour) {
             let place = router.place;
             with.origin = place.origin(arrived_on, &via, with.origin.take());
             let has_dropped_down = self.ingress.caller == Caller::Neighbour && !self.client.notices;

@@ -22,6 +22,7 @@ impl fmt::Display for Verdict<'_> {
         let Some(Hop { node, port }) = reply.path.last() else {
             return write!(f, "answered {code} ({}), with no path", code.meaning());
         };
+        let is_sealed = code.is_accepted() && reply.typed_reason() == Some(Reason::Sealed);
         let (cause, neighbour) = match reply.typed_reason() {
             Some(Reason::ShuttingDown) => return write!(f, "{node} is shutting down"),
             Some(Reason::AtNextHop { cause, neighbour }) => (Some(cause), Some(neighbour)),
@@ -54,6 +55,9 @@ impl fmt::Display for Verdict<'_> {
             (_, Some(port)) => write!(f, "{} beyond port {port} of {node}", code.meaning()),
             (_, None) => write!(f, "{} at {node}", code.meaning()),
         }?;
+        if is_sealed {
+            return write!(f, ", sealed from {} to {node}", reply.path[0].node);
+        }
         cause.map_or(Ok(()), |cause| write!(f, ": {cause}"))
     }
 }

@@ -16,12 +16,16 @@ use super::{
 };
 use crate::{protocol::Name, text::FileError};
 
+/// Tells the TLS of a seal from that of a link, which names no protocol.
+pub(crate) const SEAL_ALPN: &[u8] = b"outernet-seal/1";
+
 /// What one node needs: its own certificate and key, and the authority's certificate.
 pub(crate) struct Credentials {
     identity: Identity,
     key: Arc<SingleCertAndKey>,
     authorities: Arc<Authorities>,
     client: Arc<ClientConfig>,
+    seal_client: Arc<ClientConfig>,
 }
 
 impl Credentials {
@@ -41,7 +45,17 @@ impl Credentials {
             .with_client_cert_resolver(key.clone());
         // A resumed session would skip the certificates, and so outlive them.
         client.resumption = Resumption::disabled();
-        Ok(Self { identity, key, authorities, client: Arc::new(client) })
+        let mut seal_client = client.clone();
+        seal_client.alpn_protocols = vec![SEAL_ALPN.into()];
+        // A seal's handshake may cross links with no TLS round it.
+        seal_client.enable_sni = false;
+        Ok(Self {
+            identity,
+            key,
+            authorities,
+            client: client.into(),
+            seal_client: seal_client.into(),
+        })
     }
 
     /// Why neighbours would refuse this node's own certificate now.
@@ -79,10 +93,25 @@ impl Credentials {
         self.client.clone()
     }
 
+    pub(crate) fn seal_client_config(&self) -> Arc<ClientConfig> {
+        self.seal_client.clone()
+    }
+
     /// For a caller who must be `neighbour`.
     pub(crate) fn server_config(&self, neighbour: &Name) -> Arc<ServerConfig> {
+        Arc::new(self.server_for(neighbour))
+    }
+
+    /// For a seal whose first node must be `first`.
+    pub(crate) fn seal_server_config(&self, first: &Name) -> Arc<ServerConfig> {
+        let mut server = self.server_for(first);
+        server.alpn_protocols = vec![SEAL_ALPN.into()];
+        Arc::new(server)
+    }
+
+    fn server_for(&self, caller: &Name) -> ServerConfig {
         let verifier =
-            OneNode { authorities: self.authorities.clone(), name: subject_name(neighbour) };
+            OneNode { authorities: self.authorities.clone(), name: subject_name(caller) };
         let mut server = ServerConfig::builder_with_provider(self.authorities.provider.clone())
             .with_protocol_versions(&[&TLS13])
             .expect("ring has TLS 1.3")
@@ -90,7 +119,7 @@ impl Credentials {
             .with_cert_resolver(self.key.clone());
         server.session_storage = Arc::new(NoServerSessionStorage {});
         server.send_tls13_tickets = 0;
-        Arc::new(server)
+        server
     }
 
     pub(crate) fn ends(&self, neighbour: &Name) -> Ends {

@@ -14,6 +14,6 @@ mod trust;
 
 pub(crate) use audit::audit;
 pub(crate) use certificates::{Folder, subject_name};
-pub(crate) use credentials::Credentials;
+pub(crate) use credentials::{Credentials, SEAL_ALPN};
 pub(crate) use expiry::{Expiry, unix_now};
 pub(crate) use refusal::{Ends, is_certificate_refusal};

@@ -59,6 +59,7 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         auto_routes::add(&mut nodes, &links).map_err(placed)?;
     }
     let nodes = nodes.into_iter().map(Arc::new).collect();
+    let is_sealed = file.tls.as_ref().is_some_and(|tls| tls.sealed);
     let certificates = file.tls.map(|tls| context.locate(tls.dir.get_ref(), at(&tls.dir)));
     let mut warnings = context.warnings;
     warnings.sort_by_key(|warning| warning.at);
@@ -69,6 +70,7 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         failover,
         limits,
         certificates,
+        is_sealed,
         source,
         positions,
         warnings,

@@ -38,6 +38,8 @@ pub(super) struct NetworkFile {
 #[serde(deny_unknown_fields, expecting = "a table with `dir`")]
 pub(super) struct TlsFile {
     pub(super) dir: Spanned<PathBuf>,
+    #[serde(default)]
+    pub(super) sealed: bool,
 }
 
 #[derive(Deserialize)]

@@ -46,6 +46,8 @@ pub(crate) struct Limits {
     #[serde(deserialize_with = "duration")]
     pub(crate) link_timeout: Duration,
     #[serde(deserialize_with = "duration")]
+    pub(crate) resume_timeout: Duration,
+    #[serde(deserialize_with = "duration")]
     pub(crate) hold: Duration,
     #[serde(deserialize_with = "duration")]
     pub(crate) remember: Duration,
@@ -95,6 +97,7 @@ impl Default for Limits {
             drain_timeout: Duration::from_secs(8),
             heartbeat: Duration::from_secs(1),
             link_timeout: Duration::from_secs(30),
+            resume_timeout: Duration::from_secs(5 * 60),
             hold: 5 * DAY,
             remember: 14 * DAY,
             queue: 10 * GIB,

@@ -26,6 +26,8 @@ pub struct Network {
     pub(crate) limits: Limits,
     /// The folder of `[tls]`.
     pub(crate) certificates: Option<PathBuf>,
+    /// Sessions between nodes are sealed from end to end.
+    pub(crate) is_sealed: bool,
     pub(crate) source: Source,
     pub(super) positions: HashMap<Name, usize>,
     /// In the order of the file.
@@ -53,6 +55,7 @@ impl Network {
             digest: OnceLock::new(),
             limits,
             certificates: None,
+            is_sealed: false,
             source: Source::default(),
             warnings: Vec::new(),
             stores: Vec::new(),

@@ -6,13 +6,14 @@ use std::{
 };
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 
 use crate::{
     app::{App, Apps, Budget, Terminal},
-    engine::{Ability, Custodian, Ingress, Route, Router, Terms, Topology},
+    engine::{Ability, Custodian, Ingress, Mesh, Route, Router, Terms, Topology},
     identity::Credentials,
     network::{Limits, Network, NodeSpec, PortSpec, Role},
-    peer::{NodeContext, Peer, PeerConfig},
+    peer::{NodeContext, Peer, PeerConfig, PoolKey},
     protocol::{Caller, Capabilities, Code, Name, Port, Reply},
     routing::split_application,
     store::Store,
@@ -46,6 +47,8 @@ pub(super) struct RuntimeConfig {
     pub(super) has_refused_reload: AtomicBool,
     ports: HashMap<Port, PortTarget>,
     budgets: HashMap<Port, PortBudgets>,
+    /// Of the idle seals that were opened under this version, by last node.
+    seal_keys: Mutex<HashMap<Name, PoolKey>>,
 }
 
 /// The memory that waits for one port. Each port has its own, so that a slow one harms no other.
@@ -117,6 +120,7 @@ impl RuntimeConfig {
             has_refused_reload,
             ports,
             budgets,
+            seal_keys: Mutex::default(),
         }
     }
 
@@ -134,6 +138,33 @@ impl RuntimeConfig {
 
     pub(super) fn custodian(&self) -> Custodian<'_, Network> {
         Custodian { network: &self.network, node: self.position }
+    }
+
+    /// Whether this node seals its own sessions, and demands that of others.
+    pub(super) fn is_sealed(&self) -> bool {
+        // The replay of a recording has no keys.
+        self.network.is_sealed && self.credentials.is_some()
+    }
+
+    pub(super) fn last_node(&self, route: &Route) -> Result<Name, Reply> {
+        route.last_node(&*self.network, self.position)
+    }
+
+    pub(super) fn seal_key(&self, node: &NodeContext, last: &Name) -> PoolKey {
+        *self.seal_keys.lock().entry(last.clone()).or_insert_with(|| node.pool.new_key())
+    }
+
+    /// Whether a seal with the node `far`, made under the configuration `before`, may go on.
+    pub(super) fn keeps_seal(&self, before: &Self, far: &Name) -> bool {
+        let credentials = self.credentials.as_ref().zip(before.credentials.as_ref());
+        let has_links = |node| !self.network.member(node).links.is_empty();
+        credentials.is_some_and(|(new, old)| new.trusts_all_of(old))
+            && self.network.position(far.as_str()).is_ok_and(has_links)
+    }
+
+    /// Whether a connection of the link at `port`, made under the configuration `before`, may go on.
+    pub(super) fn keeps_link(&self, before: &Self, port: Port) -> bool {
+        self.link(port).zip(before.link(port)).is_some_and(|(new, old)| new.keeps_connections(old))
     }
 
     /// The application at port 0 that takes `route`, or else the refusal.
@@ -169,7 +200,9 @@ impl RuntimeConfig {
 
     /// Puts a connection of `port` under that link's fault, if it has one.
     pub(super) fn apply_fault(&self, port: Port, stream: &mut BufferedStream) {
-        if let Some(peer) = self.spec.faults.get(&port).and_then(|_| self.peer(port)) {
+        if let Some(peer) = self.spec.faults.get(&port).and_then(|_| self.peer(port))
+            && !stream.duplex().is_end_to_end()
+        {
             peer.fault.apply(stream);
         }
     }
@@ -193,13 +226,9 @@ impl RuntimeConfig {
     /// Whether a session that went out of `port` under the configuration `before` may go on as it
     /// is. One at port 0 never does, since it costs nothing to open again.
     pub(super) fn keeps_outlet(&self, before: &Self, port: Port) -> bool {
-        match (self.behind(port), before.behind(port)) {
-            (Some(PortTarget::Link(_, new)), Some(PortTarget::Link(_, old))) => {
-                new.keeps_connections(old)
-            }
-            (Some(PortTarget::Terminal(_)), Some(PortTarget::Terminal(_))) => true,
-            _ => false,
-        }
+        let is_terminal =
+            |config: &Self| matches!(config.behind(port), Some(PortTarget::Terminal(_)));
+        self.keeps_link(before, port) || (is_terminal(self) && is_terminal(before))
     }
 
     /// Whether a connection that came in on `port` under the configuration `before` would get in

@@ -217,10 +217,10 @@ impl Worker {
         };
         let with = With {
             mode,
-            within: None,
             origin: Some(key.origin.clone()),
             down: config.custodian().first_down(&key.destination, via),
             custody: Some(Box::new(custody)),
+            ..With::default()
         };
         // The node's own timeouts are the ones that count.
         let Limits { answer_timeout, delivery_timeout, stall_timeout, .. } = *config.limits;

@@ -9,11 +9,12 @@ use crate::{
     engine::LinkState,
     identity::unix_now,
     protocol::{LinkReport, Report},
+    seal::Seals,
 };
 
 impl RuntimeConfig {
     /// `with_members`: it lists every node of the file too.
-    pub(super) async fn report(&self, with_members: bool) -> Report {
+    pub(super) async fn report(&self, seals: &Seals, with_members: bool) -> Report {
         /// A hung disk must not keep the rest of the report back.
         const STORE: Duration = Duration::from_secs(1);
         let queue = match &self.store {
@@ -38,6 +39,7 @@ impl RuntimeConfig {
             file: self.network.digest().into(),
             certificate: self.credentials.as_ref().map(|credentials| credentials.expiry().0),
             queue,
+            seals: self.is_sealed().then(|| seals.summary()),
             links: links.collect(),
             alarms: self.store.as_ref().map(|store| store.alarms()).unwrap_or_default(),
             warnings: self.warnings(),

@@ -18,7 +18,9 @@ use super::{
     forwarder::Forwarder,
     registry::ConnectionRegistry,
 };
-use crate::{app::Budget, peer::NodeContext, telemetry::Telemetry, transport::Dialler};
+use crate::{
+    app::Budget, peer::NodeContext, seal::Seals, telemetry::Telemetry, transport::Dialler,
+};
 
 pub(crate) struct Node {
     pub(super) context: Arc<NodeContext>,
@@ -30,6 +32,7 @@ pub(crate) struct Node {
     /// Large ones on their way into the queue.
     pub(super) queueing: Arc<Budget>,
     pub(super) bursts: Bursts,
+    pub(super) seals: Seals,
     pub(super) forwarder: Forwarder,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
@@ -51,6 +54,7 @@ impl Node {
             batched: Arc::default(),
             queueing: Arc::default(),
             bursts: Bursts::default(),
+            seals: Seals::default(),
             forwarder: Forwarder::default(),
             version: AtomicU64::new(0),
         });
@@ -90,6 +94,7 @@ impl Node {
         const ABORT_TIME: Duration = Duration::from_millis(50);
         let NodeContext { name, shutdown, .. } = &*self.context;
         shutdown.drain();
+        self.context.pool.clear();
         self.context.retry.notify_waiters();
         self.config().peers().for_each(|peer| peer.control_token().cancel());
         self.registry.wake_all();

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use tokio::{
     sync::{Notify, Semaphore},
-    time::Instant,
+    time::{Instant, timeout},
 };
 
-use super::pool::Pool;
+use super::pool::{Pool, PoolKey};
 use crate::{
-    protocol::{Name, Port},
+    network::Limits,
+    protocol::{Capabilities, Code, Name, Port, Reply},
     telemetry::{PortMetrics, RateLimitedLog, Telemetry},
     transport::{BufferedStream, Dialler, Meter, Shutdown},
 };
@@ -48,6 +49,37 @@ impl NodeContext {
             dialler: Box::new(dialler),
             lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
         }
+    }
+
+    /// Keeps a connection that has no session, for the next `TO`.
+    pub(crate) fn keep_idle(&self, key: PoolKey, stream: BufferedStream) {
+        // A drain waits for each seal, idle or not.
+        if !self.shutdown.is_draining() {
+            self.pool.put(key, stream);
+        }
+    }
+
+    /// [`Self::keep_idle`], once the far end has answered the `QUIT` that is queued on `stream`.
+    pub(super) fn recycle(
+        self: &Arc<Self>,
+        key: PoolKey,
+        stream: BufferedStream,
+        far_end: Capabilities,
+        limits: &Limits,
+    ) {
+        let (node, wait, longest) = (self.clone(), limits.answer_timeout, limits.reply_line());
+        self.shutdown.background_close(stream, move |mut stream| async move {
+            let answer = async {
+                stream.flush().await?;
+                stream.decode(|input| far_end.decode(input, longest).transpose()).await
+            };
+            // A refused `TO` may have ended the session already.
+            if let Ok(Ok(Ok(Reply { code: Code::SessionEnded | Code::NoSession, .. }))) =
+                timeout(wait, answer).await
+            {
+                node.keep_idle(key, stream);
+            }
+        });
     }
 
     pub(crate) fn metrics(&self, port: Port) -> Option<Arc<PortMetrics>> {

@@ -22,7 +22,7 @@ use crate::{
     engine::LinkState,
     identity::Credentials,
     network::{Dials, Limits, LinkFault, PeerSpec},
-    protocol::{Capabilities, Name, Port},
+    protocol::{Name, Port},
     telemetry::Topic,
     transport::BufferedStream,
 };
@@ -180,14 +180,6 @@ impl Peer {
     pub(super) fn close_idle(&self) {
         self.node.pool.forget(self.settings().1);
         self.spares.clear();
-    }
-
-    /// Keeps a connection whose `QUIT` is queued for another session, once that is answered.
-    pub(super) fn recycle(&self, stream: BufferedStream, capabilities: Capabilities, key: PoolKey) {
-        let (node, config) = (self.node.clone(), self.config());
-        self.node.shutdown.background_close(stream, move |stream| async move {
-            node.pool.put_after_quit(key, stream, capabilities, &config.limits).await;
-        });
     }
 
     /// Lets a plain peer read all that it was sent. Its next reply to a closed socket would bring a

@@ -17,5 +17,6 @@ mod upstream;
 pub(crate) use context::NodeContext;
 pub(crate) use link::{Peer, PeerConfig};
 pub(crate) use open::{Request, poll_reply};
+pub(crate) use pool::PoolKey;
 pub(crate) use spares::MOST_SPARES;
-pub(crate) use upstream::{Upstream, lost};
+pub(crate) use upstream::{SealLease, Upstream, lost};

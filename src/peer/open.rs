@@ -1,7 +1,7 @@
 //! Opening a session at a peer: a connection, then the engine's handshake on it.
 
 use std::{
-    fmt, io,
+    fmt, io, mem,
     sync::Arc,
     task::{Context, Poll},
     time::Duration,
@@ -18,7 +18,7 @@ use crate::{
     network::Dials,
     protocol::{Capabilities, Code, Reply},
     telemetry::Topic,
-    transport::BufferedStream,
+    transport::{BufferedStream, can_leave_tls, leave_tls},
 };
 
 /// A session that somebody wants at a peer.
@@ -163,9 +163,13 @@ impl Attempt<'_> {
             self.by(deadline, async { stream.flush().await.map_err(lost) }).await?;
             return Ok((reply, connection));
         }
+        // A seal is TLS itself, so its path need not be encrypted a second time.
+        let leaves_tls = self.offer.route.is_seal_path() && can_leave_tls(stream.duplex());
         let handshake = match self.config.neighbour() {
             None => self.offer.write_to_outsider(stream.queue()),
-            Some(_) => self.offer.write_to_neighbour(deadline - sent_at, stream.queue()),
+            Some(_) => {
+                self.offer.write_to_neighbour(deadline - sent_at, leaves_tls, stream.queue())
+            }
         };
 
         let mut handshake = handshake.following(connection.old_session);
@@ -174,7 +178,10 @@ impl Attempt<'_> {
         self.is_alive = true;
         self.peer.pending.guard.lock().peer_hides_loops = Some(handshake.hides_loops());
         loop {
-            if let Step::Answered(reply) = step {
+            if let Step::Answered(mut reply) = step {
+                if mem::take(&mut reply.leaves_tls) && leaves_tls && reply.code.is_accepted() {
+                    stream.wrap(leave_tls);
+                }
                 connection.peer = handshake.peer();
                 connection.old_session = handshake.old_session();
                 return Ok((reply, connection));

@@ -7,13 +7,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use crate::{
-    network::Limits,
-    protocol::{Capabilities, Code, Reply},
-    transport::BufferedStream,
-};
+use crate::transport::BufferedStream;
 
 /// For the whole node.
 const MOST_IDLE: usize = 64;
@@ -21,7 +17,7 @@ const LONGEST_IDLE: Duration = Duration::from_secs(10);
 
 /// What a connection was dialled for. A reload that gives a port another peer gives it a new key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct PoolKey(u32);
+pub(crate) struct PoolKey(u32);
 
 struct Idle {
     key: PoolKey,
@@ -29,7 +25,7 @@ struct Idle {
     since: Instant,
 }
 
-/// The idle connections of all of a node's peers.
+/// The idle connections of all of a node's peers, and its idle seals.
 #[derive(Default)]
 pub(crate) struct Pool {
     /// Oldest first.
@@ -38,7 +34,7 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
-    pub(super) fn new_key(&self) -> PoolKey {
+    pub(crate) fn new_key(&self) -> PoolKey {
         PoolKey(self.keys.fetch_add(1, Ordering::Relaxed))
     }
 
@@ -50,28 +46,8 @@ impl Pool {
         drop(evicted);
     }
 
-    /// [`Self::put`], once the peer has answered the `QUIT` that is queued on `stream`.
-    pub(super) async fn put_after_quit(
-        &self,
-        key: PoolKey,
-        mut stream: BufferedStream,
-        capabilities: Capabilities,
-        limits: &Limits,
-    ) {
-        let answer = async {
-            stream.flush().await?;
-            stream.decode(|input| capabilities.decode(input, limits.reply_line()).transpose()).await
-        };
-        // A refused `TO` may have ended the session already.
-        if let Ok(Ok(Ok(Reply { code: Code::SessionEnded | Code::NoSession, .. }))) =
-            timeout(limits.answer_timeout, answer).await
-        {
-            self.put(key, stream);
-        }
-    }
-
     /// The newest connection for `key` that is not known to be dead.
-    pub(super) fn take(&self, key: PoolKey) -> Option<BufferedStream> {
+    pub(crate) fn take(&self, key: PoolKey) -> Option<BufferedStream> {
         loop {
             let mut idle = self.idle.lock();
             let newest = idle.iter().rposition(|idle| idle.key == key)?;

@@ -6,10 +6,11 @@ use std::{
     task::{Context, Poll},
 };
 
-use super::{link::Peer, pool::PoolKey};
+use super::{context::NodeContext, link::Peer, pool::PoolKey};
 use crate::{
-    engine::{self, Answer, Ending, Failure, OldSession, Wait},
-    protocol::Capabilities,
+    engine::{self, Answer, Course, Ending, Failure, OldSession, Wait},
+    network::Limits,
+    protocol::{Capabilities, Name},
     telemetry::Topic,
     transport::{BufferedStream, Progress, describe_failure},
 };
@@ -34,8 +35,24 @@ impl From<BufferedStream> for LinkConnection {
 pub(crate) struct Upstream {
     pub(crate) state: engine::Upstream,
     pub(crate) stream: BufferedStream,
-    /// `None` if the stream is no link's.
-    lease: Option<Lease>,
+    tie: Tie,
+}
+
+/// Where a session's stream has come from, and goes back to.
+enum Tie {
+    None,
+    Link(Lease),
+    Seal(Box<SealLease>),
+}
+
+/// Ties a session's seal to the idle ones for its last node.
+pub(crate) struct SealLease {
+    pub(crate) node: Arc<NodeContext>,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) key: PoolKey,
+    pub(crate) last: Name,
+    /// Of the seal's path when the session was opened.
+    pub(crate) course: Arc<Course>,
 }
 
 /// Ties a session's connection to the link that it goes back to.
@@ -62,31 +79,45 @@ pub(crate) fn lost(error: io::Error) -> Failure {
 
 impl Upstream {
     pub(crate) fn new(stream: BufferedStream, far_end: Capabilities) -> Self {
-        Self { state: engine::Upstream::new(far_end, stream.written()), stream, lease: None }
+        Self { state: engine::Upstream::new(far_end, stream.written()), stream, tie: Tie::None }
     }
 
     pub(super) fn leased(stream: BufferedStream, far_end: Capabilities, lease: Lease) -> Box<Self> {
-        Box::new(Self { lease: Some(lease), ..Self::new(stream, far_end) })
+        Box::new(Self { tie: Tie::Link(lease), ..Self::new(stream, far_end) })
+    }
+
+    pub(crate) fn sealed(stream: BufferedStream, lease: SealLease) -> Box<Self> {
+        Box::new(Self { tie: Tie::Seal(Box::new(lease)), ..Self::new(stream, Capabilities::ALL) })
+    }
+
+    pub(crate) fn is_sealed(&self) -> bool {
+        matches!(self.tie, Tie::Seal(_))
+    }
+
+    fn lease(&self) -> Option<&Lease> {
+        if let Tie::Link(lease) = &self.tie { Some(lease) } else { None }
     }
 
     /// Puts its connection under a fault that a reload has brought.
     pub(crate) fn follow_fault(&mut self) {
-        if let Some(lease) = &self.lease {
+        if let Tie::Link(lease) = &self.tie {
             lease.peer.fault.apply(&mut self.stream);
         }
     }
 
     /// Whether the next body should look for another path, or another connection.
     pub(crate) fn is_stale(&self) -> bool {
-        match self.lease {
-            Some(Lease { breaks: Some(_), .. }) => self.state.is_stale() || self.is_suspect(),
+        match self.tie {
+            Tie::Link(Lease { breaks: Some(_), .. }) | Tie::Seal(_) => {
+                self.state.is_stale() || self.is_suspect()
+            }
             _ => self.state.is_lost(),
         }
     }
 
     /// Whether the link has broken since the session was opened.
     fn is_suspect(&self) -> bool {
-        let Some(Lease { peer, breaks: Some(breaks), .. }) = &self.lease else { return false };
+        let Some(Lease { peer, breaks: Some(breaks), .. }) = self.lease() else { return false };
         *breaks != peer.health.breaks()
     }
 
@@ -147,7 +178,7 @@ impl Upstream {
         most: u64,
         line_limit: usize,
     ) -> Poll<Option<Answer>> {
-        let Self { state, stream, .. } = self;
+        let Self { state, stream, tie } = self;
         state.on_written(stream.written());
         if let Some(answer) = state.confirm_written(most) {
             return Poll::Ready(Some(answer));
@@ -157,15 +188,24 @@ impl Upstream {
         }
         // A peer that has gone may have answered first.
         match stream.poll_decode(cx, |input| state.decode(input, most, line_limit)) {
-            Poll::Ready(Ok(Ok(answer))) => return Poll::Ready(Some(answer)),
+            Poll::Ready(Ok(Ok(answer))) => {
+                return Poll::Ready(Some(match (answer, tie) {
+                    (Answer::Refused(refusal), Tie::Seal(lease)) => {
+                        Answer::Refused(lease.course.lengthen(refusal))
+                    }
+                    (answer, _) => answer,
+                }));
+            }
             Poll::Ready(Ok(Err(failure))) => self.fail(failure),
             Poll::Ready(Err(error)) => self.fail(lost(error)),
             Poll::Pending if state.failure().is_none() => return Poll::Pending,
             Poll::Pending => {}
         }
         self.stream.sever();
-        let Some(Lease { peer, .. }) = &self.lease else {
-            return Poll::Ready(self.state.answer_by_counts(None));
+        let peer = match &self.tie {
+            Tie::None => return Poll::Ready(self.state.answer_by_counts(None)),
+            Tie::Seal(lease) => return Poll::Ready(self.state.answer_by_counts(Some(&lease.last))),
+            Tie::Link(lease) => &lease.peer,
         };
         let answer = self.state.answer_by_counts(peer.config().neighbour());
         if let (Some(Answer::Refused(refusal)), Some(failure)) = (&answer, self.state.failure()) {
@@ -179,7 +219,10 @@ impl Upstream {
 
     /// Whether the next `TO` for this peer may follow on this connection.
     pub(crate) fn may_be_followed(&self) -> bool {
-        self.state.may_be_followed() && (self.state.is_plain() || !self.is_suspect())
+        // The next destination on the same port may have another last node.
+        !self.is_sealed()
+            && self.state.may_be_followed()
+            && (self.state.is_plain() || !self.is_suspect())
     }
 
     /// The connection, for the next `TO` to follow on. A plain link gets `QUIT` first.
@@ -194,25 +237,35 @@ impl Upstream {
 
     /// Whether its connection has carried a body, which a later one must not overtake.
     fn has_carried_bodies(&self) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.follows_bodies)
-            || self.state.has_sent_bodies()
+        self.lease().is_some_and(|lease| lease.follows_bodies) || self.state.has_sent_bodies()
     }
 
     /// Whether it was dialled under the settings that `key` stands for.
     pub(super) fn has_key(&self, key: PoolKey) -> bool {
-        self.lease.as_ref().is_some_and(|lease| lease.key == key)
+        self.lease().is_some_and(|lease| lease.key == key)
     }
 
     /// Disposes of a settled session: back to the pool once `QUIT` is answered, or else closed.
     pub(crate) fn release(mut self) {
         self.quit();
         let (is_suspect, has_carried_bodies) = (self.is_suspect(), self.has_carried_bodies());
-        let Self { state, mut stream, lease } = self;
-        let Some(Lease { peer, key, client, .. }) = lease else { return stream.flush_now() };
+        let Self { state, mut stream, tie } = self;
+        let Lease { peer, key, client, .. } = match tie {
+            Tie::None => return stream.flush_now(),
+            Tie::Seal(lease) => {
+                if let Ending::Reuse(far_end) = state.into_ending() {
+                    lease.node.recycle(lease.key, stream, far_end, &lease.limits);
+                }
+                return;
+            }
+            Tie::Link(lease) => lease,
+        };
         let client = has_carried_bodies.then_some(client);
         match state.into_ending() {
             Ending::Reuse(_) if is_suspect => stream.flush_now(),
-            Ending::Reuse(capabilities) => peer.recycle(stream, capabilities, key),
+            Ending::Reuse(far_end) => {
+                peer.node.recycle(key, stream, far_end, &peer.config().limits)
+            }
             Ending::Linger => peer.linger_close(stream, client),
             Ending::Close => {
                 stream.discard_unsent();

@@ -42,7 +42,7 @@ pub(crate) use origin::Origin;
 pub(crate) use reason::Reason;
 pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{FailureKind, MalformedReply};
-pub(crate) use report::{LinkReport, QueueSummary, Report};
+pub(crate) use report::{LinkReport, QueueSummary, Report, SealSummary};
 pub(crate) use scan::SIMD_LEVEL;
 pub(crate) use seal::{Ack, Hello, SEAL_APPLICATION, Segment, UnknownSegment};
 pub(crate) use with::{Caller, Custody, Mode, With};

@@ -6,6 +6,7 @@ use super::name::Name;
 
 const SHUTTING_DOWN: &str = "shutting down";
 const ONLY_STREAMS: &str = "a `tcp` application takes streams, not messages";
+const SEALED: &str = "sealed";
 const NEXT_HOP: &str = " (next hop ";
 
 /// What follows `--` in a reply. It displays as it stands there.
@@ -13,6 +14,8 @@ const NEXT_HOP: &str = " (next hop ";
 pub(crate) enum Reason<'a> {
     ShuttingDown,
     OnlyStreams,
+    /// With the first node's acceptance of a `TO`.
+    Sealed,
     /// A path shows only the port, so the reason names the neighbour there.
     AtNextHop {
         cause: &'a str,
@@ -26,6 +29,7 @@ impl<'a> Reason<'a> {
     pub(super) fn parse(text: &'a str) -> Self {
         match (text, text.strip_suffix(')').and_then(|rest| rest.rsplit_once(NEXT_HOP))) {
             (SHUTTING_DOWN, _) => Self::ShuttingDown,
+            (SEALED, _) => Self::Sealed,
             (ONLY_STREAMS, _) => Self::OnlyStreams,
             (_, Some((cause, neighbour))) if Name::is_valid(neighbour.as_bytes()) => {
                 Self::AtNextHop { cause, neighbour }
@@ -40,6 +44,7 @@ impl fmt::Display for Reason<'_> {
         match self {
             Self::ShuttingDown => f.write_str(SHUTTING_DOWN),
             Self::OnlyStreams => f.write_str(ONLY_STREAMS),
+            Self::Sealed => f.write_str(SEALED),
             Self::AtNextHop { cause, neighbour } => write!(f, "{cause}{NEXT_HOP}{neighbour})"),
             Self::Other(words) => f.write_str(words),
         }

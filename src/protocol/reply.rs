@@ -12,6 +12,7 @@ use super::{
     name::{Name, Port},
     notice::Notice,
     reason::Reason,
+    with::TLS_OFF,
 };
 use crate::text::printable;
 
@@ -217,6 +218,8 @@ pub struct Reply {
     pub(crate) kind: Option<FailureKind>,
     /// With 103: how many bytes of the message the receiver has.
     pub(crate) offset: u64,
+    /// Only between neighbours: this line is the last in the link's TLS.
+    pub(crate) leaves_tls: bool,
     reason: Option<Box<str>>,
 }
 
@@ -238,7 +241,7 @@ impl Reply {
         &self.path
     }
 
-    /// A short reason for people, which a failure may carry.
+    /// A short reason for people, which a failure may carry. A sealed session's is `sealed`.
     pub fn reason(&self) -> Option<&str> {
         self.reason.as_deref()
     }
@@ -282,8 +285,8 @@ impl Reply {
     }
 
     pub(crate) fn encode(&self, wire: &mut BytesMut) {
-        if self.path.is_empty() && self.reason.is_none() && self.kind.is_none() && self.offset == 0
-        {
+        let has_words = self.kind.is_some() || self.offset > 0 || self.leaves_tls;
+        if self.path.is_empty() && self.reason.is_none() && !has_words {
             start_lines(wire);
             wire.extend_from_slice(&self.code.line());
         } else {
@@ -306,6 +309,8 @@ impl Reply {
                 reply.down = DownLinks::parse(list)?;
             } else if let Some(offset) = word.strip_prefix(b"offset=") {
                 reply.offset = str::from_utf8(offset).ok()?.parse().ok()?;
+            } else if word == TLS_OFF.as_bytes() {
+                reply.leaves_tls = true;
             } else {
                 let mut kinds = FailureKind::ALL.into_iter();
                 reply.kind = Some(kinds.find(|kind| kind.word().as_bytes() == word)?);
@@ -368,6 +373,7 @@ impl From<Code> for Reply {
             down: DownLinks::default(),
             kind: None,
             offset: 0,
+            leaves_tls: false,
             reason: None,
         }
     }
@@ -383,6 +389,9 @@ impl fmt::Display for Reply {
         self.kind.iter().try_for_each(|kind| write!(f, " {}", kind.word()))?;
         if self.offset > 0 {
             write!(f, " offset={}", self.offset)?;
+        }
+        if self.leaves_tls {
+            write!(f, " {TLS_OFF}")?;
         }
         self.reason.iter().try_for_each(|reason| write!(f, " -- {reason}"))
     }

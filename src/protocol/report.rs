@@ -19,6 +19,8 @@ pub(crate) struct Report {
     pub(crate) certificate: Option<u64>,
     /// `None` for a node with no store.
     pub(crate) queue: Option<QueueSummary>,
+    /// `None` for a node that does not demand the seal.
+    pub(crate) seals: Option<SealSummary>,
     pub(crate) links: Vec<LinkReport>,
     /// What does not work, or has lost something.
     pub(crate) alarms: Vec<String>,
@@ -66,6 +68,30 @@ impl QueueSummary {
     }
 }
 
+/// The seals that begin or end at a node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct SealSummary {
+    /// Idle ones too.
+    pub(crate) open: u64,
+    /// Those of them that wait for a new path.
+    pub(crate) waiting: u64,
+    /// How often one has moved to a new path, since the node started.
+    pub(crate) moves: u64,
+}
+
+impl SealSummary {
+    #[cfg(feature = "cli")]
+    pub(crate) fn to_json(self) -> serde_json::Value {
+        serde_json::json!({ "open": self.open, "waiting": self.waiting, "moves": self.moves })
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let mut numbers = text.split(' ').map(|number| number.parse().ok());
+        let mut next = || numbers.next().flatten();
+        Some(Self { open: next()?, waiting: next()?, moves: next()? })
+    }
+}
+
 /// One of a node's links to another node of the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct LinkReport {
@@ -96,6 +122,7 @@ impl Report {
                 "file" => report.file = safe(value),
                 "certificate" => report.certificate = Some(value.parse().ok()?),
                 "queue" => report.queue = Some(QueueSummary::parse(value)?),
+                "seals" => report.seals = Some(SealSummary::parse(value)?),
                 "link" => report.links.push(LinkReport::parse(value)?),
                 "alarm" => report.alarms.push(safe(value)),
                 "warning" => report.warnings.push(safe(value)),
@@ -135,6 +162,9 @@ impl fmt::Display for Report {
         self.certificate.iter().try_for_each(|expiry| writeln!(f, "certificate {expiry}"))?;
         if let Some(QueueSummary { waiting, undeliverable, reports, bytes, age }) = self.queue {
             writeln!(f, "queue {waiting} {undeliverable} {reports} {bytes} {age}")?;
+        }
+        if let Some(SealSummary { open, waiting, moves }) = self.seals {
+            writeln!(f, "seals {open} {waiting} {moves}")?;
         }
         for LinkReport { port, neighbour, state } in &self.links {
             match state {

@@ -5,6 +5,9 @@ use std::{fmt, mem, time::Duration};
 use super::{down::DownLinks, label::Timestamp, name::Name, origin::Origin};
 use crate::text::quoted;
 
+/// In `WITH` it proposes that both ends leave their link's TLS, and in the reply it agrees.
+pub(super) const TLS_OFF: &str = "tls=off";
+
 /// Who is at the other end of a connection, which decides whose words are believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Caller {
@@ -13,6 +16,8 @@ pub(crate) enum Caller {
     Neighbour,
     /// This node itself, offering what its store holds.
     Forwarder,
+    /// The first node of a sealed session, from inside the seal.
+    Seal,
 }
 
 /// What a session carries.
@@ -58,6 +63,8 @@ pub(crate) struct With {
     pub(crate) within: Option<Duration>,
     pub(crate) origin: Option<Origin>,
     pub(crate) down: DownLinks,
+    /// For a seal's path, on one link: the node before would leave the link's TLS after the reply.
+    pub(crate) leaves_tls: bool,
     /// Boxed, since only a session with ids has any.
     pub(crate) custody: Option<Box<Custody>>,
 }
@@ -148,6 +155,7 @@ impl With {
             (("down", list), _) => self.down = DownLinks::parse(list.as_bytes())?,
             (("end", node), _) => self.custody_mut().end = Some(name(node)?),
             (("holder", node), _) => self.custody_mut().holder = Some(name(node)?),
+            (("tls", "off"), _) => self.leaves_tls = true,
             (("for", "store"), _) => self.custody_mut().is_report = true,
             _ => {}
         }
@@ -175,6 +183,9 @@ impl fmt::Display for With {
         }
         if *is_report {
             word(format_args!("for=store"))?;
+        }
+        if self.leaves_tls {
+            word(format_args!("{TLS_OFF}"))?;
         }
         self.within
             .iter()

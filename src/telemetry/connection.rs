@@ -143,15 +143,21 @@ impl ConnectionMetrics {
     }
 
     /// Notes the `answer` that `route` has got, for a `TO` or else for a body that needed an outlet.
-    pub(crate) fn offered(&mut self, route: &Route, answer: &Reply, is_for_to: bool) {
+    pub(crate) fn offered(
+        &mut self,
+        route: &Route,
+        answer: &Reply,
+        is_for_to: bool,
+        is_sealed: bool,
+    ) {
         let is_accepted = answer.code.is_accepted();
         // The map's own questions would crowd out every other event.
         if route.with.mode != Mode::Status {
             let code = if is_accepted { Session::confirmation(route.port) } else { answer.code };
-            self.routed(route.destination.as_bytes(), code);
+            self.routed(route.shown_destination().as_bytes(), code);
         }
         if is_accepted {
-            self.session_opened(route);
+            self.session_opened(route, is_sealed);
         }
         if is_for_to && let Some(recorder) = &mut self.recorder {
             recorder.routed(route.port, answer.path());
@@ -165,14 +171,15 @@ impl ConnectionMetrics {
         }
     }
 
-    pub(crate) fn session_opened(&mut self, route: &Route) {
+    pub(crate) fn session_opened(&mut self, route: &Route, is_sealed: bool) {
         self.session_closed();
         self.outlet = self.telemetry.metrics(&self.node, route.port);
         let session = OpenSession {
             node: self.node.clone(),
             arrived_on: self.port,
             port: route.port,
-            destination: printable(route.destination.as_bytes(), LONGEST_DESTINATION),
+            destination: printable(route.shown_destination().as_bytes(), LONGEST_DESTINATION),
+            is_sealed: is_sealed || route.is_seal_path(),
             mode: route.with.mode,
             origin: route.with.origin.clone(),
             since: SystemTime::now(),

@@ -29,6 +29,8 @@ pub(super) struct Families {
     sessions: IntGaugeVec,
     latency: HistogramVec,
     streams: IntGaugeVec,
+    seals: IntGaugeVec,
+    seal_moves: IntCounterVec,
     link_up: IntGaugeVec,
     queue_messages: IntGaugeVec,
     queue_bytes: IntGaugeVec,
@@ -67,6 +69,7 @@ impl Families {
         };
         let sessions = Opts::new("outernet_open_sessions", "Open sessions that came in on a port.");
         let streams = Opts::new("outernet_open_streams", "Those open sessions that are streams.");
+        let seals = Opts::new("outernet_open_seals", "Seals of this node whose path uses a port.");
         let link_up = Opts::new("outernet_link_up", "1 while a port's neighbour can be reached.");
         let latency = HistogramOpts::new(
             "outernet_reply_latency_seconds",
@@ -109,6 +112,12 @@ impl Families {
                 HistogramVec::new(latency.buckets(SECONDS.into()), &["node", "port"]),
             ),
             streams: add(&registry, IntGaugeVec::new(streams, &["node", "port"])),
+            seals: add(&registry, IntGaugeVec::new(seals, &["node", "port"])),
+            seal_moves: counter(
+                "outernet_seal_moves_total",
+                "Seals of this node that have resumed on a new path, by that path's port.",
+                &[],
+            ),
             link_up: add(&registry, IntGaugeVec::new(link_up, &["node", "port"])),
             queue_messages: of_queue(
                 "outernet_queue_messages",
@@ -168,6 +177,8 @@ impl Families {
             dial_failures: self.dial_failures.with_label_values(&labels),
             sessions: self.sessions.with_label_values(&labels),
             streams: self.streams.with_label_values(&labels),
+            seals: self.seals.with_label_values(&labels),
+            seal_moves: self.seal_moves.with_label_values(&labels),
             latency: self.latency.with_label_values(&labels),
             link: Mutex::default(),
         }
@@ -189,6 +200,8 @@ impl Families {
         }
         _ = self.sessions.remove_label_values(&labels);
         _ = self.streams.remove_label_values(&labels);
+        _ = self.seals.remove_label_values(&labels);
+        _ = self.seal_moves.remove_label_values(&labels);
         _ = self.latency.remove_label_values(&labels);
     }
 
@@ -264,6 +277,8 @@ pub(crate) struct PortMetrics {
     pub(crate) dial_failures: IntCounter,
     pub(crate) sessions: IntGauge,
     pub(crate) streams: IntGauge,
+    pub(crate) seals: IntGauge,
+    pub(crate) seal_moves: IntCounter,
     pub(super) latency: Histogram,
     /// `None` until something is known of the link.
     link: Mutex<Option<Result<(), String>>>,

@@ -67,6 +67,8 @@ pub(crate) struct OpenSession {
     pub(crate) destination: String,
     pub(crate) mode: Mode,
     pub(crate) origin: Option<Origin>,
+    /// It comes out of a seal at this node, goes into one, or is the path of one.
+    pub(crate) is_sealed: bool,
     pub(crate) since: SystemTime,
 }
 

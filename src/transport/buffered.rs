@@ -352,6 +352,17 @@ impl BufferedStream {
         self.queue().extend_from_slice(bytes);
     }
 
+    /// Writes past the queue, which must be empty.
+    pub(crate) fn poll_write_vectored(
+        &mut self,
+        cx: &mut Context<'_>,
+        parts: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let count = ready!(Pin::new(&mut self.stream).poll_write_vectored(cx, parts))?;
+        self.note_written(count);
+        Poll::Ready(Ok(count))
+    }
+
     pub(crate) fn discard_unsent(&mut self) {
         (self.unsent, self.needs_flush, self.write_error) = (BytesMut::new(), false, None);
     }

@@ -30,6 +30,10 @@ impl<S: Unpin> LateErrors<S> {
         Ok(Box::new(Self { stream, untold: None, ends }))
     }
 
+    pub(super) fn into_inner(self) -> S {
+        self.stream
+    }
+
     fn healthy(&mut self) -> io::Result<Pin<&mut S>> {
         self.untold.take().map_or(Ok(Pin::new(&mut self.stream)), Err)
     }

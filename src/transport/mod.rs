@@ -33,4 +33,4 @@ pub(crate) use system::{
     within,
 };
 pub(crate) use tcp::{Listener, TcpDialler, connect, listen, tune};
-pub(crate) use tls::{accept_tls, connect_tls};
+pub(crate) use tls::{accept_tls, can_leave_tls, connect_tls, leave_tls};

@@ -31,6 +31,10 @@ impl ExpectsTls {
     pub(super) fn new(stream: Stream) -> Self {
         Self { stream, is_at_start: true }
     }
+
+    pub(super) fn into_inner(self) -> Stream {
+        self.stream
+    }
 }
 
 impl Duplex for ExpectsTls {

@@ -2,7 +2,7 @@
 //!
 //! TCP, the replay harness and tests in memory all plug in here.
 
-use std::{io, net::SocketAddr, pin::Pin, time::Duration};
+use std::{any::Any, io, net::SocketAddr, pin::Pin, time::Duration};
 
 use socket2::SockRef;
 use tokio::{
@@ -17,7 +17,7 @@ pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 /// A connection in both directions, which either end can finish cleanly or abort.
 ///
 /// A layer, such as TLS, needs only [`beneath`](Self::beneath).
-pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {
+pub(crate) trait Duplex: Any + AsyncRead + AsyncWrite + Send + Sync + Unpin {
     /// The stream that carries this one.
     fn beneath(&self) -> Option<&dyn Duplex> {
         None
@@ -46,6 +46,11 @@ pub(crate) trait Duplex: AsyncRead + AsyncWrite + Send + Sync + Unpin {
     }
 
     fn is_faulty(&self) -> bool {
+        false
+    }
+
+    /// Whether it is the inside of a seal, which depends on no one link.
+    fn is_end_to_end(&self) -> bool {
         false
     }
 }

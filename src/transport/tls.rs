@@ -1,8 +1,8 @@
 //! Mutual TLS on links. Each end proves a node's name, never a host name, so nodes can move.
 
-use std::io;
+use std::{any::Any, io};
 
-use tokio_rustls::{TlsAcceptor, TlsConnector};
+use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
 use super::{
     late_errors::LateErrors,
@@ -13,6 +13,9 @@ use crate::{
     identity::{Credentials, subject_name},
     protocol::Name,
 };
+
+type Dialled = LateErrors<client::TlsStream<ExpectsTls>>;
+type Accepted = LateErrors<server::TlsStream<Stream>>;
 
 /// Secures a dialled stream, if `peer` is at its other end.
 pub(crate) async fn connect_tls(
@@ -35,13 +38,33 @@ pub(crate) async fn accept_tls(
     LateErrors::after_handshake(secured, own.ends(peer))
 }
 
-impl Duplex for tokio_rustls::server::TlsStream<Stream> {
+/// Whether `stream` is a link's TLS with no layer over it.
+pub(crate) fn can_leave_tls(stream: &dyn Duplex) -> bool {
+    let stream: &dyn Any = stream;
+    stream.is::<Dialled>() || stream.is::<Accepted>()
+}
+
+/// The stream beneath, if it [can leave](can_leave_tls). Both ends must be silent meanwhile.
+pub(crate) fn leave_tls(stream: Stream) -> Stream {
+    if !can_leave_tls(&*stream) {
+        return stream;
+    }
+    match (stream as Box<dyn Any>).downcast::<Dialled>() {
+        Ok(dialled) => dialled.into_inner().into_inner().0.into_inner(),
+        Err(other) => {
+            let accepted = other.downcast::<Accepted>().expect("it is one of the two");
+            accepted.into_inner().into_inner().0
+        }
+    }
+}
+
+impl Duplex for server::TlsStream<Stream> {
     fn beneath(&self) -> Option<&dyn Duplex> {
         Some(&**self.get_ref().0)
     }
 }
 
-impl Duplex for tokio_rustls::client::TlsStream<ExpectsTls> {
+impl Duplex for client::TlsStream<ExpectsTls> {
     fn beneath(&self) -> Option<&dyn Duplex> {
         Some(self.get_ref().0)
     }

@@ -21,7 +21,7 @@ fn offer(route: &Route) -> Offer<'_> {
 /// What a neighbour's `replies` come to.
 fn outcome(replies: &str) -> Result<(String, Capabilities), String> {
     let route = route("", With::default());
-    let mut handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+    let mut handshake = offer(&route).write_to_neighbour(TEN, false, &mut BytesMut::new());
     let mut input = replies.as_bytes();
     loop {
         let closed = Err(handshake.explain(Failure::Lost("closed".into())));
@@ -56,7 +56,7 @@ fn a_neighbour_is_told_the_time_that_is_left_and_an_outsider_is_not() {
     let (offer, mut out) = (offer(&route), BytesMut::new());
     assert_eq!(offer.timeout, Duration::from_secs(4));
     _ = offer.write_to_outsider(&mut out);
-    _ = offer.write_to_neighbour(Duration::from_secs(3), &mut out);
+    _ = offer.write_to_neighbour(Duration::from_secs(3), false, &mut out);
     assert_eq!(out, "VIA:A RED\nTO:FAR\nVIA:A RED\nWITH:within=2555\nTO:FAR\n");
 }
 
@@ -87,7 +87,7 @@ fn only_the_first_node_waits_afresh_for_a_released_peer() {
 #[test]
 fn replies_are_taken_as_far_as_they_have_come_and_no_further_than_the_answer() {
     let route = route("", With::default());
-    let mut handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+    let mut handshake = offer(&route).write_to_neighbour(TEN, false, &mut BytesMut::new());
     let mut input = &b"100\n100\n101 F"[..];
     assert_eq!(handshake.decode(&mut input, 99).unwrap().unwrap(), Step::Alive);
     assert_eq!(input, b"101 F");
@@ -105,7 +105,7 @@ fn notices_about_the_old_session_may_come_among_the_replies() {
     ] {
         let route = route("", With::default());
         let old = OldSession { peer: Capabilities::ALL, is_stale: false };
-        let handshake = offer(&route).write_to_neighbour(TEN, &mut BytesMut::new());
+        let handshake = offer(&route).write_to_neighbour(TEN, false, &mut BytesMut::new());
         let (mut handshake, mut input) = (handshake.following(Some(old)), replies.as_bytes());
         assert!(handshake.decode(&mut &b"+sta"[..], 99).is_none());
         let last = handshake.decode(&mut input, 99).unwrap().unwrap();

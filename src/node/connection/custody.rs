@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{opener::Opener, outlet::Outlet};
+use super::{
+    opener::{Entry, Opener},
+    outlet::Outlet,
+};
 use crate::{
     app::{App, Once, QueueTarget, Target},
     engine::{Offered, Route, Takeover, check_end, no_store, unknown_origin},
@@ -22,7 +25,17 @@ impl Opener {
             destination: route.destination.to_string(),
             is_report: route.with.custody().is_report,
         };
-        let takeover = custodian.takeover(route, self.arrived_on);
+        let takeover = match self.entry {
+            Entry::Seal(_) => Takeover::Never,
+            Entry::Link if config.is_sealed() => Takeover::Never,
+            Entry::Link => custodian.takeover(route, self.arrived_on),
+            Entry::ThisNode => {
+                if config.is_sealed() {
+                    custodian.check_sealed_queue(route)?;
+                }
+                custodian.takeover(route, self.arrived_on)
+            }
+        };
         let Some(store) = config.store.as_ref().filter(|_| takeover != Takeover::Never) else {
             return self.try_ports(route, Duration::ZERO).await;
         };

@@ -39,7 +39,9 @@ use crate::{
     peer::Upstream,
     protocol::{Caller, Frame, Notice, Reply},
     telemetry::{ConnectionMetrics, Topic},
-    transport::{BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation},
+    transport::{
+        BoxFuture, BufferedStream, Input, Progress, ReadBudget, Reservation, can_leave_tls,
+    },
 };
 
 /// After so many rounds with no wait, other tasks get the thread.
@@ -111,12 +113,15 @@ impl Connection {
             metrics.map(|metrics| metrics.recorded(permit.serial, *arrival == Arrival::Forwarder));
         let ingress = match arrival {
             Arrival::Forwarder => Ingress { caller: Caller::Forwarder, ..config.ingress(*port) },
+            Arrival::Seal => Ingress { caller: Caller::Seal, ..config.ingress(*port) },
             Arrival::Port | Arrival::Forward => config.ingress(*port),
         };
         Self {
             state: Downstream::new(ingress, limits.line, limits.message),
             client: Client {
                 stream: match config.peer(*port) {
+                    // Its bytes are counted on its paths.
+                    _ if *arrival == Arrival::Seal => stream,
                     Some(peer) => peer.metered(stream),
                     None => context.metered(*port, stream),
                 },
@@ -228,7 +233,7 @@ impl Connection {
 
     /// Notices a drain or a reload.
     fn follow_node(&mut self) {
-        let Admitted { node, config, port, from, .. } = &mut self.admitted;
+        let Admitted { node, config, port, from, arrival, .. } = &mut self.admitted;
         if node.context.shutdown.is_draining() {
             self.state.drain();
         }
@@ -243,8 +248,10 @@ impl Connection {
             Outlet::Local(deliveries) => deliveries.set_limits(config.limits.clone()),
             Outlet::Upstream(upstream) => upstream.follow_fault(),
         }
-        let keeps_caller = config.keeps_caller(&before, *port, *from);
-        let keeps_outlet = |port| config.keeps_outlet(&before, port);
+        // A seal's carrier checks its keys.
+        let keeps_caller = *arrival == Arrival::Seal || config.keeps_caller(&before, *port, *from);
+        let involves_seal = config.is_sealed() || self.outlet.is_sealed();
+        let keeps_outlet = |port| !involves_seal && config.keeps_outlet(&before, port);
         match self.state.session().after_reload(&config.router(), keeps_caller, keeps_outlet) {
             AfterReload::GoesOn => {}
             AfterReload::Reopens => self.state.mark_stale(),
@@ -374,7 +381,7 @@ impl Connection {
     }
 
     fn open(&mut self, mut route: Box<Route>, last: Outlet, label: Option<Box<[u8]>>) {
-        let mut opener = Opener::new(&self.admitted, last);
+        let mut opener = Opener::new(&self.admitted, &self.client.stream, last);
         self.opening = Some(Box::pin(async move {
             let offered = opener.open(&mut route).await;
             Opened { route, offered, old: opener.follows, label }
@@ -383,13 +390,16 @@ impl Connection {
 
     fn poll_opening(&mut self, cx: &mut Context<'_>) -> Progress {
         let opened = self.opening.as_mut().map(|opening| opening.as_mut().poll(cx));
-        let Some(Poll::Ready(Opened { route, offered, old, label })) = opened else {
+        let Some(Poll::Ready(Opened { mut route, offered, old, label })) = opened else {
             return Progress::Stalled;
         };
         self.opening = None;
         let config = &self.admitted.config;
         let answer = match offered {
-            Ok(Accepted { reply, over }) => {
+            Ok(Accepted { mut reply, over }) => {
+                route.with.leaves_tls &=
+                    route.is_seal_path() && can_leave_tls(self.client.stream.duplex());
+                reply.leaves_tls = route.with.leaves_tls;
                 self.outlet.release();
                 self.outlet = over;
                 self.read_budget = Some(config.budgets(route.port).reads);
@@ -405,7 +415,8 @@ impl Connection {
         let (node, port) = (config.name(), route.port.number());
         tracing::debug!(%node, port, "TO:{} is answered {answer}", route.destination);
         let is_for_to = self.state.is_opening_for_to();
-        self.client.measure(|metrics| metrics.offered(&route, &answer, is_for_to));
+        let is_sealed = self.admitted.arrival == Arrival::Seal || self.outlet.is_sealed();
+        self.client.measure(|metrics| metrics.offered(&route, &answer, is_for_to, is_sealed));
         let action = self.state.opened(node, *route, answer, label.as_deref(), &mut self.client);
         if self.state.phase() == Phase::Tunnel || self.state.session().is_call() {
             self.client.measure(ConnectionMetrics::leaves_commands);
@@ -493,7 +504,7 @@ impl Connection {
         if let Some(upstream) = self.outlet.upstream_mut() {
             upstream.stream.check_socket();
         }
-        let Admitted { config, permit, port, .. } = &mut self.admitted;
+        let Admitted { config, permit, port, arrival, .. } = &mut self.admitted;
         let (session, stream) = (self.state.session(), &mut self.client.stream);
         stream.check_socket();
         _ = stream.check_arrivals();
@@ -505,7 +516,8 @@ impl Connection {
             ClientCheck::SayBusy => self.client.notice(Notice::Busy),
         }
         let longest = config.limits.longest_silence();
-        let is_silent = config.peer(*port).is_some_and(|peer| peer.health.silence() >= longest);
+        let is_silent = *arrival != Arrival::Seal
+            && config.peer(*port).is_some_and(|peer| peer.health.silence() >= longest);
         if is_silent && session.takes_notices() && self.waits().progress(Wait::BodyBytes).is_some()
         {
             let event = "dropped a body, because its link has been silent for the link_timeout";

@@ -27,7 +27,7 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
         let telemetry = context.telemetry.as_ref();
         let mut metrics = telemetry.and_then(|to| ConnectionMetrics::new(to, &context.name, port));
         if let Some(metrics) = &mut metrics {
-            metrics.session_opened(&route);
+            metrics.session_opened(&route, outlet.is_sealed());
         }
         admitted.permit.wake_this_task().await;
         let stream = context.metered(port, stream);
@@ -40,7 +40,7 @@ async fn open(admitted: &Admitted, to: &str) -> Result<(Route, Outlet, Span), Re
     let mut session = Session::new(config.ingress(admitted.port));
     let mut route = session.route_stream(&config.router(), to)?;
     let span = admitted.span(&route);
-    match Opener::new(admitted, Outlet::None).open(&mut route).instrument(span.clone()).await {
+    match Opener::of_node(&admitted.node, config).open(&mut route).instrument(span.clone()).await {
         Ok(accepted) => Ok((route, accepted.over, span)),
         Err(refusal) => Err(session.opened(config.name(), route, refusal).1),
     }

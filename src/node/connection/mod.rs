@@ -10,6 +10,7 @@ mod driver;
 mod forward;
 mod opener;
 mod outlet;
+mod seal;
 #[cfg(test)]
 mod tests;
 mod timer;
@@ -44,7 +45,7 @@ impl Admitted {
             "session",
             node = %self.config.name(),
             connection = self.permit.serial,
-            to = printable(route.destination.as_bytes(), 100),
+            to = printable(route.shown_destination().as_bytes(), 100),
             origin = route.with.origin.as_ref().map(tracing::field::display),
         )
     }
@@ -54,6 +55,8 @@ impl Admitted {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Arrival {
     Port,
+    /// Out of a seal, whose first path came in on the port.
+    Seal,
     /// At a forward's address.
     Forward,
     /// From the node's own store.

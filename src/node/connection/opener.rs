@@ -7,16 +7,21 @@ use tokio::{
     time::Instant,
 };
 
-use super::{Admitted, outlet::Outlet};
+use super::{Admitted, Arrival, outlet::Outlet};
 use crate::{
     app::{App, Deliveries, Envelope, SinkContext},
-    engine::{Accepted, Failover, Failure, Offered, Route, Session, only_messages},
+    engine::{
+        Accepted, Bearer, Failover, Failure, Offered, Passage, Route, Session, only_messages,
+        patience,
+    },
+    network::Limits,
     node::{
         config::{PortTarget, RuntimeConfig},
         state::Node,
     },
     peer::{Request, Upstream},
-    protocol::{Capabilities, Code, Endpoint, Mode, Port, Reply},
+    protocol::{Capabilities, Code, Endpoint, Mode, Name, Port, Reply},
+    seal::Seal,
     telemetry::{Topic, log_delivery},
     text::{describe, printable},
     transport::{BufferedStream, within},
@@ -33,23 +38,59 @@ pub(super) struct Opener {
     pub(super) follows: Option<Box<Upstream>>,
     /// The old session was at the same terminal or application.
     follows_locally: bool,
+    pub(super) entry: Entry,
+    /// The last nodes that have been tried through a seal, each with what came of that.
+    pub(super) unreached: Vec<(Name, Reply)>,
+}
+
+/// How a session has come to this node.
+pub(super) enum Entry {
+    ThisNode,
+    Link,
+    Seal(Arc<Seal>),
 }
 
 impl Opener {
     /// `last` is what [`Outlet::take_to_follow`] gave.
-    pub(super) fn new(admitted: &Admitted, last: Outlet) -> Self {
+    pub(super) fn new(admitted: &Admitted, client: &BufferedStream, last: Outlet) -> Self {
+        let Admitted { node, config, permit, port, arrival, .. } = admitted;
+        let entry = match arrival {
+            Arrival::Seal => Seal::of(client).cloned().map_or(Entry::Link, Entry::Seal),
+            _ if config.spec.neighbour(*port).is_some() => Entry::Link,
+            _ => Entry::ThisNode,
+        };
         Self {
-            node: admitted.node.clone(),
-            config: admitted.config.clone(),
-            client: admitted.permit.serial,
-            arrived_on: admitted.port,
+            node: node.clone(),
+            config: config.clone(),
+            client: permit.serial,
+            arrived_on: *port,
             follows_locally: matches!(last, Outlet::Local(_)),
             follows: if let Outlet::Upstream(last) = last { Some(last) } else { None },
+            entry,
+            unreached: Vec::new(),
+        }
+    }
+
+    /// For a stream that starts at port 0, and follows no other session.
+    pub(super) fn of_node(node: &Arc<Node>, config: &Arc<RuntimeConfig>) -> Self {
+        Self {
+            node: node.clone(),
+            config: config.clone(),
+            client: 0,
+            arrived_on: Port::LOCAL,
+            follows_locally: false,
+            follows: None,
+            entry: Entry::ThisNode,
+            unreached: Vec::new(),
         }
     }
 
     /// Leaves `route` with the port that gave the answer.
     pub(super) async fn open(&mut self, route: &mut Route) -> Offered<Outlet> {
+        if let Entry::Seal(seal) = &self.entry {
+            let Limits { link_timeout, resume_timeout, .. } = *self.config.limits;
+            seal.set_patience(patience(route.with.mode, link_timeout, resume_timeout));
+        }
         if route.with.mode.has_ids() {
             Box::pin(self.open_with_ids(route)).await
         } else if route.waits_its_turn() {
@@ -102,7 +143,10 @@ impl Opener {
     }
 
     /// Offers `route` to what is behind its port.
-    async fn offer(&mut self, route: &Route, spent: Duration) -> Offered<Outlet> {
+    async fn offer(&mut self, route: &mut Route, spent: Duration) -> Offered<Outlet> {
+        if self.passage(route)? == Passage::Sealed {
+            return self.offer_sealed(route, spent).await;
+        }
         let after_quit = mem::take(&mut self.follows_locally);
         let mode = route.with.mode;
         let app = match self.config.behind(route.port) {
@@ -114,12 +158,36 @@ impl Opener {
             Some(PortTarget::Terminal(terminal)) => {
                 only_messages(mode, "a terminal").map(|()| App::Terminal(terminal.clone()))?
             }
+            None if route.is_seal_path() => return self.accept_seal_path(route),
             None if mode == Mode::Status => return Ok(Box::pin(self.report(route)).await),
             None => self.application(route).map_err(|refusal| self.log_refusal(route, refusal))?,
         };
         match app {
             App::Tcp(target) => Box::pin(self.dial_target(&target, route)).await,
             app => self.deliver_to(app, route, after_quit).await,
+        }
+    }
+
+    fn passage(&self, route: &Route) -> Result<Passage, Reply> {
+        let bearer = match &self.entry {
+            Entry::Seal(seal) => Bearer::Seal(&seal.far),
+            _ if !self.config.is_sealed() => return Ok(Passage::AsItIs),
+            Entry::Link => Bearer::Neighbour,
+            Entry::ThisNode => Bearer::ThisNode,
+        };
+        let passage = route.passage(self.config.router().place, bearer);
+        passage.map_err(|refusal| self.log_refusal(route, refusal))
+    }
+
+    /// The connection goes on to the seal's handshake, and needs no outlet.
+    fn accept_seal_path(&self, route: &Route) -> Offered<Outlet> {
+        let refuse = |why| Err(Reply::from(Code::Unsupported).because(why));
+        match (&self.entry, &self.config.credentials, &route.with.origin) {
+            (_, None, _) => refuse("it has no [tls], so it cannot open a seal"),
+            (Entry::Link, _, Some(_)) => {
+                Ok(Accepted { reply: Code::Delivered.into(), over: Outlet::None })
+            }
+            _ => refuse("a seal must come from another node of the file"),
         }
     }
 
@@ -140,7 +208,8 @@ impl Opener {
     }
 
     async fn report(&self, route: &Route) -> Accepted<Outlet> {
-        let report = self.config.report(route.destination.is_empty()).await.to_string();
+        let report =
+            self.config.report(&self.node.seals, route.destination.is_empty()).await.to_string();
         raw_end(BufferedStream::new(Box::new(join(Cursor::new(report), sink()))))
     }
 

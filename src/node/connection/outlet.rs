@@ -33,6 +33,10 @@ impl Outlet {
         if let Self::Upstream(upstream) = self { Some(upstream) } else { None }
     }
 
+    pub(super) fn is_sealed(&self) -> bool {
+        self.upstream().is_some_and(Upstream::is_sealed)
+    }
+
     /// For a new session on the same port: takes an outlet that can hear the new `TO` on the old
     /// session's connection.
     pub(super) fn take_to_follow(&mut self) -> Self {

@@ -11,13 +11,13 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::{Admitted, Arrival, outlet::Outlet};
+use super::{Admitted, Arrival, outlet::Outlet, seal};
 use crate::{
     engine::{EndProgress, EndState, Route, TunnelTimeouts},
     protocol::{Mode, Port},
     telemetry::{Topic, log_delivery},
     text::describe,
-    transport::{Broken, BufferedStream, Flow, Progress, ReadBudget},
+    transport::{Broken, BufferedStream, Flow, Progress, ReadBudget, leave_tls, within},
 };
 
 /// After so many steps with no wait, other tasks get the thread.
@@ -62,7 +62,23 @@ impl Cut {
 }
 
 /// Joins a `client` to the `outlet` of its session.
-pub(super) async fn run(admitted: Admitted, route: Route, client: BufferedStream, outlet: Outlet) {
+pub(super) async fn run(
+    admitted: Admitted,
+    route: Route,
+    mut client: BufferedStream,
+    outlet: Outlet,
+) {
+    if route.with.leaves_tls {
+        // The reply is the last that goes through the link's TLS.
+        let wait = admitted.config.limits.connect_timeout;
+        if within(wait, "no room for the reply", client.flush()).await.is_err() {
+            return client.duplex().abort_on_close(true);
+        }
+        client.wrap(leave_tls);
+    }
+    if route.is_seal_path() && route.port.is_local() {
+        return Box::pin(seal::accept(admitted, route, client)).await;
+    }
     // The replay of a recording has no targets.
     let Outlet::Upstream(far) = outlet else { return client.duplex().abort_on_close(true) };
     let end = |stream, port| End {
@@ -186,15 +202,27 @@ impl Tunnel {
         if node.context.shutdown.is_stopped() {
             return Err("shutting down");
         }
+        if node.context.shutdown.is_draining() && self.route.is_seal_path() {
+            return Err("shutting down, so its seal must find another path");
+        }
         let Some(new) = node.config_after(config) else { return Ok(()) };
         let before = mem::replace(config, new);
+        // A seal's carrier checks its keys.
+        let [comes_sealed, goes_sealed] =
+            [0, 1].map(|end| self.ends[end].stream.duplex().is_end_to_end());
+        let is_sealed = comes_sealed || goes_sealed || self.route.is_seal_path();
+        let uses_link =
+            [*port, self.route.port].iter().any(|&port| config.spec.neighbour(port).is_some());
+        if config.is_sealed() && !before.is_sealed() && uses_link && !is_sealed {
+            return Err("a reload demands the seal");
+        }
         let keeps_outlet = match self.route.port.is_local() {
             true => self.route.with.mode == Mode::Status || config.application(&self.route).is_ok(),
-            false => config.keeps_outlet(&before, self.route.port),
+            false => goes_sealed || config.keeps_outlet(&before, self.route.port),
         };
         let keeps_caller = match *from {
             Some(from) if *arrival == Arrival::Forward => config.spec.allows(from),
-            from => config.keeps_caller(&before, *port, from),
+            from => comes_sealed || config.keeps_caller(&before, *port, from),
         };
         if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }
     }
@@ -211,7 +239,9 @@ impl Tunnel {
         let mut rest = Duration::MAX;
         for End { stream, port, flow, progress, .. } in &mut self.ends {
             stream.check_socket();
-            let neighbour = config.peer(*port).filter(|peer| peer.config().spec.has_heartbeat());
+            let neighbour = config.peer(*port).filter(|peer| {
+                peer.config().spec.has_heartbeat() && !stream.duplex().is_end_to_end()
+            });
             // This may end the neighbour's silence.
             let has_arrivals = neighbour.is_some() && stream.check_arrivals() == Progress::Made;
             let end = EndState {
