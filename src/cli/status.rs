@@ -9,8 +9,8 @@ use super::{Failure, node_options::NodeOptions, output};
 use crate::{
     Client,
     client::NodeStatus,
-    protocol::{LinkReport, QueueSummary},
-    text::counted,
+    protocol::{LinkReport, QueueSummary, SealSummary},
+    text::{counted, some_of},
 };
 
 #[derive(clap::Args)]
@@ -39,9 +39,10 @@ impl Status {
             output::json_line(&json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
         } else {
             format!(
-                "{}{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
+                "{}{}{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
                 table(&nodes, &own.file),
                 nodes.iter().filter_map(queue).collect::<String>(),
+                seals(&nodes),
                 nodes.iter().flat_map(warnings).collect::<String>(),
                 alarms.concat(),
                 links_down.concat(),
@@ -91,6 +92,31 @@ fn queue(node: &NodeStatus) -> Option<String> {
         ),
     };
     Some(format!("the queue of {} {held}\n", node.name))
+}
+
+/// Says which nodes demand the seal, and where seals have lost their paths.
+fn seals(nodes: &[NodeStatus]) -> String {
+    let reports = || nodes.iter().filter_map(NodeStatus::report);
+    let unsealed: Vec<_> = reports().filter(|report| report.seals.is_none()).collect();
+    let mut lines = match unsealed.len() {
+        0 => "every node that has reported demands the seal\n".into(),
+        count if count == reports().count() => String::new(),
+        _ => {
+            let names = some_of(unsealed.iter().map(|report| &report.name));
+            format!("these nodes do not demand the seal: {names}\n")
+        }
+    };
+    for report in reports() {
+        let SealSummary { open, waiting, moves } = report.seals.unwrap_or_default();
+        if waiting > 0 || moves > 0 {
+            lines += &format!(
+                "the seals of {}: {open} open, {waiting} waiting for a path, and {} so far\n",
+                report.name,
+                counted(moves as usize, "move")
+            );
+        }
+    }
+    lines
 }
 
 fn table(nodes: &[NodeStatus], file: &str) -> String {

@@ -114,6 +114,7 @@ impl NodeStatus {
             "same_file": report.map(|report| report.file == file),
             "certificate_expires": report.and_then(Report::certificate_expiry),
             "queue": report.and_then(|report| report.queue).map(QueueSummary::to_json),
+            "seals": report.and_then(|report| report.seals).map(|seals| seals.to_json()),
             "links": links.collect::<Vec<_>>(),
             "alarms": report.map(|report| &report.alarms),
             "warnings": report.map(|report| &report.warnings),

@@ -47,6 +47,7 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
             "out": session.port.number(),
             "destination": session.destination,
             "since": time(session.since),
+            "sealed": session.is_sealed,
             "mode": session.mode.word(),
             "origin": session.origin.as_ref().map(ToString::to_string),
         })

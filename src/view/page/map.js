@@ -11,7 +11,7 @@ import { Drawing } from "./drawing.js";
  * @typedef {{waiting: number, undeliverable: number, reports: number, bytes: number, age_seconds: number}} Queue
  * @typedef {{name: string, here: boolean, down?: boolean, queue: ?Queue, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
  * @typedef {{node: string, in: number, out: number, destination: string, since: string,
- *   mode: string, origin: ?string}} Session
+ *   mode: string, sealed: boolean, origin: ?string}} Session
  * @typedef {{time: string, node: string, port: number, warning: boolean, text: string}} Happening
  * @typedef {{version: string, nodes: NetworkNode[], open_sessions: number,
  *   sessions: Session[], events: Happening[]}} State
@@ -170,7 +170,7 @@ function showActivity(now, before) {
   element("on-purpose").hidden = faulty.length === 0;
   fill("faults", faulty.map(([name, port]) => ({ cells: [name, port.leads_to, port.fault ?? ""] })));
   fill("sessions", now.sessions.map((s) => ({
-    cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.origin ?? "unknown", s.destination + (s.mode && ` (${s.mode})`)],
+    cells: [clock(s.since), s.node, `${s.in}\u00a0→\u00a0${s.out}`, s.origin ?? "unknown", s.destination + (s.mode && ` (${s.mode})`) + (s.sealed ? ", sealed" : "")],
   })));
   fill("events", now.events.map((e) => ({ cells: [clock(e.time), `${e.node}:${e.port}`, e.text], bad: e.warning })));
   const listed = now.sessions.length < now.open_sessions ? `${now.sessions.length} of ` : "";
