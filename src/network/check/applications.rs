@@ -2,9 +2,9 @@
 
 use super::Severity;
 use crate::{
-    engine::{Verdict, walk},
+    engine::{Mesh, Verdict, walk},
     network::{model::Network, spec::NodeSpec},
-    protocol::Mode,
+    protocol::{Mode, Name},
     routing::Destination,
 };
 
@@ -42,13 +42,25 @@ fn unproven_origins(network: &Network, node: &NodeSpec) -> Option<(Severity, usi
     let has_neighbours = node.ports.keys().any(|&port| node.neighbour(port).is_some());
     let guarded =
         [&node.app].into_iter().chain(node.apps.values()).find(|app| app.from.is_some())?;
-    let message = format!(
-        "{} uses `from` without [tls], so an origin is only a claim by whoever reaches a link's port",
-        node.name
-    );
-    (has_neighbours && network.certificates.is_none()).then_some((
-        Severity::Warning,
-        guarded.at,
-        message,
-    ))
+    let name = &node.name;
+    let message = match (&network.certificates, network.is_sealed) {
+        (None, _) if has_neighbours => format!(
+            "{name} uses `from` without [tls], so an origin is only a claim by whoever reaches a link's port"
+        ),
+        (Some(_), false) => format!(
+            "{name} uses `from` without `sealed = true` in [tls], so the relay {} can pass for any node behind it",
+            relay_of(network, node)?
+        ),
+        _ => return None,
+    };
+    Some((Severity::Warning, guarded.at, message))
+}
+
+/// A neighbour of `node` that carries sessions from other nodes.
+fn relay_of<'a>(network: &Network, node: &'a NodeSpec) -> Option<&'a Name> {
+    let mut neighbours = node.ports.keys().filter_map(|&port| Some(&node.neighbour(port)?.node));
+    neighbours.find(|name| {
+        let relay = network.member(network.positions[*name]);
+        relay.is_transit && relay.links.iter().any(|link| network.nodes[link.far].name != node.name)
+    })
 }

@@ -5,6 +5,7 @@ mod connectivity;
 mod fallbacks;
 mod loops;
 mod probes;
+mod seals;
 mod stores;
 mod survey;
 
@@ -16,6 +17,7 @@ use self::{
     connectivity::Connectivity,
     fallbacks::Fallbacks,
     loops::Loops,
+    seals::Seals,
     survey::{Outcome, Step, Survey},
 };
 use super::model::Network;
@@ -65,10 +67,12 @@ pub(crate) fn check(network: &Network) -> Report {
         too_far: None,
     };
     let mut fallbacks = Fallbacks::new(network);
+    let mut seals = Seals::new(network);
     for text in &probes.destinations {
         if let Some(destination) = Destination::parse(text) {
             let survey = Survey::new(network, destination);
             fallbacks.follow(text, destination, &survey);
+            seals.follow(text, &survey);
             checker.follow(text, survey);
         }
     }
@@ -81,6 +85,9 @@ pub(crate) fn check(network: &Network) -> Report {
         applications::findings(network).into_iter().chain(stores::findings(network))
     {
         checker.report(severity, Some(offset), message);
+    }
+    for (severity, message) in seals.findings() {
+        checker.report(severity, None, message);
     }
     checker.report_distance();
     checker.report_connectivity();
