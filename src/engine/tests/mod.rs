@@ -1,6 +1,7 @@
 mod downstream;
 mod handshake;
 mod heartbeat;
+mod seal;
 mod session;
 mod timeouts;
 mod tunnel;

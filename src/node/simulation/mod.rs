@@ -3,6 +3,7 @@
 //! The nodes are the real ones. `world` gives them streams that are slow, held or broken at any
 //! byte, and `sender` drives them. `reach` checks routing round failures on larger networks.
 //! `two_way` runs tunnels and calls, and a quarter of their worlds and of `sender`'s have TLS.
+//! All but `reach` run with sealed sessions too.
 //! `queues` gives nodes stores, on a `disk` that loses what was not synced. One seed fixes a whole run.
 
 mod disk;
@@ -27,15 +28,21 @@ use tokio::{
 use self::{
     disk::SyncOf,
     sender::Conversation,
-    world::{NODES, World},
+    world::{
+        NODES,
+        Sessions::{self, Sealed, Unsealed},
+        World,
+    },
 };
 
 /// How often each thing happened.
 type Tally = BTreeMap<String, u64>;
 
+const MOVED: &str = "nodes whose seals have moved";
+
 #[test]
 fn the_promise_holds_under_faults() {
-    let (tally, seeds) = (run_seeds(simulate), seeds());
+    let (tally, seeds) = (run_seeds(|random| simulate(random, Unsealed)), seeds());
     for kind in ["an application", "a terminal", "a plain link"] {
         assert!(tally.contains_key(&format!("confirmed at {kind}")), "{kind}");
     }
@@ -52,7 +59,7 @@ fn the_promise_holds_under_faults() {
 
 #[test]
 fn a_tunnel_or_a_call_is_whole_or_is_seen_to_be_cut() {
-    let tally = run_seeds(two_way::simulate);
+    let tally = run_seeds(|random| two_way::simulate(random, Unsealed));
     for outcome in [
         "worlds with TLS",
         "a whole tunnel",
@@ -78,7 +85,7 @@ fn a_session_is_accepted_exactly_when_a_path_is_up() {
 
 #[test]
 fn a_queued_message_is_delivered_once_or_has_a_true_verdict() {
-    let tally = run_seeds(|random| queues::simulate(random, None));
+    let tally = run_seeds(|random| queues::simulate(random, Unsealed, None));
     for outcome in [
         "answered Some(Forwarded), arrived: true",
         "answered Some(Queued), arrived: true",
@@ -94,11 +101,30 @@ fn a_queued_message_is_delivered_once_or_has_a_true_verdict() {
 }
 
 #[test]
+fn the_promise_holds_through_seals() {
+    let outcomes = ["DATA answered 100", "DATA answered 400", "DATA answered 401", MOVED];
+    run_sealed_seeds(|random| simulate(random, Sealed), &outcomes);
+}
+
+#[test]
+fn a_sealed_tunnel_or_call_is_whole_or_is_seen_to_be_cut() {
+    let outcomes = ["a whole tunnel", "a reset at a client", "a whole call", MOVED];
+    run_sealed_seeds(|random| two_way::simulate(random, Sealed), &outcomes);
+}
+
+#[test]
+fn a_sealed_message_waits_at_its_first_node_and_has_a_true_verdict() {
+    let outcomes = ["answered Some(Queued), arrived: true"];
+    run_sealed_seeds(|random| queues::simulate(random, Sealed, None), &outcomes);
+}
+
+#[test]
 fn leaving_out_any_one_sync_breaks_that_promise() {
     use SyncOf::*;
     for omitted in [StagedFile, StagedName, FinalName, LargeBody, BodyName] {
         let fails = |seed, omitted| {
-            panic::catch_unwind(|| run(seed, |random| queues::simulate(random, omitted))).is_err()
+            panic::catch_unwind(|| run(seed, |random| queues::simulate(random, Unsealed, omitted)))
+                .is_err()
         };
         let seed = (0..2000).find(|&seed| fails(seed, Some(omitted)));
         assert!(seed.is_some_and(|seed| !fails(seed, None)), "{omitted:?}, {seed:?}");
@@ -107,31 +133,53 @@ fn leaving_out_any_one_sync_breaks_that_promise() {
 
 #[test]
 fn a_seed_repeats_its_run() {
-    assert_eq!(run(7, simulate), run(7, simulate));
-    let has_tls = |seed: &u64| run(*seed, two_way::simulate).contains_key("worlds with TLS");
-    let seed = (0..100).find(has_tls).unwrap();
-    assert_eq!(run(seed, two_way::simulate), run(seed, two_way::simulate));
-    let with_stores = |random| queues::simulate(random, None);
+    for sessions in [Unsealed, Sealed] {
+        let messages = |random| simulate(random, sessions);
+        assert_eq!(run(7, messages), run(7, messages));
+        let two_way = |random| two_way::simulate(random, sessions);
+        let seed =
+            (0..100).find(|&seed| run(seed, two_way).contains_key("worlds with TLS")).unwrap();
+        assert_eq!(run(seed, two_way), run(seed, two_way));
+    }
+    let with_stores = |random| queues::simulate(random, Unsealed, None);
     assert_eq!(run(7, with_stores), run(7, with_stores));
 }
 
-#[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
 fn run_seeds<F: Future<Output = Tally>>(simulate: fn(Rng) -> F) -> Tally {
+    run_range(seeds(), simulate)
+}
+
+/// A sealed world spends most of its time on handshakes, so a short run has fewer of them.
+fn run_sealed_seeds<F: Future<Output = Tally>>(simulate: fn(Rng) -> F, outcomes: &[&str]) {
+    const FEW: u64 = 12;
+    let seeds = chosen_seeds().unwrap_or(0..FEW);
+    let tally = run_range(seeds.clone(), simulate);
+    for outcome in outcomes {
+        assert!(seeds.end - seeds.start < FEW || tally.contains_key(*outcome), "{outcome}");
+    }
+}
+
+#[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
+fn run_range<F: Future<Output = Tally>>(seeds: Range<u64>, simulate: fn(Rng) -> F) -> Tally {
     let mut tally = Tally::new();
-    for seed in seeds() {
+    for seed in seeds.clone() {
         let run = panic::catch_unwind(|| run(seed, simulate));
         let run =
             run.unwrap_or_else(|_| panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1));
         run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
     }
-    println!("seeds {:?}: {tally:#?}", seeds());
+    println!("seeds {seeds:?}: {tally:#?}");
     tally
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(range) = env::var("OUTERNET_SEEDS") else { return 0..300 };
+    chosen_seeds().unwrap_or(0..300)
+}
+
+fn chosen_seeds() -> Option<Range<u64>> {
+    let range = env::var("OUTERNET_SEEDS").ok()?;
     let (first, end) = range.split_once("..").expect("OUTERNET_SEEDS is FIRST..END");
-    first.parse().unwrap()..end.parse().unwrap()
+    Some(first.parse().unwrap()..end.parse().unwrap())
 }
 
 fn run<F: Future<Output = Tally>>(seed: u64, simulate: impl FnOnce(Rng) -> F) -> Tally {
@@ -143,8 +191,8 @@ fn run<F: Future<Output = Tally>>(seed: u64, simulate: impl FnOnce(Rng) -> F) ->
     runtime.block_on(within_a_day).expect("something hangs")
 }
 
-async fn simulate(mut random: Rng) -> Tally {
-    let world = World::without_stores(random.fork()).await;
+async fn simulate(mut random: Rng, sessions: Sessions) -> Tally {
+    let world = World::without_stores(random.fork(), sessions).await;
     let mut senders = JoinSet::new();
     for sender in 0..6 {
         let (world, mut random) = (world.clone(), random.fork());

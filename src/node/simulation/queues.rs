@@ -13,7 +13,7 @@ use tokio::{
 use super::{
     Tally,
     disk::SyncOf,
-    world::{End, NODES, World},
+    world::{End, NODES, Sessions, World},
 };
 use crate::{
     ClientError,
@@ -104,7 +104,11 @@ impl Run {
         let opened =
             connection.open(&With { mode: self.mode, ..With::default() }, &self.destination).await;
         if let Err(ClientError::Refused(refusal)) = &opened {
-            assert_eq!(refusal.code, Code::Unreachable, "{refusal}");
+            let has_no_queue =
+                world.is_sealed() && self.mode == Mode::Hold && !world.has_store(self.entry);
+            let due = if has_no_queue { Code::Unsupported } else { Code::Unreachable };
+            // A node that drains refuses before it looks.
+            assert!([due, Code::Unreachable].contains(&refusal.code), "{refusal}");
         }
         opened.ok().map(|_| connection)
     }
@@ -112,8 +116,9 @@ impl Run {
     /// Gives the number of arrivals that were this run's.
     fn verify(&self, world: &World, held: &[(usize, Entry)]) -> usize {
         let (arrivals, mut explained, mut last) = (world.arrivals(), 0, None);
-        let may_pass_other_stores =
-            (0..NODES).any(|node| ![self.entry, self.end].contains(&node) && world.has_store(node));
+        let may_pass_other_stores = !world.is_sealed()
+            && (0..NODES)
+                .any(|node| ![self.entry, self.end].contains(&node) && world.has_store(node));
         let disk_has_reordered =
             self.destination.contains('/') && world.has_reordered_inbox(self.end);
         world.count_if("senders whose inbox the disk has reordered", disk_has_reordered);
@@ -141,6 +146,7 @@ impl Run {
                 ),
             }
             for (node, entry) in own(State::Undeliverable) {
+                assert!(!world.is_sealed() || *node == self.entry, "{id} has left its first store");
                 // A verdict knows nothing of a copy that the sender queued later.
                 assert!(
                     entry.may_have_arrived || !has_arrived || *was_in_doubt,
@@ -195,8 +201,12 @@ impl Run {
     }
 }
 
-pub(super) async fn simulate(mut random: Rng, omitted: Option<SyncOf>) -> Tally {
-    let world = World::with_stores(random.fork(), omitted).await;
+pub(super) async fn simulate(
+    mut random: Rng,
+    sessions: Sessions,
+    omitted: Option<SyncOf>,
+) -> Tally {
+    let world = World::with_stores(random.fork(), sessions, omitted).await;
     let send = |name| Run::random(name, &world, &mut random).send(world.clone(), random.fork());
     let senders: JoinSet<_> = (0..6).map(send).collect();
     let faults = tokio::spawn(world.clone().inject_faults());

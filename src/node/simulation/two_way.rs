@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     Tally,
-    world::{End, NODES, World},
+    world::{End, NODES, Sessions, World},
 };
 use crate::{
     protocol::{AnswerFrame, Capabilities, Code},
@@ -46,8 +46,8 @@ struct Exchange {
     heard: Heard,
 }
 
-pub(super) async fn simulate(mut random: Rng) -> Tally {
-    let world = World::without_stores(random.fork()).await;
+pub(super) async fn simulate(mut random: Rng, sessions: Sessions) -> Tally {
+    let world = World::without_stores(random.fork(), sessions).await;
     let mut clients = JoinSet::new();
     for number in 0..24 {
         let exchange = Exchange::random(number, &mut random);

@@ -19,7 +19,7 @@ use self::{
     streams::{FaultyDialler, mortal},
 };
 use super::{
-    Tally,
+    MOVED, Tally,
     disk::{INBOX, MemoryDisk, STORE, SyncOf},
     edges::read_bodies,
     two_way::{Heard, REPEATS},
@@ -78,6 +78,12 @@ impl fmt::Display for End {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sessions {
+    Unsealed,
+    Sealed,
+}
+
 /// A whole message, and where it was taken.
 pub(super) type Arrival = (End, Vec<u8>);
 
@@ -116,8 +122,8 @@ struct Life {
 }
 
 impl World {
-    pub(super) async fn without_stores(random: Rng) -> Arc<Self> {
-        let world = Self::new(random, Default::default(), "").await;
+    pub(super) async fn without_stores(random: Rng, sessions: Sessions) -> Arc<Self> {
+        let world = Self::new(random, Default::default(), sessions, "").await;
         for node in 0..NODES {
             tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().receive(node)));
         }
@@ -125,7 +131,11 @@ impl World {
     }
 
     /// Some nodes have a store, and an inbox `files` that a consumer empties.
-    pub(super) async fn with_stores(mut random: Rng, omitted: Option<SyncOf>) -> Arc<Self> {
+    pub(super) async fn with_stores(
+        mut random: Rng,
+        sessions: Sessions,
+        omitted: Option<SyncOf>,
+    ) -> Arc<Self> {
         let (epoch, one_in) = (Instant::now(), random.u8(2..6));
         let disks = array::from_fn(|node| {
             (node == 2 || random.u8(..one_in) > 0)
@@ -134,7 +144,8 @@ impl World {
         let [hold, queue] = [["8s", "20s", "1h"], ["60KiB", "1MiB", "1GiB"]]
             .map(|values| random.choice(values).unwrap());
         let world =
-            Self::new(random, disks, &format!(", hold = '{hold}', queue = '{queue}'")).await;
+            Self::new(random, disks, sessions, &format!(", hold = '{hold}', queue = '{queue}'"))
+                .await;
         tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().consume()));
         world
     }
@@ -144,6 +155,7 @@ impl World {
     async fn new(
         mut random: Rng,
         disks: [Option<Arc<MemoryDisk>>; NODES],
+        sessions: Sessions,
         limits: &str,
     ) -> Arc<Self> {
         let mut pairs: Vec<_> =
@@ -174,13 +186,15 @@ impl World {
                     .unwrap_or_default()
             )
         };
+        let is_sealed = sessions == Sessions::Sealed;
+        let tls = if is_sealed { "tls = { dir = 'certs', sealed = true }\n" } else { "" };
         let file = format!(
-            "links = [{links}]\n\
+            "links = [{links}]\n{tls}\
              limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s', \
-             link_timeout = '6s'{limits} }}\n{}",
+             link_timeout = '6s', resume_timeout = '25s'{limits} }}\n{}",
             (0..NODES).map(node).collect::<String>()
         );
-        let has_tls = disks.iter().all(Option::is_none) && random.u8(..4) == 0;
+        let has_tls = is_sealed || (disks.iter().all(Option::is_none) && random.u8(..4) == 0);
         let state = State {
             random,
             lives: array::from_fn(|_| None),
@@ -211,6 +225,10 @@ impl World {
 
     fn life(&self, node: usize) -> Option<Life> {
         self.state.lock().lives[node].clone()
+    }
+
+    pub(super) fn is_sealed(&self) -> bool {
+        self.network.is_sealed
     }
 
     pub(super) fn has_store(&self, node: usize) -> bool {
@@ -489,6 +507,9 @@ impl World {
         nodes.iter().for_each(|node| node.context.pool.expire());
         pause().await;
         for (node, spec) in nodes.iter().zip(&self.network.nodes) {
+            let seals = node.seals.summary();
+            assert_eq!((seals.open, seals.waiting), (0, 0), "a seal outlives its session");
+            self.count_if(MOVED, seals.moves > 0);
             let links = spec.ports.keys().filter_map(|&port| spec.peer(port));
             let control_tasks =
                 links.filter(|link| link.has_heartbeat()).map(|link| match link.dials {
