@@ -2,7 +2,10 @@
 
 use std::fs;
 
-use crate::support::{Lab, eventually, in_repository};
+use crate::{
+    streams::is_reset,
+    support::{Lab, eventually, in_repository},
+};
 
 #[test]
 fn a_stolen_device_is_shut_out_as_the_manual_says() {
@@ -27,7 +30,7 @@ fn a_stolen_device_is_shut_out_as_the_manual_says() {
         };
         let file = file.replace("relay.example:7100", "@10").replace("0.0.0.0", "127.0.0.1");
         let file = file.replace("127.0.0.1:22", "@50").replace("\"certs\"", "'../certs'");
-        lab.write(&format!("{host}/net.toml"), lab.fill(&file));
+        lab.write(&format!("{host}/net.toml"), lab.fill(&file) + "[limits]\nlink_timeout = '3s'");
     };
     let hosts = ["relay", "HQ", "edge-01"];
     hosts.into_iter().for_each(|host| install(host, &fleet));
@@ -35,7 +38,7 @@ fn a_stolen_device_is_shut_out_as_the_manual_says() {
     let up = |host| lab.start(&format!("exec outernet up {host}/net.toml --node {host}"));
     let [relay, hq, device] = hosts.map(up);
     let sshd = lab.mock(50);
-    let mut login = lab.session_with(0, "stream", "edge-01/ssh");
+    let login = lab.session_with(0, "stream", "edge-01/ssh");
     let _far_end = sshd.accept();
     let mut thief = lab.session(20, "HQ");
     thief.ask("DATA\nbefore.\n", &["100"]);
@@ -44,8 +47,7 @@ fn a_stolen_device_is_shut_out_as_the_manual_says() {
     lab.run(&format!("cd relay; {}", script.lines().next().unwrap())).exits(0);
     relay.reload(1);
 
-    // What was open has ended, and nothing new opens either way, even after a restart.
-    assert!(!std::io::Read::read(&mut login.0, &mut [0]).is_ok_and(|length| length > 0));
+    // What was open has stopped, and nothing new opens either way, even after a restart.
     thief.ask("DATA\nafter.\n", &["40*"]);
     drop(device);
     let _device = up("edge-01");
@@ -55,6 +57,7 @@ fn a_stolen_device_is_shut_out_as_the_manual_says() {
 
     install("HQ", &without_link);
     hq.reload(1);
+    is_reset(login);
     eventually("HQ still reaches the relay", || {
         lab.run("outernet trace relay").out.contains("takes nothing from HQ")
     });
