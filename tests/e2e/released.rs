@@ -5,7 +5,11 @@ mod stored;
 
 use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
-use crate::support::{LAST_COMMIT, Lab, Process, build_released};
+use crate::{
+    sealed::{self, exchange_during, wait_for_links},
+    streams::joined,
+    support::{LAST_COMMIT, Lab, Process, build_released, eventually},
+};
 
 /// The binary of the release that has only ordinary messages.
 pub(crate) static FIRST_RELEASE: LazyLock<String> =
@@ -148,4 +152,22 @@ fn an_old_relay_gets_a_new_nodes_402_at_the_end_of_the_body() {
         lab.start("ulimit -f 100; exec outernet up net.toml --node B --node C"),
     ];
     lab.run("head -c 30000000 /dev/zero | outernet send C").fails(1, &["at C", "(402)"]);
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn a_relay_of_the_last_release_carries_seals_and_cannot_end_one() {
+    let lab = sealed::sealed("");
+    let _ends = ["A", "C"].map(|name| lab.up_node(name));
+    lab.set_network(&sealed::NETWORK.replace(", sealed = true", ""));
+    let [first, _second] = ["R1", "R2"].map(|name| {
+        let relay = up_with(&lab, &LAST_RELEASE, &format!("--node {name}"));
+        wait_for_links(&lab, name);
+        relay
+    });
+    eventually("A reaches C", || lab.run("outernet trace C").out.contains(" R1 "));
+    lab.run("head -c 3000000 /dev/urandom > big; outernet send C big && cmp big in/*").exits(0);
+    assert_eq!(lab.run("echo 'echo $OUTERNET_FROM' | outernet call C/run").exits(0), "A\n");
+    lab.run("echo no | outernet send R1").fails(1, &["it cannot open a seal; upgrade it", "(400)"]);
+    exchange_during(&mut joined(&lab, &lab.mock(50)), || drop(first));
 }

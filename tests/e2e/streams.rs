@@ -32,7 +32,7 @@ pub(crate) fn joined(lab: &Lab, target: &Mock) -> [Peer; 2] {
 }
 
 #[track_caller]
-fn is_reset(mut peer: Peer) {
+pub(crate) fn is_reset(mut peer: Peer) {
     let error = io::copy(&mut peer.0, &mut io::sink()).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
 }

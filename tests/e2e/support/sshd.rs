@@ -4,7 +4,7 @@ use std::fs;
 
 use rustix::process::geteuid;
 
-use super::{Lab, Process};
+use super::{Lab, Namespace, Process};
 
 /// sshd starts itself again for each connection, so it needs its whole path.
 const PROGRAM: &str = "/usr/sbin/sshd";
@@ -31,6 +31,20 @@ impl Sshd {
     /// Listens at `@offset`, and lets this user in with `ssh -F ssh/config NAME`. Each server has
     /// its own host key, so a login shows which was reached. `None` if OpenSSH is not installed.
     pub(crate) fn start(lab: &Lab, name: &str, offset: u16) -> Option<Self> {
+        Self::run(lab, name, offset, |command| format!("exec {command}"))
+    }
+
+    /// The same on the loopback of `host`.
+    pub(crate) fn start_in(
+        lab: &Lab,
+        host: &Namespace<'_>,
+        name: &str,
+        offset: u16,
+    ) -> Option<Self> {
+        Self::run(lab, name, offset, |command| host.script(command))
+    }
+
+    fn run(lab: &Lab, name: &str, offset: u16, script: impl Fn(&str) -> String) -> Option<Self> {
         if !fs::exists(PROGRAM).unwrap() {
             return None;
         }
@@ -61,7 +75,8 @@ impl Sshd {
              StrictModes no\nPermitUserRC no\nPermitOpen {host}:*\nSetEnv HOME={home}\n"
         );
         lab.write(&format!("ssh/{name}.conf"), settings);
-        let process = Process::spawn(lab.shell(&format!("exec {PROGRAM} -De -f ssh/{name}.conf")));
+        let process =
+            Process::spawn(lab.shell(&script(&format!("{PROGRAM} -De -f ssh/{name}.conf"))));
         process.log.wait_for("Server listening on");
         Some(Self { _process: process })
     }
