@@ -8,6 +8,7 @@ mod client;
 mod contenders;
 mod growth;
 mod mesh;
+mod seals;
 mod sink;
 mod store;
 #[expect(dead_code, unused_imports, reason = "the tests use the rest")]
@@ -26,7 +27,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 14] = [
+    let parts: [(&str, fn()); 15] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -35,6 +36,7 @@ fn main() {
         ("churn", work::churn),
         ("tls", work::tls),
         ("tunnel", tunnels::all),
+        ("seal", seals::all),
         ("inbox", work::inbox),
         ("store", store::all),
         ("file", store::large_file),

@@ -93,7 +93,7 @@ impl OpenSsh {
 }
 
 /// Sends the `bulk` load down a tunnel to the sink. Gives the MiB confirmed, and the seconds.
-fn push(entrance: SocketAddr) -> (f64, f64) {
+pub(crate) fn push(entrance: SocketAddr) -> (f64, f64) {
     let load = confirmed(random_bytes(MIB), 1, 64);
     runtime().block_on(async {
         let session = connect(entrance, "TO:SINK\n", "100\n").await.into_split();
