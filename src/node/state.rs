@@ -85,6 +85,7 @@ impl Node {
         drop(config);
         control::start(self);
         Forwarder::follow_config(self);
+        self.seals.wake_all();
         self.registry.wake_all();
     }
 
@@ -95,6 +96,7 @@ impl Node {
         let NodeContext { name, shutdown, .. } = &*self.context;
         shutdown.drain();
         self.context.pool.clear();
+        self.seals.wake_all();
         self.context.retry.notify_waiters();
         self.config().peers().for_each(|peer| peer.control_token().cancel());
         self.registry.wake_all();

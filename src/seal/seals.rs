@@ -11,6 +11,7 @@ use std::{
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
+use slab::Slab;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::Instant,
@@ -40,7 +41,8 @@ pub(crate) struct Seals {
     first_nodes: Mutex<HashMap<Name, FirstNode>>,
     /// By last node.
     pub(crate) suspects: Mutex<HashMap<Name, Suspects>>,
-    pub(crate) open: AtomicU64,
+    /// Each that has a carrier.
+    open: Mutex<Slab<Arc<Seal>>>,
     pub(crate) waiting: AtomicU64,
     pub(crate) moves: AtomicU64,
 }
@@ -72,7 +74,7 @@ impl Default for Seals {
             lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
             first_nodes: Mutex::default(),
             suspects: Mutex::default(),
-            open: 0.into(),
+            open: Mutex::default(),
             waiting: 0.into(),
             moves: 0.into(),
         }
@@ -144,13 +146,29 @@ impl Seals {
         }
     }
 
+    /// Counts `seal` as open, and gives the key for [`Self::unlist`].
+    pub(crate) fn list(&self, seal: Arc<Seal>) -> usize {
+        self.open.lock().insert(seal)
+    }
+
+    pub(crate) fn unlist(&self, key: usize) {
+        self.open.lock().remove(key);
+    }
+
+    /// Has every carrier look at the node's state again.
+    pub(crate) fn wake_all(&self) {
+        for (_, seal) in &*self.open.lock() {
+            seal.wake_carrier();
+        }
+    }
+
     pub(crate) fn linger(&self) -> Option<OwnedSemaphorePermit> {
         self.lingering.clone().try_acquire_owned().ok()
     }
 
     pub(crate) fn summary(&self) -> SealSummary {
         SealSummary {
-            open: self.open.load(Relaxed),
+            open: self.open.lock().len() as u64,
             waiting: self.waiting.load(Relaxed),
             moves: self.moves.load(Relaxed),
         }

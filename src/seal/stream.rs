@@ -114,6 +114,10 @@ impl Seal {
         wake(&mut state.carrier);
     }
 
+    pub(super) fn wake_carrier(&self) {
+        wake(&mut self.state.lock().carrier);
+    }
+
     pub(super) fn make_orphan(&self) {
         let mut state = self.state.lock();
         state.is_orphan = true;

@@ -258,6 +258,23 @@ fn a_reload_ends_only_the_seals_that_it_no_longer_allows() {
 }
 
 #[test]
+fn a_seal_that_has_no_path_notices_a_reload_and_holds_up_no_stop() {
+    let lab =
+        sealed("limits = { drain_timeout = '1h', link_timeout = '1h', resume_timeout = '1h' }");
+    let [relay, a, c] = up_with_one_relay(&lab);
+    let [near, _far] = joined(&lab, &lab.mock(50));
+    lab.run("echo idle | outernet send C").exits(0);
+    drop(relay);
+    a.log.wait_for("has lost its path");
+    let without_c = lab.read("net.toml").replace(", ['C:1', 'R1:2'], ['C:2', 'R2:2']", "");
+    lab.write("net.toml", without_c.replace("nodes.C.outbound = true", ""));
+    a.reload(1);
+    is_reset(near);
+    c.stop().exits(0);
+    a.stop().exits(0);
+}
+
+#[test]
 fn a_tunnel_crosses_links_that_are_slow_and_keep_breaking() {
     for link in ["A:1", "R1:1", "C:1"] {
         let fault =

@@ -31,6 +31,8 @@ pub(super) struct Carrier {
     node: Arc<Node>,
     config: Arc<RuntimeConfig>,
     seal: Arc<Seal>,
+    /// In the node's list of seals.
+    key: usize,
     side: SealSide,
     /// That of the latest path.
     hello: Hello,
@@ -55,10 +57,10 @@ impl Carrier {
         hello: Hello,
         path: Box<Path>,
     ) {
-        node.seals.open.fetch_add(1, Relaxed);
         let mut carrier = Box::new(Self {
             node: node.clone(),
             config,
+            key: node.seals.list(seal.clone()),
             side: seal.with_machine(|machine| machine.side()),
             seal,
             hello,
@@ -200,7 +202,7 @@ impl Carrier {
             }
         }
         for (since, longest) in
-            [self.check_outage()?, self.check_lingering(now)?].into_iter().flatten()
+            [self.check_lingering(now)?, self.check_outage()?].into_iter().flatten()
         {
             if now >= since + longest {
                 return Err(SealError::NoPath(longest));
@@ -213,8 +215,9 @@ impl Carrier {
     /// Since when the seal has waited for a path, and how long it may.
     fn check_outage(&self) -> Result<Option<(Instant, Duration)>, SealError> {
         let Some((since, _)) = &self.outage else { return Ok(None) };
-        // A stop does not wait for the last words of sessions that have gone.
-        if self.lingering.is_some() && self.node.context.shutdown.is_draining() {
+        // A node that drains lets no path in, and dials none for a session that has gone.
+        let is_wanted = self.side == SealSide::First && self.lingering.is_none();
+        if !is_wanted && self.node.context.shutdown.is_draining() {
             return Err(SealError::PathLost);
         }
         Ok(Some((*since, self.seal.patience()?)))
@@ -308,7 +311,7 @@ impl Drop for Carrier {
         self.seal.abandon(SealError::Aborted);
         self.count_on(None);
         let seals = &self.node.seals;
-        seals.open.fetch_sub(1, Relaxed);
+        seals.unlist(self.key);
         seals.waiting.fetch_sub(self.outage.is_some().into(), Relaxed);
         if self.side == SealSide::Last {
             seals.remove(&self.seal, self.hello, self.config.limits.resume_timeout);
