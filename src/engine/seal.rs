@@ -160,21 +160,49 @@ impl Course {
     }
 }
 
-/// The links of the paths to one last node that have failed lately, the latest first.
+/// The relays and links of the paths to one last node that have failed lately, the latest first.
 ///
 /// A relay may answer its heartbeats and still drop or spoil what it carries, so the links' own
 /// health cannot tell.
 #[derive(Debug, Default)]
-pub(crate) struct Suspects(Vec<((Name, Port), Instant)>);
+pub(crate) struct Suspects(Vec<Suspect>);
+
+#[derive(Debug)]
+struct Suspect {
+    /// The links to avoid, each as the node that it leaves and the port there.
+    links: Vec<(Name, Port)>,
+    until: Instant,
+}
 
 impl Suspects {
-    const MOST: usize = 16;
+    /// Together these leave a `TO` room for the links that it finds down.
+    const MOST: usize = 8;
+    const MOST_LINKS: usize = 16;
 
-    /// They are avoided `until` then.
-    pub(crate) fn add(&mut self, course: &Course, until: Instant) {
-        self.0.retain(|(link, _)| !course.0.contains(link));
-        self.0.splice(..0, course.0.iter().map(|link| (link.clone(), until)));
+    /// The first relay is known, and the others are its claims, so it is the first to be avoided.
+    pub(crate) fn add(&mut self, place: Place<'_>, course: &Course, last: &Name, until: Instant) {
+        let mesh = place.mesh;
+        let far_end = |(node, port): &(Name, Port)| {
+            Some(mesh.member(mesh.position(node.as_str())?).link(*port)?.far)
+        };
+        let relays = course.0.iter().filter_map(far_end).filter(|&at| mesh.member(at).name != last);
+        let mut new: Vec<_> = relays.map(|relay| Self::links_into(place, relay)).collect();
+        new.push(course.0[..1].into());
+        self.0.retain(|old| !new.contains(&old.links));
+        self.0.splice(..0, new.into_iter().map(|links| Suspect { links, until }));
         self.0.truncate(Self::MOST);
+    }
+
+    /// Those by which a path from `place` could enter `relay`, starting with its own.
+    fn links_into(place: Place<'_>, relay: usize) -> Vec<(Name, Port)> {
+        let mesh = place.mesh;
+        let is_relay = |node| mesh.member(node).is_transit && mesh.member(node).links.len() > 1;
+        let links = mesh.member(relay).links.iter();
+        let own = links.clone().filter(|link| link.far == place.node);
+        let others = links.filter(|link| link.far != place.node && is_relay(link.far));
+        let inward =
+            own.chain(others).map(|link| (mesh.member(link.far).name.clone(), link.far_port));
+        inward.take(Self::MOST_LINKS).collect()
     }
 
     /// A path to `last` that avoids as many of them as can be avoided.
@@ -192,9 +220,11 @@ impl Suspects {
             Reply::from(Code::Unreachable).because(why)
         };
         let mut port = first_port(&down).map_err(no_route)?;
-        for ((node, its_port), _) in self.0.iter().filter(|(_, until)| now < *until) {
+        for suspect in self.0.iter().filter(|suspect| now < suspect.until) {
             let mut more = down.clone();
-            more.add(node, *its_port);
+            for (node, its_port) in &suspect.links {
+                more.add(node, *its_port);
+            }
             if let Ok(other) = first_port(&more) {
                 down = more;
                 port = other;

@@ -6,12 +6,16 @@ use crate::{
     protocol::{Capabilities, Code, FailureKind, Name, Port, Reply},
 };
 
-/// A reaches C through any of three relays.
+/// A reaches C through any of three relays, and the first two are linked.
 fn network() -> Network {
     let links = (1..=3).map(|n| format!("['A:{n}', 'R{n}:1'], ['R{n}:2', 'C:{n}'],"));
     let node = |(name, n)| format!("nodes.{name}.address = 'host:{n}00'\n");
     let nodes = ["A", "R1", "R2", "R3", "C"].into_iter().zip(1..).map(node);
-    let file = format!("links = [{}]\n{}", links.collect::<String>(), nodes.collect::<String>());
+    let file = format!(
+        "links = [['R1:3', 'R2:3'], {}]\n{}",
+        links.collect::<String>(),
+        nodes.collect::<String>()
+    );
     Network::parse(&file).unwrap()
 }
 
@@ -49,11 +53,29 @@ fn relays_that_fail_take_turns_and_are_forgiven_in_time() {
     let (mut suspects, until) = (Suspects::default(), now + Duration::from_secs(1));
     let ports = [(); 5].map(|()| {
         let port = suspects.route(&router, &last(), now).unwrap().port.number();
-        suspects.add(&course(&network, port, &format!("R{port}:2 C:0")), until);
+        suspects.add(
+            router.place,
+            &course(&network, port, &format!("R{port}:2 C:0")),
+            &last(),
+            until,
+        );
         port
     });
     assert_eq!(ports, [1, 2, 3, 1, 2]);
     assert_eq!(suspects.route(&router, &last(), until).unwrap().port.number(), 1);
+}
+
+#[test]
+fn a_relay_that_blames_another_is_avoided_from_every_side() {
+    let (network, now) = (network(), Instant::now());
+    let router = network.router(network.position("A").unwrap());
+    let (mut suspects, until) = (Suspects::default(), now + Duration::from_secs(1));
+    suspects.add(router.place, &course(&network, 3, ""), &last(), until);
+    suspects.add(router.place, &course(&network, 1, "R1:3 R2:2 C:0"), &last(), until);
+    suspects.add(router.place, &course(&network, 3, "R3:2 C:0"), &last(), until);
+    let route = suspects.route(&router, &last(), now).unwrap();
+    let down = route.with.down.to_string();
+    assert!(route.port.number() == 2 && down.contains("R2:3") && !down.contains("R2:2"), "{down}");
 }
 
 #[test]

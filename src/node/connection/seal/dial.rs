@@ -34,7 +34,13 @@ pub(super) struct PathFinder {
 /// Has the next paths to `last` avoid `course` for a while, if they can.
 pub(super) fn suspect(node: &Node, config: &RuntimeConfig, last: &Name, course: &Course) {
     let until = Instant::now() + config.limits.link_timeout;
-    node.seals.suspects.lock().entry(last.clone()).or_default().add(course, until.into_std());
+    let mut suspects = node.seals.suspects.lock();
+    suspects.entry(last.clone()).or_default().add(
+        config.router().place,
+        course,
+        last,
+        until.into_std(),
+    );
 }
 
 impl PathFinder {
