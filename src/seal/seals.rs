@@ -2,6 +2,7 @@
 
 use std::{
     collections::VecDeque,
+    mem,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -51,6 +52,8 @@ pub(crate) struct Seals {
 #[derive(Default)]
 struct FirstNode {
     latest_run: u64,
+    /// A hello from this one is late, and says nothing about the latest.
+    run_before: u64,
     /// Each with the generation of its latest path.
     open: HashMap<(u64, u64), (Arc<Seal>, u64)>,
     /// Oldest first, with the time until which a resume may still come.
@@ -102,8 +105,8 @@ impl Seals {
     ) -> Welcome {
         let mut first_nodes = self.first_nodes.lock();
         let node = first_nodes.entry(first.clone()).or_default();
-        if node.latest_run != hello.run {
-            node.latest_run = hello.run;
+        if ![node.latest_run, node.run_before].contains(&hello.run) {
+            node.run_before = mem::replace(&mut node.latest_run, hello.run);
             for (_, (seal, _)) in node.open.iter().filter(|((run, _), _)| *run != hello.run) {
                 seal.make_orphan();
             }
