@@ -28,6 +28,8 @@ impl Takeover {
     pub(crate) fn follows(self, refusal: &Reply) -> bool {
         self == Self::AsLastResort
             && refusal.code.is_fault()
+            // The end demands a seal, which only the message's first node can give it.
+            && refusal.code != Code::Forbidden
             && refusal.failure_kind() == FailureKind::Temporary
     }
 }

@@ -344,9 +344,10 @@ fn the_seal_is_turned_on_in_a_running_network_as_the_manual_says() {
         .fails(1, &["it takes only sealed sessions", "not delivered"]);
     let status = lab.run("outernet status --via @30").out;
     assert!(status.contains("do not demand the seal: R1, A\n"), "{status}");
-    relay.reload(1);
     lab.run("printf kept | outernet send --queue C").exits(0);
     eventually("it is refused", || lab.queue("A")[0].to_string().contains("only sealed sessions"));
+    assert!(lab.queue("R1").is_empty());
+    relay.reload(1);
     a.reload(1);
     eventually("it arrives", || lab.inbox("in") == ["kept"]);
 }
