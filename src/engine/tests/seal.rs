@@ -70,7 +70,6 @@ fn a_relay_that_blames_another_is_avoided_from_every_side() {
     let (network, now) = (network(), Instant::now());
     let router = network.router(network.position("A").unwrap());
     let (mut suspects, until) = (Suspects::default(), now + Duration::from_secs(1));
-    suspects.add(router.place, &course(&network, 3, ""), &last(), until);
     suspects.add(router.place, &course(&network, 1, "R1:3 R2:2 C:0"), &last(), until);
     suspects.add(router.place, &course(&network, 3, "R3:2 C:0"), &last(), until);
     let route = suspects.route(&router, &last(), now).unwrap();
