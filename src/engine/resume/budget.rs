@@ -11,6 +11,9 @@ pub(crate) const FREE_WINDOW: usize = 64 * 1024;
 /// The most that one direction of a stream holds.
 pub(crate) const LARGEST_WINDOW: usize = 16 * 1024 * 1024;
 
+/// One direction takes at most one in so many of the bytes that the others have left.
+const PARTS: usize = 4;
+
 /// The bytes that no stream has taken.
 #[derive(Clone, Debug)]
 pub(crate) struct WindowBudget(Arc<AtomicUsize>);
@@ -38,9 +41,14 @@ impl Share {
         Self { budget: budget.clone(), taken: 0 }
     }
 
-    /// Takes or gives back, so as to hold `bytes`. Returns how many of them it may hold.
-    pub(super) fn resize(&mut self, bytes: usize) -> usize {
-        let wanted = bytes.min(LARGEST_WINDOW).saturating_sub(FREE_WINDOW);
+    /// Goes on holding `held` bytes, and takes room for up to `wanted` in all, or gives back what is
+    /// over. Returns how many it may hold.
+    ///
+    /// It takes only a part of what is left, so busy streams end up with equal shares.
+    pub(super) fn resize(&mut self, held: usize, wanted: usize) -> usize {
+        let fair = FREE_WINDOW + (self.taken + self.budget.0.load(Relaxed)) / PARTS;
+        let bytes = wanted.min(fair).min(LARGEST_WINDOW).max(held);
+        let wanted = bytes.saturating_sub(FREE_WINDOW);
         if wanted < self.taken {
             self.budget.0.fetch_add(self.taken - wanted, Relaxed);
             self.taken = wanted;
@@ -56,6 +64,6 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.resize(0);
+        self.resize(0, 0);
     }
 }

@@ -14,8 +14,9 @@ use crate::protocol::Ack;
 /// Bytes join a block that is shorter than this, so that tiny segments cost no more than large ones.
 const SMALL_BLOCK: usize = 4096;
 
-/// How many times larger a window gets when it is what holds the stream back.
-const GROWTH: usize = 4;
+/// How many times larger a window gets when it is what holds the stream back. Each step costs a
+/// round trip, so there are only two.
+const GROWTH: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Incoming {
@@ -155,7 +156,7 @@ impl Incoming {
 
     pub(super) fn ack(&mut self) -> Ack {
         let promised = (self.credit - self.read) as usize;
-        let granted = self.share.resize(self.window.max(promised));
+        let granted = self.share.resize(promised, self.window);
         self.window = self.window.min(granted);
         self.credit = self.read + granted as u64;
         self.acknowledged = self.count();

@@ -98,8 +98,9 @@ impl Outgoing {
     fn make_room(&mut self, wanted: usize) -> usize {
         let wanted = wanted.min(MOST_UNSENT.saturating_sub((self.written - self.sent) as usize));
         let credited = (self.credit - self.written).min(wanted as u64) as usize;
-        let held = self.held() + CHUNK_COST;
-        let room = self.share.resize(held + credited).saturating_sub(held);
+        let held = self.held();
+        let allowed = self.share.resize(held, held + CHUNK_COST + credited);
+        let room = allowed.saturating_sub(held + CHUNK_COST);
         if room == 0 && wanted > 0 && self.asked_at.replace(self.written) != Some(self.written) {
             self.request = Some(if credited == 0 { Segment::Blocked } else { Segment::Ping });
         }
@@ -146,7 +147,7 @@ impl Outgoing {
                 self.in_flight.pop_front();
             }
         }
-        self.share.resize(self.held());
+        self.share.resize(self.held(), 0);
         if ack.epoch == self.epoch {
             self.credit = self.credit.max(ack.credit);
         }
@@ -222,6 +223,6 @@ impl Outgoing {
         self.sent = self.written;
         self.acknowledged = self.written;
         self.request = None;
-        self.share.resize(0);
+        self.share.resize(0, 0);
     }
 }

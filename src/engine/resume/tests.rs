@@ -50,9 +50,9 @@ fn any_script_gives_whole_streams_or_a_reset_at_both_ends() {
 fn the_window_grows_with_each_round_trip_and_an_idle_stream_gives_it_back() {
     let budget = WindowBudget::new(PLENTY);
     let (mut first, mut last) = pair(&budget);
-    let rounds = [(); 5].map(|()| round_trip(&mut first, &mut last));
-    assert_eq!(rounds[..4], [1, 4, 16, 64].map(|times| times * FREE_WINDOW));
-    assert!((LARGEST_WINDOW * 99 / 100..=LARGEST_WINDOW).contains(&rounds[4]));
+    let rounds = [(); 3].map(|()| round_trip(&mut first, &mut last));
+    assert_eq!(rounds[..2], [1, 16].map(|times| times * FREE_WINDOW));
+    assert!((LARGEST_WINDOW * 99 / 100..=LARGEST_WINDOW).contains(&rounds[2]));
     assert!(PLENTY - budget.left() > LARGEST_WINDOW / 2);
 
     for _ in 0..2 {
@@ -70,6 +70,19 @@ fn a_full_budget_slows_a_stream_and_does_not_stop_it() {
     for _ in 0..10 {
         assert!((FREE_WINDOW / 2..=FREE_WINDOW).contains(&round_trip(&mut first, &mut last)));
     }
+}
+
+#[test]
+fn busy_streams_share_the_budget_evenly() {
+    let [sending, receiving] = [PLENTY, 8 << 20].map(WindowBudget::new);
+    let pair =
+        || (Resumable::new(SealSide::First, &sending), Resumable::new(SealSide::Last, &receiving));
+    let mut streams = [(); 6].map(|()| pair());
+    let mut amounts = [0; 6];
+    for _ in 0..10 {
+        amounts = streams.each_mut().map(|(first, last)| round_trip(first, last));
+    }
+    assert!(amounts.iter().all(|amount| (900_000..1_100_000).contains(amount)), "{amounts:?}");
 }
 
 #[test]
