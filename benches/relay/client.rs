@@ -133,10 +133,18 @@ pub(crate) async fn connect(address: SocketAddr, greeting: &str, answer: &str) -
 
 /// Messages confirmed, and the seconds from the first write to the last reply.
 pub(crate) async fn run(load: &Arc<Load>, connections: Vec<Halves>) -> (f64, f64) {
+    run_for(RUN, load, connections).await
+}
+
+pub(crate) async fn run_for(
+    time: Duration,
+    load: &Arc<Load>,
+    connections: Vec<Halves>,
+) -> (f64, f64) {
     let start = Instant::now();
     let drive = |halves| {
         let load = load.clone();
-        async move { load.drive(halves, start + RUN).await }
+        async move { load.drive(halves, start + time).await }
     };
     let counts = connections.into_iter().map(drive).collect::<JoinSet<_>>().join_all().await;
     (counts.iter().sum::<usize>() as f64, start.elapsed().as_secs_f64())

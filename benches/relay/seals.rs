@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use socket2::SockRef;
 
 use crate::{
-    client::{self, connect, random_bytes, runtime},
+    client::{self, RUN, connect, random_bytes, runtime},
     sink,
     support::{Lab, Peer, Process, eventually},
     table::{self, Sample, interleave, percentile},
@@ -57,9 +57,9 @@ impl Nodes {
     }
 
     /// MiB for each second, and the relay's CPU seconds for each GiB.
-    fn tunnel(&self) -> [f64; 2] {
+    fn tunnel(&self, time: Duration) -> [f64; 2] {
         let before = self.relay.cpu_seconds();
-        let (mib, seconds) = push(self.lab.address(60));
+        let (mib, seconds) = push(self.lab.address(60), time);
         [mib / seconds, (self.relay.cpu_seconds() - before) * 1024.0 / mib]
     }
 
@@ -109,7 +109,7 @@ fn speed() {
         "Round trip to the device, p50, µs",
     ];
     let results = interleave(&both, |nodes| {
-        let [rate, cpu] = nodes.tunnel();
+        let [rate, cpu] = nodes.tunnel(RUN);
         [rate, cpu, nodes.file(), nodes.small_messages(), nodes.round_trip()]
     });
     print(works, &results);
@@ -118,8 +118,8 @@ fn speed() {
 fn long_round_trip() {
     let fault = "faults = [{ link = 'A:1', delay = '50ms' }]";
     let both = [true, false].map(|is_sealed| Nodes::start(is_sealed, fault));
-    let results = interleave(&both, |nodes| [nodes.tunnel()[0]]);
-    print(["A tunnel at a 100 ms round trip, MiB/s"], &results);
+    let results = interleave(&both, |nodes| [RUN, 5 * RUN].map(|time| nodes.tunnel(time)[0]));
+    print(["A new tunnel at a 100 ms round trip, for 1 s, MiB/s", "The same, for 5 s"], &results);
 }
 
 /// The longest wait for a line, in milliseconds, while the relay gets `signal`.

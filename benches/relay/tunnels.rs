@@ -63,7 +63,7 @@ impl Nodes {
     fn bulk(&self) -> Sample {
         let cpu_seconds = || self.processes.iter().map(Process::cpu_seconds).sum::<f64>();
         let before = cpu_seconds();
-        let (mib, seconds) = push(self.lab.address(60));
+        let (mib, seconds) = push(self.lab.address(60), RUN);
         Sample { value: mib / seconds, cpu_per_gib: Some((cpu_seconds() - before) * 1024.0 / mib) }
     }
 }
@@ -87,17 +87,17 @@ impl OpenSsh {
         let (entrance, sink) = (self.lab.address(60), sink::address());
         let _client = Process::spawn(self.lab.shell(&format!("{SSH} -N -L @60:{sink} target")));
         eventually("ssh listens", || TcpStream::connect(entrance).is_ok());
-        let (mib, seconds) = push(entrance);
+        let (mib, seconds) = push(entrance, RUN);
         (mib / seconds).into()
     }
 }
 
 /// Sends the `bulk` load down a tunnel to the sink. Gives the MiB confirmed, and the seconds.
-pub(crate) fn push(entrance: SocketAddr) -> (f64, f64) {
+pub(crate) fn push(entrance: SocketAddr, time: Duration) -> (f64, f64) {
     let load = confirmed(random_bytes(MIB), 1, 64);
     runtime().block_on(async {
         let session = connect(entrance, "TO:SINK\n", "100\n").await.into_split();
-        client::run(&load, vec![session]).await
+        client::run_for(time, &load, vec![session]).await
     })
 }
 
