@@ -2,7 +2,7 @@
 
 use std::{
     future::poll_fn,
-    mem,
+    io, mem,
     pin::{Pin, pin},
     sync::{Arc, atomic::Ordering::Relaxed},
     task::{Context, Poll},
@@ -85,8 +85,8 @@ impl Carrier {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<()> {
-        for _ in 0..STEPS_IN_A_TURN {
-            match self.poll_step(cx, timer.as_mut()) {
+        loop {
+            match self.poll_round(cx, timer.as_mut()) {
                 Ok(Poll::Ready(Progress::Made)) => {}
                 Ok(Poll::Ready(Progress::Stalled)) if self.is_over() => return Poll::Ready(()),
                 Ok(_) => return Poll::Pending,
@@ -96,19 +96,23 @@ impl Carrier {
                 }
             }
         }
-        cx.waker().wake_by_ref();
-        Poll::Pending
     }
 
-    /// It is pending while the path has yet to take what it was given.
-    fn poll_step(
+    /// Progress asks for another round. It is pending while there is more to send.
+    fn poll_round(
         &mut self,
         cx: &mut Context<'_>,
         mut timer: Pin<&mut Sleep>,
     ) -> Result<Poll<Progress>, SealError> {
         self.follow_node()?;
         self.poll_new_path(cx);
-        let exchanged = self.poll_exchange(cx);
+        let flushed = match self.poll_exchange(cx) {
+            Poll::Ready(Err(error)) => {
+                self.lose_path(&describe_failure(&error));
+                return Ok(Poll::Ready(Progress::Made));
+            }
+            flushed => flushed.map(|_| Progress::Stalled),
+        };
         let Some(deadline) = self.check_time()? else { return Ok(Poll::Ready(Progress::Made)) };
         // A deadline that has only moved away is left to pass, which spares a reset for each read.
         if deadline < timer.deadline() || timer.is_elapsed() {
@@ -117,7 +121,7 @@ impl Carrier {
         if timer.poll(cx).is_ready() {
             return Ok(Poll::Ready(Progress::Made));
         }
-        Ok(exchanged)
+        Ok(flushed)
     }
 
     fn is_over(&self) -> bool {
@@ -162,26 +166,23 @@ impl Carrier {
         self.path = Some(path);
     }
 
-    fn poll_exchange(&mut self, cx: &mut Context<'_>) -> Poll<Progress> {
-        let Some(path) = &mut self.path else { return Poll::Ready(Progress::Stalled) };
-        let exchanged = self.seal.poll_receive(cx, path).and_then(|received| {
+    /// Moves bytes both ways. It is ready once the path has taken all that there is to send.
+    fn poll_exchange(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        for _ in 0..STEPS_IN_A_TURN {
+            let Some(path) = &mut self.path else { return Poll::Ready(Ok(())) };
+            let received = self.seal.poll_receive(cx, path)?;
             let sent = self.seal.poll_transmit(cx, path)?;
-            Ok((received, sent))
-        });
-        match exchanged {
-            Ok((Progress::Made, _)) => {
+            if received == Progress::Made {
                 self.liveness.on_bytes(Instant::now().into_std());
                 if self.outage.is_some() && self.seal.with_machine(|machine| machine.is_in_step()) {
                     self.end_outage();
                 }
-                Poll::Ready(Progress::Made)
-            }
-            Ok((Progress::Stalled, sent)) => sent,
-            Err(error) => {
-                self.lose_path(&describe_failure(&error));
-                Poll::Ready(Progress::Made)
+            } else if sent != Poll::Ready(Progress::Made) {
+                return sent.map(|_| Ok(()));
             }
         }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     /// Acts on a deadline that has passed, or else gives the next.
