@@ -42,7 +42,7 @@ pub(crate) trait FileSystem: Send + Sync {
     /// Milliseconds on a clock that nobody sets, and that goes on while the machine sleeps.
     fn uptime(&self) -> Timestamp;
 
-    fn connect(&self, path: &Path) -> rusqlite::Result<Connection>;
+    fn connect(&self, path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection>;
     /// `None` if another process has it.
     fn lock(&self, path: &Path) -> io::Result<Option<Lock>>;
     fn space(&self, folder: &Path) -> io::Result<Space>;
@@ -124,8 +124,8 @@ impl FileSystem for Os {
         time.tv_sec * 1000 + time.tv_nsec / 1_000_000
     }
 
-    fn connect(&self, path: &Path) -> rusqlite::Result<Connection> {
-        Connection::open_with_flags(path, OpenFlags::default() - OpenFlags::SQLITE_OPEN_URI)
+    fn connect(&self, path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
+        Connection::open_with_flags(path, flags - OpenFlags::SQLITE_OPEN_URI)
     }
 
     fn lock(&self, path: &Path) -> io::Result<Option<Lock>> {

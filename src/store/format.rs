@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rusqlite::{Connection, Transaction, TransactionBehavior, config::DbConfig};
+use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior, config::DbConfig};
 
 use super::{
     clock::Progress,
@@ -118,9 +118,14 @@ pub(super) fn check_schema(db: &Connection) -> Result<(), StoreError> {
     }
 }
 
-/// It leaves the log as it is when it closes, since that may be all that there is to salvage.
+/// A database that exists. SQLite would make a deleted one anew, and then delete its log.
 pub(super) fn configured(folder: &Folder, name: &str) -> rusqlite::Result<Connection> {
-    let connection = folder.files.connect(&folder.join(name))?;
+    open_with(folder, name, OpenFlags::default() - OpenFlags::SQLITE_OPEN_CREATE)
+}
+
+/// It leaves the log as it is when it closes, since that may be all that there is to salvage.
+fn open_with(folder: &Folder, name: &str, flags: OpenFlags) -> rusqlite::Result<Connection> {
+    let connection = folder.files.connect(&folder.join(name), flags)?;
     connection.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     define_checksum(&connection)?;
     connection.busy_timeout(BUSY)?;
@@ -144,7 +149,7 @@ pub(super) fn set_journal(connection: &Connection, mode: &str) -> rusqlite::Resu
 
 /// A database with no tables yet.
 pub(super) fn blank(folder: &Folder, name: &str) -> rusqlite::Result<Connection> {
-    let connection = configured(folder, name)?;
+    let connection = open_with(folder, name, OpenFlags::default())?;
     connection.pragma_update(None, "page_size", PAGE as i64)?;
     connection.pragma_update(None, "auto_vacuum", "INCREMENTAL")?;
     Ok(connection)
@@ -204,6 +209,17 @@ mod tests {
 
     use super::*;
     use crate::{protocol::Name, store::Os};
+
+    #[test]
+    fn a_connection_to_a_deleted_database_leaves_its_log_alone() {
+        let path = tempfile::tempdir().unwrap();
+        let node = Name::parse(b"A").unwrap();
+        let folder = Folder { files: Arc::new(Os), path: path.path().into(), node };
+        let _running = create(&folder).unwrap();
+        folder.remove(DATABASE).unwrap();
+        assert!(configured(&folder, DATABASE).is_err());
+        assert!(!folder.has(DATABASE).unwrap() && folder.has("store.db-wal").unwrap());
+    }
 
     /// The simulation takes a commit for durable, which rests on these.
     #[test]

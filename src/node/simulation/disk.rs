@@ -201,7 +201,7 @@ impl FileSystem for Mount {
         self.disk.epoch.elapsed().as_millis() as Timestamp
     }
 
-    fn connect(&self, _: &Path) -> rusqlite::Result<Connection> {
+    fn connect(&self, _: &Path, _: rusqlite::OpenFlags) -> rusqlite::Result<Connection> {
         let (mut connection, mount) = (Connection::open(&self.disk.database)?, self.clone());
         connection.commit_hook(Some(move || {
             // Most commits are of an idle node, and change nothing.
