@@ -5,7 +5,7 @@ use std::{
     thread,
 };
 
-use crate::support::{Lab, chain};
+use crate::support::{Lab, chain, eventually};
 
 /// `B`'s port 2 leads to a mock at `@50`, which is called `X` and `Y`.
 pub(crate) fn chain_to_mock(more: &str) -> Lab {
@@ -260,7 +260,11 @@ fn a_stale_idle_connection_does_not_shift_the_blame_for_a_silent_peer() {
             if is_in_the_file { lab.read("net.toml") } else { format!("{outside}\n{limits}") };
         lab.write("a.toml", lab.fill(&own_file));
         let (_silent, path) = (lab.mock(50), lab.forwarder(60, 11));
-        let _nodes = [lab.up_node("B"), lab.start("exec outernet up a.toml --node A")];
+        let _nodes = [lab.up_node("B"), lab.start("exec outernet up a.toml --node A --admin @80")];
+        // A greeting that is frozen would take the whole link down.
+        eventually("it is up", || {
+            !is_in_the_file || lab.metric(r#"link_up{node="A",port="2"}"#) == 1
+        });
         let mut client = lab.connect(0);
         // A refused offer leaves its connection idle at once.
         client.ask("VIA:B\nTO:B\n", &["100", "304 A:2 B"]);
