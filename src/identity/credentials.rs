@@ -2,12 +2,10 @@
 
 use std::sync::Arc;
 
-use rustls::{
-    ClientConfig, ServerConfig, client::Resumption, server::NoServerSessionStorage,
-    sign::SingleCertAndKey, version::TLS13,
-};
+use rustls::{ClientConfig, ServerConfig, sign::SingleCertAndKey};
 
 use super::{
+    algorithms,
     certificates::{Folder, subject_name},
     expiry::Expiry,
     own::Identity,
@@ -36,15 +34,7 @@ impl Credentials {
         let key =
             Arc::new(SingleCertAndKey::from(identity.load_key(folder, &authorities.provider)?));
 
-        let mut client = ClientConfig::builder_with_provider(authorities.provider.clone())
-            .with_protocol_versions(&[&TLS13])
-            .expect("ring has TLS 1.3")
-            .dangerous()
-            // It makes rustls's own checks, and adds the authority's expiry.
-            .with_custom_certificate_verifier(authorities.clone())
-            .with_client_cert_resolver(key.clone());
-        // A resumed session would skip the certificates, and so outlive them.
-        client.resumption = Resumption::disabled();
+        let client = algorithms::client(authorities.clone(), key.clone());
         let mut seal_client = client.clone();
         seal_client.alpn_protocols = vec![SEAL_ALPN.into()];
         // A seal's handshake may cross links with no TLS round it.
@@ -112,18 +102,35 @@ impl Credentials {
     fn server_for(&self, caller: &Name) -> ServerConfig {
         let verifier =
             OneNode { authorities: self.authorities.clone(), name: subject_name(caller) };
-        let mut server = ServerConfig::builder_with_provider(self.authorities.provider.clone())
-            .with_protocol_versions(&[&TLS13])
-            .expect("ring has TLS 1.3")
-            .with_client_cert_verifier(Arc::new(verifier))
-            .with_cert_resolver(self.key.clone());
-        server.session_storage = Arc::new(NoServerSessionStorage {});
-        server.send_tls13_tickets = 0;
-        server
+        algorithms::server(Arc::new(verifier), self.key.clone())
     }
 
     pub(crate) fn ends(&self, neighbour: &Name) -> Ends {
         let Identity { node, validity, .. } = &self.identity;
         Ends { own: node.clone(), peer: neighbour.clone(), validity: *validity }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rustls::{HandshakeKind, NamedGroup};
+    use tokio::io::duplex;
+    use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn two_nodes_agree_on_x25519_in_one_round_trip() {
+        let (home, name) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
+        let folder = Folder(home.path().into());
+        folder.complete(&[&name], 1).unwrap();
+        let own = Credentials::load(&folder, &name).unwrap();
+        let (near, far) = duplex(4096);
+        let dialling = TlsConnector::from(own.client_config()).connect(subject_name(&name), near);
+        let accepting = TlsAcceptor::from(own.server_config(&name)).accept(far);
+        let (dialled, _accepted) = tokio::try_join!(dialling, accepting).unwrap();
+        let (_, tls) = dialled.get_ref();
+        assert_eq!(tls.negotiated_key_exchange_group().unwrap().name(), NamedGroup::X25519);
+        assert_eq!(tls.handshake_kind(), Some(HandshakeKind::Full));
     }
 }

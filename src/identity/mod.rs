@@ -1,5 +1,6 @@
 //! Who a node is and whom it trusts: keys, certificates and authorities.
 
+mod algorithms;
 mod audit;
 mod certificates;
 mod credentials;

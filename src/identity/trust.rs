@@ -9,7 +9,7 @@ use rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{CryptoProvider, ring, verify_tls13_signature},
+    crypto::{CryptoProvider, verify_tls13_signature},
     pki_types::{CertificateDer, ServerName, TrustAnchor, UnixTime},
     server::{
         ParsedCertificate, WebPkiClientVerifier,
@@ -19,6 +19,7 @@ use rustls::{
 use x509_parser::parse_x509_certificate;
 
 use super::{
+    algorithms,
     certificates::{Folder, shown, unusable},
     expiry::{Expiry, Validity},
     refusal::Flaw,
@@ -52,11 +53,7 @@ pub(super) enum Side {
 impl Authorities {
     /// This blocks.
     pub(super) fn load(folder: &Folder) -> Result<Self, FileError> {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange; docs/security.md says so"
-        )]
-        let provider = Arc::new(ring::default_provider());
+        let provider = algorithms::all();
         let path = folder.authority_certificate();
         let certificates = Folder::read_certificates(&path)?;
         let mut roots = RootCertStore::empty();
