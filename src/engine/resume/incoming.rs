@@ -14,10 +14,6 @@ use crate::protocol::Ack;
 /// Bytes join a block that is shorter than this, so that tiny segments cost no more than large ones.
 const SMALL_BLOCK: usize = 4096;
 
-/// How many times larger a window gets when it is what holds the stream back. Each step costs a
-/// round trip, so there are only two.
-const GROWTH: usize = 16;
-
 #[derive(Debug)]
 pub(super) struct Incoming {
     /// The bytes from `read` to `received`.
@@ -116,10 +112,11 @@ impl Incoming {
         self.blocks.shrink_to_fit();
     }
 
-    /// If both the writer and the reader wait, the window is too small for the path.
+    /// If both the writer and the reader wait, the window is too small for the path. It opens all
+    /// the way, since each step would cost a round trip.
     fn grow_if_starved(&mut self) {
         if self.unread() == 0 && mem::take(&mut self.is_sender_blocked) {
-            self.window = (GROWTH * self.window).min(LARGEST_WINDOW);
+            self.window = LARGEST_WINDOW;
             self.outgrown = self.credit;
         }
     }

@@ -47,12 +47,12 @@ fn any_script_gives_whole_streams_or_a_reset_at_both_ends() {
 }
 
 #[test]
-fn the_window_grows_with_each_round_trip_and_an_idle_stream_gives_it_back() {
+fn the_window_opens_in_one_round_trip_and_an_idle_stream_gives_it_back() {
     let budget = WindowBudget::new(PLENTY);
     let (mut first, mut last) = pair(&budget);
-    let rounds = [(); 3].map(|()| round_trip(&mut first, &mut last));
-    assert_eq!(rounds[..2], [1, 16].map(|times| times * FREE_WINDOW));
-    assert!((LARGEST_WINDOW * 99 / 100..=LARGEST_WINDOW).contains(&rounds[2]));
+    let rounds = [(); 2].map(|()| round_trip(&mut first, &mut last));
+    assert_eq!(rounds[0], FREE_WINDOW);
+    assert!((LARGEST_WINDOW * 99 / 100..=LARGEST_WINDOW).contains(&rounds[1]));
     assert!(PLENTY - budget.left() > LARGEST_WINDOW / 2);
 
     for _ in 0..2 {
