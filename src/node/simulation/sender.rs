@@ -55,10 +55,12 @@ impl Conversation {
         Self { steps: (0..30).map(step).collect(), ..Self::default() }
     }
 
+    /// It starts with `VIA`, so that a failure says why.
     pub(super) fn to_every_node() -> Self {
         let visit =
             |end| [Step::To(Ok(end)), Step::Data { body: format!("last {end}"), crlf: false }];
-        Self { steps: End::all().flat_map(visit).collect(), ..Self::default() }
+        let steps = [Step::Via].into_iter().chain(End::all().flat_map(visit));
+        Self { steps: steps.collect(), ..Self::default() }
     }
 
     pub(super) async fn hold(mut self, world: &Arc<World>, node: usize) -> Self {

@@ -109,7 +109,14 @@ impl Exchange {
         let is_aborted = self.kind == Kind::Aborted;
         let (mut reader, mut writer) = split(&mut stream);
         let writing = async {
-            _ = writer.write_all(&wire).await;
+            // A slow stream is open for long enough to lose its path.
+            let pieces = if random.bool() { 1 } else { 8 };
+            for piece in wire.chunks(wire.len().div_ceil(pieces)) {
+                _ = writer.write_all(piece).await;
+                if pieces > 1 {
+                    sleep(Duration::from_millis(random.u64(..2000))).await;
+                }
+            }
             if is_aborted {
                 return sleep(Duration::from_millis(random.u64(..2000))).await;
             }
