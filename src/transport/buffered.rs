@@ -393,6 +393,18 @@ impl BufferedStream {
         poll_fn(|cx| self.poll_flush(cx)).await
     }
 
+    /// [`Self::decode`], while what is queued goes out. A failed write shows at the read.
+    pub(crate) async fn decode_while_writing<T>(
+        &mut self,
+        mut decode: impl FnMut(&mut &[u8]) -> Option<T>,
+    ) -> io::Result<T> {
+        poll_fn(|cx| {
+            _ = self.poll_flush(cx);
+            self.poll_decode(cx, &mut decode)
+        })
+        .await
+    }
+
     /// Writes what the stream takes without a wait. An error shows again at the next write.
     pub(crate) fn flush_now(&mut self) {
         _ = self.poll_flush(&mut Context::from_waker(Waker::noop()));

@@ -80,7 +80,7 @@ pub(super) async fn beat(
         let line = tokio::select! {
             biased;
             () = stop.cancelled() => break,
-            line = stream.decode(ControlLine::decode) => line,
+            line = stream.decode_while_writing(ControlLine::decode) => line,
             () = peer.spares.demand.notified(), if keeps_spares => continue,
             () = sleep_until(wake.into()) => continue,
         };
@@ -114,4 +114,27 @@ pub(super) async fn beat(
         node.context.shutdown.spawn(async move { _ = timeout(wait, replaced).await });
     }
     Ended::Stopped
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::transport::MemoryStream;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_line_that_finds_no_room_does_not_wait_for_the_next_beat() {
+        let (near, mut far) = MemoryStream::pair(4);
+        let mut near = BufferedStream::new(Box::new(near));
+        write_line(ControlLine::Spare(12), near.queue());
+        let neighbour = async {
+            far.read_exact(&mut [0; "SPARE 12\n".len()]).await.unwrap();
+            far.write_all(b"BYE\n").await.unwrap();
+        };
+        let both =
+            async { tokio::join!(near.decode_while_writing(ControlLine::decode), neighbour) };
+        let (line, ()) = timeout(Duration::from_secs(1), both).await.unwrap();
+        assert_eq!(line.unwrap(), Ok(ControlLine::Bye));
+    }
 }
