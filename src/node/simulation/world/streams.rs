@@ -73,7 +73,8 @@ impl World {
         loop {
             let most = fuse.min(1 << random.u32(..11));
             let length = source.read(&mut buffer[..most]).await?;
-            if random.u8(..4) == 0 {
+            // A healed link is quick, or the handshakes of a long sealed path could outlast a `TO`.
+            if random.u8(..4) == 0 && !self.state.lock().healed {
                 sleep(Duration::from_millis(random.u64(..20))).await;
             }
             self.until_clear(&[[from, to]]).await;
