@@ -11,7 +11,12 @@ use super::name::Name;
 pub(crate) const SEAL_APPLICATION: &str =
     "seal-of-a-session-between-its-first-and-its-last-node-version-01";
 
+/// The application at which the members of a fleet and their owner talk about views.
+pub(crate) const FLEET_APPLICATION: &str =
+    "talk-between-the-owner-of-a-fleet-and-one-of-its-members-version-01";
+
 const _: () = assert!(SEAL_APPLICATION.len() > Name::LONGEST);
+const _: () = assert!(FLEET_APPLICATION.len() > Name::LONGEST);
 
 /// The first words on each path of a seal, from its first node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
