@@ -3,9 +3,8 @@
 use std::{
     fs::File,
     io::{self, IsTerminal, Read, Write},
-    net::{Shutdown, TcpStream},
+    net::Shutdown,
     os::fd::AsFd,
-    sync::Arc,
     thread,
 };
 
@@ -14,7 +13,7 @@ use socket2::SockRef;
 use tokio::runtime::Builder;
 
 use super::{Failure, block_on, call::NETWORK_FAILED, node_options::NodeOptions};
-use crate::{client::Connection, protocol::Mode, text::describe};
+use crate::{client::Connection, protocol::Mode, text::describe, transport::BlockingSocket};
 
 const BUFFER: usize = 256 * 1024;
 
@@ -35,8 +34,6 @@ impl Connect {
             let opened = self.node.client().open(Mode::Stream, &self.destination).await;
             let (Connection { stream, .. }, _) =
                 opened.map_err(|error| failed(self.node.explain(&error)))?;
-            // So that the far end does not take this process's death for the end of its input.
-            stream.duplex().abort_on_close(true);
             stream.into_blocking().map_err(cut)
         })?;
         join(socket, &first_bytes).map_err(cut)
@@ -46,21 +43,20 @@ impl Connect {
 /// Runs until both directions have ended, or the far one has while a person is at the keyboard.
 ///
 /// Standard input and output may be files or terminals, which only a thread can wait on.
-fn join(socket: TcpStream, first_bytes: &[u8]) -> io::Result<()> {
-    let socket = Arc::new(socket);
-    let sender = socket.clone();
+fn join(mut socket: BlockingSocket, first_bytes: &[u8]) -> io::Result<()> {
+    let sender = socket.writer()?;
     let sending = thread::spawn(move || {
-        let sent = copy(io::stdin().lock(), &*sender);
+        let sent = copy(io::stdin().lock(), &sender);
         // After a failure, this wakes the reading thread.
         _ = sender.shutdown(if sent.is_ok() { Shutdown::Write } else { Shutdown::Read });
         sent
     });
-    copy(first_bytes.chain(&*socket), File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
+    copy(first_bytes.chain(&mut socket), File::from(io::stdout().as_fd().try_clone_to_owned()?))?;
     close_stdout()?;
     if sending.is_finished() || !io::stdin().is_terminal() {
         sending.join().unwrap_or_else(|_| Err(io::ErrorKind::Other.into()))?;
     }
-    SockRef::from(&*socket).set_linger(None)
+    socket.finish()
 }
 
 fn close_stdout() -> io::Result<()> {

@@ -20,6 +20,7 @@ use tokio::{
 
 use super::{
     buffers::{Backlog, Input},
+    local::BlockingSocket,
     memory::MemoryStream,
     progress::Progress,
     read_budget::SMALLEST_READ,
@@ -171,11 +172,13 @@ impl BufferedStream {
     }
 
     /// The socket, for use without a runtime, and the bytes that were read ahead.
-    pub(crate) fn into_blocking(self) -> io::Result<(std::net::TcpStream, Vec<u8>)> {
-        let socket =
-            SockRef::from(self.bare_socket().ok_or(io::ErrorKind::Unsupported)?).try_clone()?;
-        socket.set_nonblocking(false)?;
-        Ok((socket.into(), self.unread.bytes().into()))
+    pub(crate) fn into_blocking(self) -> io::Result<(BlockingSocket, Vec<u8>)> {
+        Ok((BlockingSocket::take_over(&*self.stream)?, self.unread.bytes().into()))
+    }
+
+    /// For a protocol in which this end speaks first, so that nothing is unread.
+    pub(crate) fn into_inner(self) -> Stream {
+        self.stream
     }
 
     pub(super) fn bare_socket(&self) -> Option<&TcpStream> {
