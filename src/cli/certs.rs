@@ -39,7 +39,9 @@ impl Certs {
         // A key that is not here has gone to its own host.
         for node in nodes.into_iter().filter(|node| folder.key(node).exists()) {
             let credentials = Credentials::load(&folder, node)?;
-            expiring.extend(credentials.warnings(unix_now()));
+            expiring.extend(
+                credentials.certified().into_iter().flat_map(|own| own.warnings(unix_now())),
+            );
             if let Some(flaw) = credentials.flaw() {
                 output::note(format_args!(
                     "warning: {node} will be refused: {flaw}; remove {node}.crt to get a new one"

@@ -6,7 +6,11 @@ use std::{
     time::Duration,
 };
 
-use crate::{Client, ClientError, client::PathTimeout, protocol::Endpoint, text::describe};
+use crate::{
+    Client, ClientError,
+    client::{Address, PathTimeout},
+    text::describe,
+};
 
 const DEFAULT_PORT: u16 = 7100;
 
@@ -15,22 +19,24 @@ const DEFAULT_PORT: u16 = 7100;
 pub(super) struct NodeOptions {
     /// Any port of a node [default: 127.0.0.1:7100, or else [::1]:7100]
     #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA")]
-    via: Option<Endpoint>,
+    via: Option<Address>,
     /// The longest wait for a reply, such as 30s [default: 11m]
     #[arg(long, value_name = "TIME")]
     timeout: Option<humantime::Duration>,
 }
 
 impl NodeOptions {
-    fn address(&self) -> Endpoint {
-        let default = || SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into();
+    fn address(&self) -> Address {
+        let default = || Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into());
         self.via.clone().unwrap_or_else(default)
     }
 
     pub(super) fn client(&self) -> Client {
         let mut client = Client::new(self.address());
         if self.via.is_none() {
-            client.set_fallback(SocketAddr::from((Ipv6Addr::LOCALHOST, DEFAULT_PORT)).into());
+            client.set_fallback(Address::Tcp(
+                SocketAddr::from((Ipv6Addr::LOCALHOST, DEFAULT_PORT)).into(),
+            ));
         }
         self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
         client

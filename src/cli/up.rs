@@ -256,7 +256,10 @@ fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
 
 fn role(node: &NodeSpec, role: &Role) -> String {
     match role {
-        Role::Application => format!("application: {}", node.app),
+        Role::Application => match &node.app {
+            Some(app) => format!("application: {app}"),
+            None => "no main application".into(),
+        },
         Role::Terminal => "terminal".into(),
         Role::Link(PeerSpec { address, capabilities, neighbour, dials, .. }) => {
             let kind = if capabilities.is_plain() { "plain link" } else { "link" };

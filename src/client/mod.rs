@@ -1,5 +1,6 @@
 //! A connection to any port of a node, for sending messages and tracing routes.
 
+mod address;
 mod connection;
 mod error;
 mod file_reader;
@@ -15,10 +16,11 @@ use std::{
 };
 
 use bytes::BytesMut;
-use tokio::{io::AsyncRead, net::TcpStream};
+use tokio::io::AsyncRead;
 use tokio_util::codec::Encoder;
 
 pub(crate) use self::{
+    address::Address,
     connection::Connection,
     error::PathTimeout,
     file_reader::{FileReader, Growth},
@@ -33,9 +35,9 @@ pub use self::{
     send_all::SendOptions,
 };
 use crate::{
-    protocol::{Code, Command, Endpoint, Frame, FrameEncoder, Mode, Reply, With},
+    protocol::{Code, Command, Frame, FrameEncoder, Mode, Reply, With},
     text::quoted,
-    transport::{connect, within},
+    transport::{Stream, within},
 };
 
 const LONGEST_REPLY: usize = 1 << 20;
@@ -49,9 +51,9 @@ const GREETING: Duration = Duration::from_secs(10);
 /// After an error or a cancelled call, the next call connects again. An unfinished message is
 /// never delivered.
 pub struct Client {
-    address: Endpoint,
+    address: Address,
     /// Is tried if `address` refuses.
-    fallback: Option<Endpoint>,
+    fallback: Option<Address>,
     timeout: Duration,
     /// `None` while a call has it, so a call that fails or is dropped takes the connection along.
     connection: Option<Connection>,
@@ -61,7 +63,8 @@ impl Client {
     /// Longer than a node's default `delivery_timeout`, so that the node is the one to report.
     const TIMEOUT: Duration = Duration::from_secs(11 * 60);
 
-    /// Connects to `address`, which is `HOST:PORT` for any port of a node.
+    /// Connects to `address`, which is `HOST:PORT` for any port of a node, or the path of the
+    /// socket in its home.
     pub async fn connect(address: &str) -> Result<Self, ClientError> {
         let mut client = Self::new(address.parse().map_err(ClientError::Usage)?);
         client.connection = Some(client.take_connection().await?);
@@ -69,11 +72,11 @@ impl Client {
     }
 
     /// A client that connects at its first call.
-    pub(crate) fn new(address: Endpoint) -> Self {
+    pub(crate) fn new(address: Address) -> Self {
         Self { address, fallback: None, timeout: Self::TIMEOUT, connection: None }
     }
 
-    pub(crate) fn set_fallback(&mut self, address: Endpoint) {
+    pub(crate) fn set_fallback(&mut self, address: Address) {
         self.fallback = Some(address);
     }
 
@@ -153,8 +156,7 @@ impl Client {
             return Ok(idle);
         }
         self.connection = None;
-        let greeting =
-            async { Connection::greet(Box::new(self.dial().await?), "", Duration::MAX).await };
+        let greeting = async { Connection::greet(self.dial().await?, "", Duration::MAX).await };
         let greeting = within(self.timeout.min(GREETING), "no answer", greeting).await;
         let (connection, reply) = greeting.map_err(ClientError::Connection)?;
         match reply.code {
@@ -178,9 +180,9 @@ impl Client {
         self.take_connection().await
     }
 
-    async fn dial(&self) -> io::Result<TcpStream> {
-        match (connect(&self.address).await, &self.fallback) {
-            (Err(first), Some(fallback)) => connect(fallback).await.map_err(|_| first),
+    async fn dial(&self) -> io::Result<Stream> {
+        match (self.address.dial().await, &self.fallback) {
+            (Err(first), Some(fallback)) => fallback.dial().await.map_err(|_| first),
             (outcome, _) => outcome,
         }
     }

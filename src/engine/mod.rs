@@ -9,6 +9,7 @@ mod custody;
 mod downstream;
 mod failover;
 mod failure;
+mod fleet;
 mod forwarding;
 mod handshake;
 mod health;
@@ -43,6 +44,7 @@ pub(crate) use downstream::{
 };
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;
+pub(crate) use fleet::{from_node_behind, gets_whole_report};
 pub(crate) use forwarding::NextTry;
 pub(crate) use handshake::{Handshake, Offer, OldSession, Step};
 pub(crate) use health::{Backoff, LinkState};

@@ -41,9 +41,13 @@ impl Route {
             && split_application(&self.destination).1 == Some(SEAL_APPLICATION)
     }
 
-    /// For people, to whom the name of a seal's application says nothing.
+    /// For people, to whom the names of the node's own applications say nothing.
     pub(crate) fn shown_destination(&self) -> &str {
-        if self.is_seal_path() { split_application(&self.destination).0 } else { &self.destination }
+        if self.is_seal_path() || self.is_for_fleet() {
+            split_application(&self.destination).0
+        } else {
+            &self.destination
+        }
     }
 
     /// Decides how the session leaves by its port, at a node that demands the seal or has opened one.

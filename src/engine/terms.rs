@@ -9,6 +9,8 @@ pub(crate) enum Ability {
     /// Messages, with its output for those who ask.
     Answers,
     Streams,
+    /// It is another node's, and a view does not say.
+    Unknown,
 }
 
 /// The terms on which one application takes a session.
@@ -29,6 +31,19 @@ impl Terms<'_> {
     /// The refusal of a `TO` for an `application` that the node does not have.
     pub(crate) fn missing(application: &str) -> Reply {
         Reply::from(Code::NoRoute).because(format_args!("it has no application {application}"))
+    }
+
+    /// The refusal of a `TO` that names no application, at a node that has only named ones.
+    pub(crate) fn no_main() -> Reply {
+        Reply::from(Code::NoRoute).because(Reason::NoMainApplication)
+    }
+
+    /// Those of another node's application, from the names that this node's view `offers` there.
+    pub(crate) fn offered(offers: &[String], name: Option<&str>) -> Result<Self, Reply> {
+        if offers.iter().any(|offer| offer == name.unwrap_or_default()) {
+            return Ok(Self { ability: Ability::Unknown, from: None });
+        }
+        Err(Reply::from(Code::Forbidden).because("it has no such application for this node"))
     }
 
     /// The origin comes first, so that a stranger learns nothing else about the application.
@@ -53,7 +68,8 @@ impl Terms<'_> {
             (Mode::Messages | Mode::Once | Mode::Hold, Ability::Messages | Ability::Answers)
             | (Mode::Answer, Ability::Answers)
             | (Mode::Stream, Ability::Streams)
-            | (Mode::Status, _) => Ok(()),
+            | (Mode::Status, _)
+            | (_, Ability::Unknown) => Ok(()),
             (Mode::Messages, Ability::Streams) => {
                 Err(Reply::from(Code::ApplicationFailed).because(Reason::OnlyStreams))
             }

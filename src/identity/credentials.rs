@@ -2,112 +2,88 @@
 
 use std::sync::Arc;
 
-use rustls::{ClientConfig, ServerConfig, sign::SingleCertAndKey};
+use rustls::{ClientConfig, ServerConfig};
 
-use super::{
-    algorithms,
-    certificates::{Folder, subject_name},
-    expiry::Expiry,
-    own::Identity,
-    refusal::Ends,
-    trust::{Authorities, OneNode},
-};
+use super::{certificates::Folder, certified::Certified, keyring::Keyring, refusal::Ends};
 use crate::{protocol::Name, text::FileError};
 
 /// Tells the TLS of a seal from that of a link, which names no protocol.
 pub(crate) const SEAL_ALPN: &[u8] = b"outernet-seal/1";
 
-/// What one node needs: its own certificate and key, and the authority's certificate.
-pub(crate) struct Credentials {
-    identity: Identity,
-    key: Arc<SingleCertAndKey>,
-    authorities: Arc<Authorities>,
-    client: Arc<ClientConfig>,
-    seal_client: Arc<ClientConfig>,
+pub(crate) enum Credentials {
+    Certified(Box<Certified>),
+    Keys(Keyring),
 }
 
 impl Credentials {
-    /// This blocks.
+    /// Reads the certificates of `node`. This blocks.
     pub(crate) fn load(folder: &Folder, node: &Name) -> Result<Self, FileError> {
-        let authorities = Arc::new(Authorities::load(folder)?);
-        let identity = Identity::load(folder, node)?;
-        let key =
-            Arc::new(SingleCertAndKey::from(identity.load_key(folder, &authorities.provider)?));
+        Ok(Self::Certified(Box::new(Certified::load(folder, node)?)))
+    }
 
-        let client = algorithms::client(authorities.clone(), key.clone());
-        let mut seal_client = client.clone();
-        seal_client.alpn_protocols = vec![SEAL_ALPN.into()];
-        // A seal's handshake may cross links with no TLS round it.
-        seal_client.enable_sni = false;
-        Ok(Self {
-            identity,
-            key,
-            authorities,
-            client: client.into(),
-            seal_client: seal_client.into(),
-        })
+    /// `None` in a fleet, where nothing expires.
+    pub(crate) fn certified(&self) -> Option<&Certified> {
+        if let Self::Certified(certified) = self { Some(certified) } else { None }
     }
 
     /// Why neighbours would refuse this node's own certificate now.
     pub(crate) fn flaw(&self) -> Option<String> {
-        self.identity.flaw(&self.authorities)
+        self.certified()?.flaw()
     }
 
-    /// What expires within 30 days of `now`.
-    pub(crate) fn warnings(&self, now: u64) -> impl Iterator<Item = String> {
-        self.identity.warning(now).into_iter().chain(self.authorities.warnings(now))
+    /// Whether a handshake with `peer` under the `older` credentials would pass under these.
+    pub(crate) fn keeps_proof(&self, older: &Self, peer: &Name) -> bool {
+        match (self, older) {
+            (Self::Certified(new), Self::Certified(old)) => new.trusts_all_of(old),
+            (Self::Keys(new), Self::Keys(old)) => new.key_of(peer) == old.key_of(peer),
+            _ => false,
+        }
     }
 
-    /// The first time after `now` at which there is a new warning or flaw.
-    pub(crate) fn next_change(&self, now: u64) -> Option<u64> {
-        let expiries = self.authority_expiries().chain([self.expiry()]);
-        expiries.filter_map(|expiry| expiry.next_change(now)).min()
+    /// For dialling `peer`.
+    pub(crate) fn client_config(&self, peer: &Name) -> Arc<ClientConfig> {
+        Arc::new(self.client(peer))
     }
 
-    pub(crate) fn expiry(&self) -> Expiry {
-        self.identity.validity.expiry
-    }
-
-    pub(crate) fn authority_expiries(&self) -> impl Iterator<Item = Expiry> {
-        self.authorities.all.iter().map(|authority| authority.expiry)
-    }
-
-    /// Whether every authority that `older` trusted is trusted still.
-    pub(crate) fn trusts_all_of(&self, older: &Self) -> bool {
-        let (now, before) = (&self.authorities.all, &older.authorities.all);
-        before.iter().all(|old| now.iter().any(|new| new.certificate == old.certificate))
-    }
-
-    /// For dialling. The server's name says which node must answer.
-    pub(crate) fn client_config(&self) -> Arc<ClientConfig> {
-        self.client.clone()
-    }
-
-    pub(crate) fn seal_client_config(&self) -> Arc<ClientConfig> {
-        self.seal_client.clone()
+    pub(crate) fn seal_client_config(&self, last: &Name) -> Arc<ClientConfig> {
+        let mut client = self.client(last);
+        client.alpn_protocols = vec![SEAL_ALPN.into()];
+        // A seal's handshake may cross links with no TLS round it.
+        client.enable_sni = false;
+        Arc::new(client)
     }
 
     /// For a caller who must be `neighbour`.
     pub(crate) fn server_config(&self, neighbour: &Name) -> Arc<ServerConfig> {
-        Arc::new(self.server_for(neighbour))
+        Arc::new(self.server(neighbour))
     }
 
     /// For a seal whose first node must be `first`.
     pub(crate) fn seal_server_config(&self, first: &Name) -> Arc<ServerConfig> {
-        let mut server = self.server_for(first);
+        let mut server = self.server(first);
         server.alpn_protocols = vec![SEAL_ALPN.into()];
         Arc::new(server)
     }
 
-    fn server_for(&self, caller: &Name) -> ServerConfig {
-        let verifier =
-            OneNode { authorities: self.authorities.clone(), name: subject_name(caller) };
-        algorithms::server(Arc::new(verifier), self.key.clone())
+    pub(crate) fn ends(&self, peer: &Name) -> Ends {
+        match self {
+            Self::Certified(certified) => certified.ends(peer),
+            Self::Keys(keyring) => keyring.ends(peer.as_str()),
+        }
     }
 
-    pub(crate) fn ends(&self, neighbour: &Name) -> Ends {
-        let Identity { node, validity, .. } = &self.identity;
-        Ends { own: node.clone(), peer: neighbour.clone(), validity: *validity }
+    fn client(&self, peer: &Name) -> ClientConfig {
+        match self {
+            Self::Certified(certified) => certified.client(),
+            Self::Keys(keyring) => keyring.own.client(keyring.only(peer)),
+        }
+    }
+
+    fn server(&self, caller: &Name) -> ServerConfig {
+        match self {
+            Self::Certified(certified) => certified.server(caller),
+            Self::Keys(keyring) => keyring.own.server(keyring.only(caller)),
+        }
     }
 }
 
@@ -118,6 +94,7 @@ mod tests {
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
     use super::*;
+    use crate::identity::subject_name;
 
     #[tokio::test]
     async fn two_nodes_agree_on_x25519_in_one_round_trip() {
@@ -126,7 +103,8 @@ mod tests {
         folder.complete(&[&name], 1).unwrap();
         let own = Credentials::load(&folder, &name).unwrap();
         let (near, far) = duplex(4096);
-        let dialling = TlsConnector::from(own.client_config()).connect(subject_name(&name), near);
+        let dialling =
+            TlsConnector::from(own.client_config(&name)).connect(subject_name(&name), near);
         let accepting = TlsAcceptor::from(own.server_config(&name)).accept(far);
         let (dialled, _accepted) = tokio::try_join!(dialling, accepting).unwrap();
         let (_, tls) = dialled.get_ref();

@@ -3,10 +3,12 @@
 use std::{io, sync::Arc};
 
 use rustls::{AlertDescription, CertificateError, Error, OtherError, pki_types::CertificateDer};
+use smol_str::SmolStr;
 use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use super::expiry::{Expiry, Validity, date, unix_now};
-use crate::protocol::Name;
+
+const NOT_TLS: &str = "it spoke plain text or another protocol";
 
 /// The faults of a certificate that rustls has no name for. Each continues "the certificate …".
 #[derive(Debug, thiserror::Error)]
@@ -99,25 +101,46 @@ pub(crate) fn is_certificate_refusal(error: &io::Error) -> bool {
 
 /// The two nodes of a TLS connection.
 pub(crate) struct Ends {
-    pub(super) own: Name,
-    pub(super) peer: Name,
-    /// Of this node's certificate.
-    pub(super) validity: Validity,
+    pub(super) own: SmolStr,
+    pub(super) peer: SmolStr,
+    /// Of this node's certificate. A fleet has keys alone.
+    pub(super) validity: Option<Validity>,
 }
 
 impl Ends {
+    pub(crate) fn with_keys(own: &str, peer: &str) -> Self {
+        Self { own: own.into(), peer: peer.into(), validity: None }
+    }
+
     /// `error`, reworded if TLS was its cause.
     pub(crate) fn explain(&self, error: io::Error) -> io::Error {
         match error.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(cause) => {
-                let words = self.describe(cause);
+                let words = match self.validity {
+                    Some(validity) => self.describe(cause, validity),
+                    None => self.describe_for_keys(cause),
+                };
                 io::Error::new(error.kind(), Explained { words, cause: Error::clone(cause) })
             }
             None => error,
         }
     }
 
-    fn describe(&self, error: &Error) -> String {
+    fn describe_for_keys(&self, error: &Error) -> String {
+        let Self { own, peer, .. } = self;
+        match error {
+            Error::InvalidCertificate(_) => {
+                format!("{own} does not know the key that {peer} showed")
+            }
+            Error::AlertReceived(AlertDescription::UnknownCA) => format!(
+                "{peer} does not know the key of {own}; that was removed, or {peer} has yet to hear of it"
+            ),
+            Error::InvalidMessage(_) => NOT_TLS.into(),
+            other => other.to_string(),
+        }
+    }
+
+    fn describe(&self, error: &Error, validity: Validity) -> String {
         use {AlertDescription::*, CertificateError::*};
         let Self { own, peer, .. } = self;
         let refused = |why: &str| format!("{peer} refused {own}'s certificate{why}");
@@ -134,8 +157,8 @@ impl Ends {
             Error::NoCertificatesPresented => {
                 format!("{own} refused the caller, as it showed no certificate")
             }
-            Error::InvalidMessage(_) => "it spoke plain text or another protocol".into(),
-            Error::AlertReceived(CertificateExpired) => refused(&self.why_out_of_date()),
+            Error::InvalidMessage(_) => NOT_TLS.into(),
+            Error::AlertReceived(CertificateExpired) => refused(&self.why_out_of_date(validity)),
             Error::AlertReceived(UnknownCA | DecryptError) => refused(" as from another authority"),
             Error::AlertReceived(BadCertificate) => refused(", and may expect another node's"),
             Error::AlertReceived(UnsupportedCertificate) => {
@@ -149,16 +172,16 @@ impl Ends {
     }
 
     /// TLS has one alert for "expired" and "not valid yet", so this node's clock must tell which.
-    fn why_out_of_date(&self) -> String {
-        let (Self { own, peer, validity: Validity { start, expiry } }, now) = (self, unix_now());
+    fn why_out_of_date(&self, Validity { start, expiry }: Validity) -> String {
+        let (Self { own, peer, .. }, now) = (self, unix_now());
         if expiry.has_passed(now) {
             format!(", which {}", expiry.describe(now))
-        } else if now < *start {
-            format!(", which is not valid until {}; check the clocks", date(*start))
+        } else if now < start {
+            format!(", which is not valid until {}; check the clocks", date(start))
         } else {
             format!(
                 " for its dates, but by {own}'s clock it is valid; check {peer}'s clock ({} to {})",
-                date(*start),
+                date(start),
                 date(expiry.0)
             )
         }

@@ -7,6 +7,7 @@ use ipnet::{IpNet, Ipv4Net};
 use crate::text::quoted;
 
 /// An address, or a range of them. IPv4 is in its own form, as a caller's address will be.
+#[derive(Clone, PartialEq)]
 pub(super) struct Allowed(pub(super) IpNet);
 
 impl Allowed {

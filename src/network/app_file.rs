@@ -8,20 +8,20 @@ use serde::{
 };
 use toml::Spanned;
 
-use crate::{
-    protocol::{Endpoint, Origin},
-    text::quoted,
-};
+use super::file::Sender;
+use crate::{protocol::Endpoint, text::quoted};
 
 const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] } or { tcp = "HOST:PORT" }"#;
 
+#[derive(Clone, PartialEq)]
 pub(super) struct AppFile {
     pub(super) kind: Kind,
     pub(super) answer: bool,
     pub(super) keep_names: bool,
-    pub(super) from: Option<Vec<Spanned<Origin>>>,
+    pub(super) from: Option<Vec<Spanned<Sender>>>,
 }
 
+#[derive(Clone, PartialEq)]
 pub(super) enum Kind {
     Print,
     Discard,

@@ -1,6 +1,6 @@
 //! Checks a node's applications and forwards against the rest of the file.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use toml::Spanned;
 
@@ -8,11 +8,12 @@ use super::{
     app_file::{AppFile, Kind},
     build::{Context, Draft, Drafts, at},
     fault::{Fault, fault},
-    file::ForwardFile,
+    file::{ForwardFile, Sender},
+    groups::no_group,
     spec::{AppSpec, Application, Forward, Program},
 };
 use crate::{
-    protocol::{Name, Origin},
+    protocol::{Name, Origin, Port},
     routing::{short_name, why_malformed},
 };
 
@@ -24,18 +25,30 @@ impl Drafts<'_> {
     ) -> Result<BTreeMap<Name, Application>, Fault> {
         let named = |(name, app): (&Spanned<String>, _)| {
             let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
-            Ok((name, self.application(node, Some(app), context)?))
+            Ok((name, self.application(node, app, context)?))
         };
         node.file.apps.iter().map(named).collect()
     }
 
-    pub(super) fn application(
+    /// A node of a fleet has only the applications that are written.
+    pub(super) fn main_application(
         &self,
         node: &Draft<'_>,
-        app: Option<&Spanned<AppFile>>,
+        context: &mut Context,
+    ) -> Result<Option<Application>, Fault> {
+        match &node.file.app {
+            Some(app) => self.application(node, app, context).map(Some),
+            None if node.is_member => Ok(None),
+            None => Ok(Some(AppSpec::Print.into())),
+        }
+    }
+
+    fn application(
+        &self,
+        node: &Draft<'_>,
+        app: &Spanned<AppFile>,
         context: &mut Context,
     ) -> Result<Application, Fault> {
-        let Some(app) = app else { return Ok(AppSpec::Print.into()) };
         let AppFile { kind, answer, keep_names, from } = app.get_ref();
         let spec = match kind {
             Kind::Print => AppSpec::Print,
@@ -44,7 +57,7 @@ impl Drafts<'_> {
             Kind::Inbox(path) if path.as_os_str().is_empty() => {
                 return Err(fault(at(app), "`inbox` needs a folder"));
             }
-            Kind::Inbox(_) if *keep_names && node.file.store.is_none() => {
+            Kind::Inbox(_) if *keep_names && node.file.store.is_none() && !node.is_member => {
                 let cause =
                     format!("`keep_names` needs a store: add store = \"FOLDER\" to {}", node.name);
                 return Err(fault(at(app), cause));
@@ -62,15 +75,54 @@ impl Drafts<'_> {
                 _ => return Err(fault(at(app), "`exec` needs a program")),
             },
         };
-        let from =
-            from.as_ref().map(|origins| origins.iter().map(|origin| self.origin(origin)).collect());
-        Ok(Application { spec, from: from.transpose()?, at: at(app) })
+        let from = match (from, self.owner) {
+            (Some(senders), _) => Some(self.origins(senders, at(app), context)?),
+            (None, Some(owner)) => Some([Origin { node: owner.clone(), port: Port::LOCAL }].into()),
+            (None, None) => None,
+        };
+        Ok(Application { spec, from, at: at(app) })
+    }
+
+    /// The list of the application at `offset`, which all the members of a group share.
+    fn origins(
+        &self,
+        senders: &[Spanned<Sender>],
+        offset: usize,
+        context: &mut Context,
+    ) -> Result<Arc<[Origin]>, Fault> {
+        if let Some(known) = context.origins.get(&offset) {
+            return Ok(known.clone());
+        }
+        // A view is cut from a file that has been checked, and lacks most of its names.
+        let is_view = self.own.is_some();
+        let mut origins = Vec::new();
+        for sender in senders {
+            match sender.get_ref() {
+                Sender::Group(group) => match self.groups.get(group) {
+                    Some(members) => origins.extend(
+                        members.iter().map(|node| Origin { node: node.clone(), port: Port::LOCAL }),
+                    ),
+                    None if is_view => {}
+                    None => return Err(no_group(at(sender), group)),
+                },
+                Sender::One(Origin { node, .. })
+                    if self.owner.is_some() && !self.positions.contains_key(node) =>
+                {
+                    if !is_view {
+                        context
+                            .warn(at(sender), format!("`from` names {node}, which is no member"));
+                    }
+                }
+                Sender::One(origin) => origins.push(self.origin(origin, at(sender))?),
+            }
+        }
+        Ok(context.origins.entry(offset).or_insert(origins.into()).clone())
     }
 
     /// An origin that no session can have is a mistake, which would shut its sender out.
-    fn origin(&self, written: &Spanned<Origin>) -> Result<Origin, Fault> {
-        let origin @ Origin { node, port } = written.get_ref();
-        let refuse = |cause| Err(fault(at(written), cause));
+    fn origin(&self, origin: &Origin, offset: usize) -> Result<Origin, Fault> {
+        let Origin { node, port } = origin;
+        let refuse = |cause| Err(fault(offset, cause));
         let Some(&position) = self.positions.get(node) else {
             return refuse(format!("`from` names {node}, but there is no [nodes.{node}]"));
         };

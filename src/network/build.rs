@@ -15,16 +15,20 @@ use super::{
     auto_routes,
     fault::{Fault, fault},
     file::{LinkEnd, NetworkFile, NodeFile, port_number},
+    fleet::{Fleet, STORE},
+    groups::{self, Groups},
     listeners::check_listeners,
+    members::{FIRST_MEMBER_PORT, Members, is_of_member},
     model::{Network, StoreSite},
-    parse::{invisible_characters, parse, placed},
+    parse::{invisible_characters, placed, read_toml},
     paths,
     port_lists::Ports,
+    roster::{Own, Roster, check_with_owner, check_without_owner, keep_members, with_stand_ins},
     spec::{Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Role},
 };
 use crate::{
     engine::Link,
-    protocol::{Capabilities, Endpoint, Name, Port},
+    protocol::{Capabilities, Endpoint, Name, Origin, Port},
     routing::{Destination, Entry, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, some_of},
 };
@@ -34,16 +38,40 @@ const MOST_NODES: usize = 10_000;
 /// What the authority's files are called in the folder of `[tls]`, where each node's have its name.
 pub(crate) const AUTHORITY: &str = "outernet-ca";
 
+/// A file with an `owner` gets its members from `members.toml` in its `folder`.
 pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileError> {
+    let file: NetworkFile = read_toml(&source)?;
+    let Some(owner) = &file.owner else { return assemble(source, file, folder, None) };
+    let members = with_stand_ins(&Members::load(folder)?, [(owner.get_ref().clone(), Vec::new())]);
+    assemble(source, file, folder, Some(Roster { members: &members, own: None }))
+}
+
+/// A file with an `owner` needs a `roster`, and no other file takes one.
+pub(super) fn assemble(
+    source: Source,
+    mut file: NetworkFile,
+    folder: &Path,
+    roster: Option<Roster<'_>>,
+) -> Result<Network, FileError> {
     let folder = path::absolute(folder.join("."))
         .map(|folder| folder.components().collect::<PathBuf>())
         .map_err(|error| {
             FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
         })?;
     let placed = |fault| placed(&source, fault);
-    let file = parse(&source).map_err(placed)?;
-    let drafts = Drafts::new(&file).map_err(placed)?;
-    let mut context = Context { folder, warnings: invisible_characters(&source) };
+    let mut fleet = match (file.owner.clone(), roster) {
+        (Some(owner), Some(roster)) => {
+            check_with_owner(&file, &owner, roster.members).map_err(placed)?;
+            let absent = keep_members(&mut file, roster.members);
+            Some(Fleet::new(owner.into_inner(), folder.clone(), roster, absent))
+        }
+        (None, Some(_)) => return Err(placed(fault(0, "a fleet's file needs its `owner`"))),
+        (_, None) => check_without_owner(&file).map(|()| None).map_err(placed)?,
+    };
+    let groups = groups::merge(&mut file, roster.map(|roster| roster.members)).map_err(placed)?;
+    let drafts = Drafts::new(&file, &groups, roster).map_err(placed)?;
+    let warnings = invisible_characters(&source);
+    let mut context = Context { folder, warnings, origins: HashMap::default() };
     let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &mut context));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;
     let faults = drafts.link_faults(&file.faults).map_err(placed)?;
@@ -53,28 +81,41 @@ pub(super) fn network(source: Source, folder: &Path) -> Result<Network, FileErro
         drafts.check_for_tls().map_err(placed)?;
     }
     let stores = drafts.store_sites();
+    let own = drafts.own.map(|own| own.name);
     let positions = drafts.positions;
     let links = links(&nodes, &positions);
-    if file.auto_routes.unwrap_or(true) {
-        auto_routes::add(&mut nodes, &links).map_err(placed)?;
+    if let Some(fleet) = &mut fleet {
+        fleet.fold(&nodes, &positions, &groups, own);
     }
-    let nodes = nodes.into_iter().map(Arc::new).collect();
-    let is_sealed = file.tls.as_ref().is_some_and(|tls| tls.sealed);
-    let certificates = file.tls.map(|tls| context.locate(tls.dir.get_ref(), at(&tls.dir)));
+    if file.auto_routes.unwrap_or(true) {
+        let added = match &fleet {
+            // A node that runs follows no path from a member that it shows folded.
+            Some(fleet) => auto_routes::add_in_fleet(&mut nodes, &links, |node| {
+                own.is_none() || fleet.shown_for(node) == node
+            }),
+            None => auto_routes::add(&mut nodes, &links),
+        };
+        added.map_err(placed)?;
+    }
+    let is_sealed = fleet.is_some() || file.tls.as_ref().is_some_and(|tls| tls.sealed);
+    let certificates = file.tls.as_ref().map(|tls| context.locate(tls.dir.get_ref(), at(&tls.dir)));
     let mut warnings = context.warnings;
     warnings.sort_by_key(|warning| warning.at);
-    let (limits, failover) = (file.limits, file.failover.unwrap_or(true));
+    // The members of a group share its lines.
+    warnings.dedup();
     Ok(Network {
-        nodes,
+        nodes: nodes.into_iter().map(Arc::new).collect(),
         links,
-        failover,
-        limits,
+        failover: file.failover.unwrap_or(true),
+        limits: file.limits,
         certificates,
         is_sealed,
         source,
         positions,
         warnings,
         stores,
+        groups,
+        fleet,
         digest: OnceLock::new(),
     })
 }
@@ -98,9 +139,15 @@ fn links(nodes: &[NodeSpec], positions: &HashMap<Name, usize>) -> Vec<Vec<Link>>
 pub(super) struct Context {
     pub(super) folder: PathBuf,
     warnings: Vec<Fault>,
+    /// Each `from` list, by where its application stands.
+    pub(super) origins: HashMap<usize, Arc<[Origin]>>,
 }
 
 impl Context {
+    pub(super) fn warn(&mut self, offset: usize, cause: String) {
+        self.warnings.push(fault(offset, cause));
+    }
+
     /// `path`, which stands at `offset` of the file, with its `~` expanded.
     pub(super) fn expand(&mut self, path: &Path, offset: usize) -> PathBuf {
         let (path, warning) = paths::expand(path, &self.folder);
@@ -122,6 +169,9 @@ pub(super) fn at<T>(value: &Spanned<T>) -> usize {
 pub(super) struct Drafts<'a> {
     pub(super) nodes: Vec<Draft<'a>>,
     pub(super) positions: HashMap<Name, usize>,
+    pub(super) groups: &'a Groups,
+    pub(super) owner: Option<&'a Name>,
+    pub(super) own: Option<Own<'a>>,
 }
 
 pub(super) struct Draft<'a> {
@@ -130,12 +180,16 @@ pub(super) struct Draft<'a> {
     pub(super) at: usize,
     pub(super) file: &'a NodeFile,
     pub(super) ports: BTreeMap<Port, PortDraft>,
+    /// Of a fleet.
+    pub(super) is_member: bool,
 }
 
 #[derive(Default)]
 pub(super) struct PortDraft {
     pub(super) at: usize,
-    terminal: bool,
+    pub(super) terminal: bool,
+    /// The link to another member of a fleet.
+    pub(super) member: Option<PeerSpec>,
     pub(super) neighbour: Option<Neighbour>,
     pub(super) listen: Option<Endpoint>,
     pub(super) peer: Option<Endpoint>,
@@ -145,7 +199,11 @@ pub(super) struct PortDraft {
 }
 
 impl<'a> Drafts<'a> {
-    fn new(file: &'a NetworkFile) -> Result<Self, Fault> {
+    fn new(
+        file: &'a NetworkFile,
+        groups: &'a Groups,
+        roster: Option<Roster<'a>>,
+    ) -> Result<Self, Fault> {
         let mut in_order: Vec<_> = file.nodes.iter().collect();
         in_order.sort_by_key(|(name, _)| at(name));
         if in_order.is_empty() {
@@ -154,7 +212,13 @@ impl<'a> Drafts<'a> {
         if let Some((name, _)) = in_order.get(MOST_NODES) {
             return Err(fault(at(name), format!("a file may hold at most {MOST_NODES} nodes")));
         }
-        let mut drafts = Self { nodes: Vec::new(), positions: HashMap::default() };
+        let mut drafts = Self {
+            nodes: Vec::new(),
+            positions: HashMap::default(),
+            groups,
+            owner: file.owner.as_ref().map(Spanned::get_ref),
+            own: roster.and_then(|roster| roster.own),
+        };
         for (name, file) in in_order {
             let place = file.address.as_ref().map_or(at(name), at);
             let name = short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
@@ -165,6 +229,7 @@ impl<'a> Drafts<'a> {
                 at: place,
                 file,
                 ports: [(Port::LOCAL, local)].into(),
+                is_member: roster.is_some(),
             });
         }
         for link in &file.links {
@@ -175,7 +240,10 @@ impl<'a> Drafts<'a> {
             drafts.join(other, one.get_ref())?;
         }
         drafts.nodes.iter_mut().try_for_each(Draft::add_own_ports)?;
-        drafts.nodes.iter_mut().try_for_each(Draft::mark_outbound)?;
+        match roster {
+            Some(roster) => drafts.link_members(roster),
+            None => drafts.nodes.iter_mut().try_for_each(Draft::mark_outbound)?,
+        }
         Ok(drafts)
     }
 
@@ -209,16 +277,29 @@ impl<'a> Drafts<'a> {
             };
             ports.insert(port, PortSpec { listen: draft.listens_at(port, &role)?, role });
         }
+        let offers = self.own.filter(|own| *own.name != draft.name).and_then(|own| own.offers);
         Ok(NodeSpec {
             name: draft.name.clone(),
             table: draft.table()?,
-            app: self.application(draft, draft.file.app.as_ref(), context)?,
+            app: self.main_application(draft, context)?,
             apps: self.named_applications(draft, context)?,
-            forwards: draft.file.forwards.iter().map(forward).collect::<Result<_, _>>()?,
+            forwards: draft
+                .file
+                .forwards
+                .iter()
+                .flatten()
+                .map(forward)
+                .collect::<Result<_, _>>()?,
             allow: draft.allow(context),
             faults: BTreeMap::new(),
             store: draft.store(context)?,
-            is_transit: draft.file.transit.unwrap_or(true),
+            is_transit: draft
+                .file
+                .transit
+                .unwrap_or(!draft.is_member || draft.file.public.is_some()),
+            public: draft.public(self.own),
+            dials: draft.dials().cloned().collect(),
+            offers: offers.map(|offers| offers.get(&draft.name).cloned().unwrap_or_default()),
             ports,
         })
     }
@@ -226,13 +307,15 @@ impl<'a> Drafts<'a> {
     /// What is behind `port`, if it is a link.
     fn peer(&self, draft: &Draft<'_>, port: Port) -> Result<Option<PeerSpec>, Fault> {
         let near = &draft.ports[&port];
+        if near.member.is_some() {
+            return Ok(near.member.clone());
+        }
         let capabilities = if near.plain { Capabilities::PLAIN } else { Capabilities::ALL };
         let spec = |address, dials, shares_port| PeerSpec {
-            address,
-            capabilities,
             neighbour: near.neighbour.clone(),
             dials,
             shares_port,
+            ..PeerSpec::at(address, capabilities)
         };
         let Some(Neighbour { node: far_name, port: far_port }) = &near.neighbour else {
             return Ok(near.peer.clone().map(|address| spec(address, Dials::Both, false)));
@@ -298,8 +381,17 @@ impl<'a> Drafts<'a> {
 impl Draft<'_> {
     fn add_own_ports(&mut self) -> Result<(), Fault> {
         let name = &self.name;
-        for terminal in &self.file.terminals {
+        let check_number = |port: Port, offset| {
+            if self.is_member && is_of_member(port) {
+                let cause =
+                    format!("in a fleet, the ports from {FIRST_MEMBER_PORT} on lead to members");
+                return Err(fault(offset, cause));
+            }
+            Ok(())
+        };
+        for terminal in self.file.terminals.iter().flatten() {
             let port = *terminal.get_ref();
+            check_number(port, at(terminal))?;
             let draft = PortDraft { at: at(terminal), terminal: true, ..PortDraft::default() };
             if let Some(earlier) = self.ports.insert(port, draft) {
                 let what = match earlier {
@@ -314,6 +406,7 @@ impl Draft<'_> {
         }
         for (key, details) in &self.file.ports {
             let port = port_number(key.get_ref()).map_err(|cause| fault(at(key), cause))?;
+            check_number(port, at(key))?;
             let refuse = |what| Err(fault(at(key), format!("port {port} of {name} {what}")));
             if *key.get_ref() != port.to_string() {
                 return refuse("is written with a leading zero");
@@ -335,6 +428,11 @@ impl Draft<'_> {
         Ok(())
     }
 
+    /// Whether `port` would lead to a member that is absent.
+    pub(super) fn lacks_member(&self, port: Port) -> bool {
+        self.is_member && is_of_member(port) && !self.ports.contains_key(&port)
+    }
+
     fn table(&self) -> Result<Table, Fault> {
         let mut table = Table::default();
         if let Some(subnet) = &self.file.subnet {
@@ -344,10 +442,13 @@ impl Draft<'_> {
                 RouteSource::OwnSubnet(at(subnet)),
             );
         }
-        for route in &self.file.routes {
+        for route in self.file.routes.iter().flatten() {
             let (pattern, Ports { first, fallbacks }) = (route.to.get_ref(), route.port.get_ref());
-            let entry = Entry::new(pattern.clone(), *first, RouteSource::Written(at(&route.to)));
-            let entry = Entry { fallbacks: fallbacks.clone(), ..entry };
+            let ports = [first].into_iter().chain(fallbacks).copied();
+            let mut ports = ports.filter(|&port| !self.lacks_member(port));
+            let Some(first) = ports.next() else { continue };
+            let entry = Entry::new(pattern.clone(), first, RouteSource::Written(at(&route.to)));
+            let entry = Entry { fallbacks: ports.collect(), ..entry };
             if let Some(port) = entry.ports().find(|port| !self.ports.contains_key(port)) {
                 let (name, known) = (&self.name, some_of(self.ports.keys()));
                 let cause = format!(
@@ -366,6 +467,7 @@ impl Draft<'_> {
 
     fn store(&self, context: &mut Context) -> Result<Option<PathBuf>, Fault> {
         match &self.file.store {
+            _ if self.is_member => Ok(Some(context.folder.join(STORE))),
             Some(path) if path.get_ref().as_os_str().is_empty() => {
                 Err(fault(at(path), "`store` needs a folder"))
             }

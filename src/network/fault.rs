@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A cause, and the byte of the file that it is about.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(super) struct Fault {
     pub(super) at: usize,
     pub(super) cause: String,

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use serde::{Deserialize, Deserializer, de::Error as _};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use toml::Spanned;
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
     port_lists::{Outbound, Ports},
 };
 use crate::{
-    protocol::{Endpoint, Host, Name, Origin, Port},
+    protocol::{Endpoint, Host, Name, Origin, Port, PublicKey},
     routing::{Pattern, Subnet, short_name},
     text::quoted,
 };
@@ -21,6 +21,7 @@ use crate::{
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NetworkFile {
+    pub(super) owner: Option<Spanned<Name>>,
     #[serde(default)]
     pub(super) links: Vec<Spanned<Vec<Spanned<LinkEnd>>>>,
     #[serde(default)]
@@ -29,6 +30,8 @@ pub(super) struct NetworkFile {
     pub(super) failover: Option<bool>,
     #[serde(default)]
     pub(super) nodes: BTreeMap<Spanned<String>, NodeFile>,
+    #[serde(default)]
+    pub(super) groups: BTreeMap<Spanned<Name>, NodeFile>,
     #[serde(default, deserialize_with = "checked")]
     pub(super) limits: Limits,
     pub(super) tls: Option<TlsFile>,
@@ -42,39 +45,39 @@ pub(super) struct TlsFile {
     pub(super) sealed: bool,
 }
 
-#[derive(Deserialize)]
+/// The table of a node or of a group.
+#[derive(Clone, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a node's table, such as [nodes.RED]")]
 pub(super) struct NodeFile {
     pub(super) address: Option<Spanned<Endpoint>>,
     pub(super) bind: Option<Host>,
     pub(super) allow: Option<Vec<Spanned<Allowed>>>,
-    #[serde(default)]
-    pub(super) terminals: Vec<Spanned<Port>>,
-    #[serde(default)]
-    pub(super) routes: Vec<RouteFile>,
+    pub(super) terminals: Option<Vec<Spanned<Port>>>,
+    pub(super) routes: Option<Vec<RouteFile>>,
     #[serde(default)]
     pub(super) ports: BTreeMap<Spanned<String>, PortFile>,
     pub(super) subnet: Option<Spanned<Subnet>>,
     pub(super) app: Option<Spanned<AppFile>>,
     #[serde(default)]
     pub(super) apps: BTreeMap<Spanned<String>, Spanned<AppFile>>,
-    #[serde(default)]
-    pub(super) forwards: Vec<ForwardFile>,
+    pub(super) forwards: Option<Vec<ForwardFile>>,
     pub(super) outbound: Option<Spanned<Outbound>>,
     pub(super) transit: Option<bool>,
     pub(super) store: Option<Spanned<PathBuf>>,
-    #[serde(default)]
-    pub(super) single_port: bool,
+    pub(super) single_port: Option<bool>,
+    pub(super) public: Option<Spanned<Endpoint>>,
+    pub(super) dials: Option<Spanned<Vec<Spanned<Name>>>>,
+    pub(super) groups: Option<Spanned<Vec<Spanned<Name>>>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a route, such as { to = \"GREEN\", port = 2 }")]
 pub(super) struct RouteFile {
     pub(super) to: Spanned<Pattern>,
     pub(super) port: Spanned<Ports>,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a table with `listen`, `peer` or `plain`")]
 pub(super) struct PortFile {
     pub(super) listen: Option<Endpoint>,
@@ -83,7 +86,7 @@ pub(super) struct PortFile {
     pub(super) plain: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(
     deny_unknown_fields,
     expecting = "a forward, such as { listen = \"127.0.0.1:2222\", to = \"LAB/ssh\" }"
@@ -98,9 +101,23 @@ fn checked<'de, D: Deserializer<'de>>(value: D) -> Result<Limits, D::Error> {
     limits.check().map(|()| limits).map_err(D::Error::custom)
 }
 
-fn origin(text: &str) -> Result<Origin, String> {
-    Origin::parse(text)
-        .ok_or_else(|| format!("{} is no origin: write NODE or NODE:PORT", quoted(text)))
+/// One item of a `from` list.
+#[derive(Clone, PartialEq)]
+pub(super) enum Sender {
+    One(Origin),
+    Group(Name),
+}
+
+impl Sender {
+    fn parse(text: &str) -> Result<Self, String> {
+        let sender = match text.strip_prefix('@') {
+            Some(group) => Name::parse(group.as_bytes()).map(Self::Group),
+            None => Origin::parse(text).map(Self::One),
+        };
+        sender.ok_or_else(|| {
+            format!("{} is no origin: write NODE or NODE:PORT, or @GROUP", quoted(text))
+        })
+    }
 }
 
 /// `NODE:PORT`.
@@ -146,6 +163,27 @@ deserialize_from_text! {
     Endpoint => str::parse::<Self>,
     Host => str::parse::<Self>,
     LinkEnd => Self::parse,
-    Origin => origin, Pattern => Self::parse,
+    Name => short_name,
+    Pattern => Self::parse,
+    PublicKey => str::parse::<Self>,
+    Sender => Self::parse,
     Subnet => Self::parse,
+}
+
+macro_rules! serialize_as_text {
+    ($($type:ty),*) => {$(
+        impl Serialize for $type {
+            fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                out.collect_str(self)
+            }
+        }
+    )*};
+}
+
+serialize_as_text!(Endpoint, Name, PublicKey);
+
+impl Serialize for Port {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_u16(self.number())
+    }
 }

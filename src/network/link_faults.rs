@@ -71,6 +71,10 @@ impl Drafts<'_> {
         for &FaultFile { ref link, delay, jitter, rate, cut, silent, break_after } in written {
             let (LinkEnd { node, port }, refuse) =
                 (link.get_ref(), |cause| Err(fault(at(link), cause)));
+            let is_absent = |&position: &usize| self.nodes[position].lacks_member(*port);
+            if self.owner.is_some() && self.positions.get(node).is_none_or(is_absent) {
+                continue;
+            }
             let Some(&position) = self.positions.get(node) else {
                 return refuse(format!("this fault names {node}, but there is no [nodes.{node}]"));
             };

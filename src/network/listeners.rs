@@ -6,7 +6,7 @@ use super::{
     build::{Draft, at},
     fault::{Fault, fault},
     port_lists::Outbound,
-    spec::{Entrance, Listen, NodeSpec, Role},
+    spec::{Dials, Entrance, Listen, NodeSpec, Role},
 };
 use crate::protocol::{Endpoint, Host, Name, Port};
 
@@ -14,13 +14,15 @@ use crate::protocol::{Endpoint, Host, Name, Port};
 const DEFAULT_ADDRESS: &Endpoint = &Endpoint { host: Host::LOOPBACK, port: 7100 };
 
 impl Draft<'_> {
-    fn address(&self) -> &Endpoint {
+    pub(super) fn address(&self) -> &Endpoint {
         self.file.address.as_ref().map_or(DEFAULT_ADDRESS, |address| address.get_ref())
     }
 
     pub(super) fn machine(&self) -> Machine {
         match self.file.address.as_ref().map(|address| &address.get_ref().host) {
             None => Machine::Of(self.name.clone()),
+            // Each member has a machine of its own, whatever its `address`.
+            Some(_) if self.is_member => Machine::Of(self.name.clone()),
             Some(host) if host.is_loopback() => Machine::Loopback,
             Some(host) => Machine::At(host.clone()),
         }
@@ -70,7 +72,7 @@ impl Draft<'_> {
     pub(super) fn shares_port(&self, port: Port) -> bool {
         let draft = &self.ports[&port];
         let is_special = draft.plain || draft.listen.is_some() || draft.outbound_at.is_some();
-        self.file.single_port && draft.neighbour.is_some() && !is_special
+        self.file.single_port == Some(true) && draft.neighbour.is_some() && !is_special
     }
 
     fn tcp_port(&self, port: Port) -> Result<u16, Fault> {
@@ -91,8 +93,14 @@ impl Draft<'_> {
         if let Some(listen) = &draft.listen {
             return Ok(Listen::Own(listen.clone()));
         }
-        if draft.outbound_at.is_some() {
-            return Ok(Listen::Never);
+        match &draft.member {
+            Some(link) if link.dials == Dials::ThisEnd => return Ok(Listen::Never),
+            Some(_) => return Ok(Listen::Public),
+            None if draft.outbound_at.is_some() => return Ok(Listen::Never),
+            None if self.is_member && port.is_local() && self.file.address.is_none() => {
+                return Ok(Listen::Home);
+            }
+            None => {}
         }
         let own = &self.address().host;
         let host = match role {

@@ -4,11 +4,17 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
-use super::{build, model::Network};
+use super::{
+    build,
+    members::Members,
+    model::Network,
+    parse::read_toml,
+    roster::{Roster, everyone, with_stand_ins},
+};
 use crate::text::{FileError, Source};
 
 impl Network {
-    const LARGEST_FILE: ByteSize = ByteSize::mib(64);
+    pub(crate) const LARGEST_FILE: ByteSize = ByteSize::mib(64);
 
     /// Reads and checks a network file. Relative paths in it start at its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, FileError> {
@@ -40,6 +46,28 @@ impl Network {
 
     pub(crate) fn from_source(source: Source) -> Result<Self, FileError> {
         build::network(source, Path::new(""))
+    }
+
+    /// A fleet's network, with its relative paths in `home`.
+    pub(crate) fn of_fleet(
+        source: Source,
+        home: &Path,
+        roster: Roster<'_>,
+    ) -> Result<Self, FileError> {
+        let file = read_toml(&source)?;
+        build::assemble(source, file, home, Some(roster))
+    }
+
+    /// The fleet as it would be if everyone had joined. It shows the mistakes in the tables that
+    /// no member uses yet.
+    pub(crate) fn rehearse(
+        source: Source,
+        home: &Path,
+        members: &Members,
+    ) -> Result<Self, FileError> {
+        let file = read_toml(&source)?;
+        let members = with_stand_ins(members, everyone(&file, members));
+        build::assemble(source, file, home, Some(Roster { members: &members, own: None }))
     }
 
     /// The built-in copy of `config/demo.toml`, with its stores in `folder`, or else with none.

@@ -10,16 +10,20 @@ mod build;
 mod check;
 mod fault;
 mod file;
+mod fleet;
+mod groups;
 mod limits;
 mod link_faults;
 mod listeners;
 mod load;
+mod members;
 #[cfg(test)]
 mod mesh_tests;
 mod model;
 mod parse;
 mod paths;
 mod port_lists;
+mod roster;
 mod size;
 mod spec;
 #[cfg(test)]
@@ -28,9 +32,14 @@ mod warnings;
 
 pub(crate) use build::AUTHORITY;
 pub(crate) use check::{Severity, check};
+pub(crate) use fleet::{Fleet, SOCKET};
+pub(crate) use groups::Groups;
 pub(crate) use limits::Limits;
 pub(crate) use link_faults::LinkFault;
+pub(crate) use members::{FormatVersion, Invitation, InvitationState, Member, Members, Relay};
 pub use model::Network;
+pub(crate) use parse::read_toml;
+pub(crate) use roster::{Former, Offers, Own, Roster};
 pub(crate) use spec::{
     AppSpec, Application, Dials, Entrance, Listen, NodeSpec, PeerSpec, PortSpec, Program, Role,
 };

@@ -7,7 +7,9 @@ use std::{
 
 use foldhash::HashMap;
 
-use super::{fault::Fault, limits::Limits, listeners::Machine, spec::NodeSpec};
+use super::{
+    fault::Fault, fleet::Fleet, groups::Groups, limits::Limits, listeners::Machine, spec::NodeSpec,
+};
 use crate::{
     engine::{Ability, Applications, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology},
     protocol::{Hop, Mode, Name, Origin, Port, Reply, With},
@@ -28,6 +30,9 @@ pub struct Network {
     pub(crate) certificates: Option<PathBuf>,
     /// Sessions between nodes are sealed from end to end.
     pub(crate) is_sealed: bool,
+    pub(crate) groups: Groups,
+    /// For a file with an `owner`.
+    pub(crate) fleet: Option<Fleet>,
     pub(crate) source: Source,
     pub(super) positions: HashMap<Name, usize>,
     /// In the order of the file.
@@ -56,6 +61,8 @@ impl Network {
             limits,
             certificates: None,
             is_sealed: false,
+            groups: Groups::new(),
+            fleet: None,
             source: Source::default(),
             warnings: Vec::new(),
             stores: Vec::new(),
@@ -65,6 +72,11 @@ impl Network {
     /// The node called `name`; the error lists the ones there are.
     pub(crate) fn node(&self, name: &str) -> Result<&Arc<NodeSpec>, FileError> {
         Ok(&self.nodes[self.position(name)?])
+    }
+
+    /// Whether the links between its nodes are TLS.
+    pub(crate) fn has_tls(&self) -> bool {
+        self.certificates.is_some() || self.fleet.is_some()
     }
 
     /// Tells this version of the file from others.

@@ -1,12 +1,12 @@
-//! From a file's bytes to its [`NetworkFile`], with the parser's errors in a user's words.
+//! From the bytes of a TOML file to its values, with the parser's errors in a user's words.
 
 use std::{ops::Range, str};
 
+use serde::de::DeserializeOwned;
 use toml_parser::lexer::TokenKind;
 
 use super::{
     fault::{Fault, fault},
-    file::NetworkFile,
     size,
 };
 use crate::text::{FileError, Source, Unexpected, is_invisible, printable};
@@ -26,7 +26,7 @@ const WORDS: [(&str, &str); 11] = [
     ("expected path string", "expected a path in quotes"),
 ];
 
-pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
+fn parse<T: DeserializeOwned>(source: &Source) -> Result<T, Fault> {
     let text = str::from_utf8(source.bytes()).map_err(|error| {
         fault(error.valid_up_to(), "this is not UTF-8 text; save the file as UTF-8")
     })?;
@@ -34,7 +34,7 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
     toml::from_str(text).map_err(|error| {
         let cause = printable(error.message().replace('\n', "; ").as_bytes(), 400);
         let cause = WORDS.iter().fold(cause, |cause, (theirs, ours)| cause.replace(theirs, ours));
-        let misplaced = ["links", "faults"]
+        let misplaced = ["links", "faults", "owner"]
             .into_iter()
             .find(|key| cause.starts_with(&format!("unknown key `{key}`")));
         let cause = match misplaced {
@@ -43,6 +43,10 @@ pub(super) fn parse(source: &Source) -> Result<NetworkFile, Fault> {
         };
         fault(error.span().map_or(0, |span| span.start), cause)
     })
+}
+
+pub(crate) fn read_toml<T: DeserializeOwned>(source: &Source) -> Result<T, FileError> {
+    parse(source).map_err(|fault| placed(source, fault))
 }
 
 /// The tokens of `source`, as far as it is UTF-8.

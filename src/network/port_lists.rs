@@ -12,12 +12,14 @@ use super::file::port_number;
 use crate::protocol::Port;
 
 /// A route's ports, in order of preference.
+#[derive(Clone, PartialEq)]
 pub(super) struct Ports {
     pub(super) first: Port,
     pub(super) fallbacks: Box<[Port]>,
 }
 
 /// Which of a node's links only dial out.
+#[derive(Clone, PartialEq)]
 pub(super) enum Outbound {
     All,
     These(Vec<Port>),

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fmt, mem, net::IpAddr, path::PathBuf, sync::Arc
 
 use ipnet::IpNet;
 
-use super::link_faults::LinkFault;
+use super::{fleet::Public, link_faults::LinkFault};
 use crate::{
     engine::{Ability, Terms},
     protocol::{Capabilities, Endpoint, Name, Origin, Port, Reply},
@@ -18,8 +18,8 @@ pub(crate) struct NodeSpec {
     /// Port 0 is always there.
     pub(crate) ports: BTreeMap<Port, PortSpec>,
     pub(crate) table: Table,
-    /// For a destination that names none.
-    pub(crate) app: Application,
+    /// For a destination that names none. Only a node of a fleet can be without.
+    pub(crate) app: Option<Application>,
     pub(crate) apps: BTreeMap<Name, Application>,
     pub(crate) forwards: Vec<Forward>,
     /// `None` lets anyone connect.
@@ -30,6 +30,11 @@ pub(crate) struct NodeSpec {
     pub(crate) faults: BTreeMap<Port, LinkFault>,
     /// The folder of its store.
     pub(crate) store: Option<PathBuf>,
+    pub(crate) public: Option<Public>,
+    /// The `public` nodes that it dials, in order of preference.
+    pub(crate) dials: Vec<Name>,
+    /// In another node's view: the applications that that node may use here, and nothing else of them.
+    pub(crate) offers: Option<Vec<String>>,
 }
 
 impl NodeSpec {
@@ -53,7 +58,8 @@ impl NodeSpec {
             Listen::Shared(_) if mem::replace(&mut has_shared, true) => None,
             listen => Some((Entrance::Port(port), listen.endpoint()?)),
         });
-        ports.chain(
+        let public = self.public.iter().flat_map(|public| &public.listens);
+        ports.chain(public.map(|listen| (Entrance::Public, listen))).chain(
             self.forwards
                 .iter()
                 .map(|forward| (Entrance::Forward(forward.to.clone()), &forward.listen)),
@@ -62,12 +68,23 @@ impl NodeSpec {
 
     /// The terms of the application that `NAME/APP` names, or else of the node's `app`.
     pub(crate) fn terms(&self, name: Option<&str>) -> Result<Terms<'_>, Reply> {
-        let named = |name| self.apps.get(name).ok_or_else(|| Terms::missing(name));
-        name.map_or(Ok(&self.app), named).map(Application::terms)
+        match (&self.offers, name) {
+            (Some(offers), _) => Terms::offered(offers, name),
+            (None, None) => self.app.as_ref().map(Application::terms).ok_or_else(Terms::no_main),
+            (None, Some(name)) => {
+                self.apps.get(name).map(Application::terms).ok_or_else(|| Terms::missing(name))
+            }
+        }
+    }
+
+    /// The main one has no name.
+    pub(crate) fn applications(&self) -> impl Iterator<Item = (Option<&Name>, &Application)> {
+        let named = self.apps.iter().map(|(name, app)| (Some(name), app));
+        self.app.iter().map(|app| (None, app)).chain(named)
     }
 
     pub(crate) fn inboxes(&self) -> impl Iterator<Item = &PathBuf> {
-        self.apps.values().chain([&self.app]).filter_map(|app| match &app.spec {
+        self.apps.values().chain(&self.app).filter_map(|app| match &app.spec {
             AppSpec::Inbox { folder, .. } => Some(folder),
             _ => None,
         })
@@ -120,22 +137,28 @@ pub(crate) enum Listen {
     Shared(Endpoint),
     /// Nowhere: the port is `outbound`.
     Never,
+    /// At the node's `public` address, where a caller's key says which link it is for.
+    Public,
+    /// Port 0, only at the Unix socket in the node's home.
+    Home,
 }
 
 impl Listen {
     pub(crate) fn endpoint(&self) -> Option<&Endpoint> {
         match self {
             Self::Own(endpoint) | Self::Shared(endpoint) => Some(endpoint),
-            Self::Never => None,
+            Self::Never | Self::Public | Self::Home => None,
         }
     }
 }
 
 impl fmt::Display for Listen {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.endpoint() {
-            Some(endpoint) => endpoint.fmt(f),
-            None => f.write_str("outbound"),
+        match self {
+            Self::Own(endpoint) | Self::Shared(endpoint) => endpoint.fmt(f),
+            Self::Never => f.write_str("outbound"),
+            Self::Public => f.write_str("public"),
+            Self::Home => f.write_str("socket"),
         }
     }
 }
@@ -166,9 +189,35 @@ pub(crate) struct PeerSpec {
     pub(crate) dials: Dials,
     /// The neighbour's links share one TCP port, so each connection must pick this one.
     pub(crate) shares_port: bool,
+    /// No `dials` asks for this link of a fleet, so routes avoid it, and it may well be down.
+    pub(crate) is_standby: bool,
+    /// Where the neighbour was in earlier views. They are dialled when `address` fails.
+    pub(crate) former_addresses: Vec<Endpoint>,
 }
 
 impl PeerSpec {
+    /// A link with no more than an address.
+    pub(crate) fn at(address: Endpoint, capabilities: Capabilities) -> Self {
+        Self {
+            address,
+            capabilities,
+            neighbour: None,
+            dials: Dials::Both,
+            shares_port: false,
+            is_standby: false,
+            former_addresses: Vec::new(),
+        }
+    }
+
+    /// Whether the connections of the `other` are connections of this one.
+    pub(crate) fn is_same_link(&self, other: &Self) -> bool {
+        self.address == other.address
+            && self.capabilities == other.capabilities
+            && self.neighbour == other.neighbour
+            && self.dials == other.dials
+            && self.shares_port == other.shares_port
+    }
+
     /// Whether the link keeps a control connection.
     pub(crate) fn has_heartbeat(&self) -> bool {
         self.neighbour.is_some() && !self.capabilities.is_plain()
@@ -186,6 +235,16 @@ pub(crate) enum Dials {
     FarEnd,
 }
 
+impl Dials {
+    pub(super) fn at_far_end(self) -> Self {
+        match self {
+            Self::Both => Self::Both,
+            Self::ThisEnd => Self::FarEnd,
+            Self::FarEnd => Self::ThisEnd,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Neighbour {
     pub(crate) node: Name,
@@ -197,7 +256,7 @@ pub(crate) struct Neighbour {
 pub(crate) struct Application {
     pub(crate) spec: AppSpec,
     /// `None` takes any origin.
-    pub(crate) from: Option<Vec<Origin>>,
+    pub(crate) from: Option<Arc<[Origin]>>,
     /// Where it stands in the file.
     pub(crate) at: usize,
 }
@@ -257,6 +316,8 @@ pub(crate) enum Entrance {
     /// The lowest port that is reached there.
     Port(Port),
     Forward(Arc<str>),
+    /// The links of a fleet's members.
+    Public,
 }
 
 impl Entrance {
@@ -271,6 +332,7 @@ impl fmt::Display for Entrance {
         match self {
             Self::Port(port) => write!(f, "port {port}"),
             Self::Forward(to) => write!(f, "forward to {to}"),
+            Self::Public => f.write_str("`public`"),
         }
     }
 }

@@ -86,11 +86,12 @@ impl Network {
                 .then(|| format!("{}:{}", far.node, far.port))
         };
         let ends: Vec<_> = node.ports.keys().filter_map(far_end).collect();
-        (self.certificates.is_none() && !ends.is_empty()).then(|| some_of(ends.iter()))
+        (!self.has_tls() && !ends.is_empty()).then(|| some_of(ends.iter()))
     }
 
     fn exposure(&self, node: &NodeSpec, entrance: &Entrance, listen: &Endpoint) -> Option<String> {
-        let has_tls = self.certificates.is_some() && node.neighbour(entrance.port()).is_some();
+        let is_link = *entrance == Entrance::Public || node.neighbour(entrance.port()).is_some();
+        let has_tls = self.has_tls() && is_link;
         (!listen.host.is_loopback() && !has_tls && node.allow.is_none()).then(|| {
             format!(
                 "{} {entrance} listens on {listen} with neither TLS nor `allow`, so anyone who \

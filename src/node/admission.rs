@@ -8,15 +8,19 @@ use super::{
     config::RuntimeConfig,
     connection::{self, Admitted, Arrival, QUIET, spawn_forward},
     control::{Link, serve_greeting},
+    reception::Visitor,
     registry::Screening,
     state::Node,
 };
 use crate::{
-    identity::is_certificate_refusal,
+    identity::{Credentials, is_certificate_refusal},
     network::Listen,
     protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
-    transport::{BufferedStream, MemoryStream, Stream, accept_tls, describe_failure, within},
+    transport::{
+        BufferedStream, KeyHolder, MemoryStream, Stream, accept_tls, accept_with_key,
+        describe_failure, within,
+    },
 };
 
 /// A node speaks at once. At a full node, a connection that takes longer is refused as a client.
@@ -47,6 +51,20 @@ pub(crate) fn attach(node: &Arc<Node>, port: Port, stream: Stream, from: Option<
     }
     match node.registry.screen(limits.connections, spec.ports.len()) {
         Some(screening) => node.context.shutdown.spawn(applicant.screen(screening, stream)),
+        None => applicant.refuse_as_full(BufferedStream::new(stream)),
+    }
+}
+
+/// Serves a connection to the `public` address, as the link of the member whose key it proves.
+pub(super) fn attach_public(node: &Arc<Node>, stream: Stream, from: SocketAddr) {
+    let config = node.config();
+    let applicant = Applicant { node: node.clone(), config, port: Port::LOCAL, from: Some(from) };
+    let RuntimeConfig { spec, limits, .. } = &*applicant.config;
+    if !spec.allows(from.ip()) {
+        return applicant.log(Topic::NotAllowed, "it is not in the allow list");
+    }
+    match node.registry.screen(limits.connections, spec.ports.len()) {
+        Some(screening) => node.context.shutdown.spawn(applicant.screen_public(screening, stream)),
         None => applicant.refuse_as_full(BufferedStream::new(stream)),
     }
 }
@@ -144,7 +162,6 @@ impl Applicant {
             }
         }
         let Some(peer) = self.config.peer(self.port) else { return };
-        let link = Link { node: self.node.clone(), peer: peer.clone(), stop: peer.control_token() };
 
         if let Some((credentials, neighbour)) = self.config.tls(self.port) {
             if !screening.had_room
@@ -175,7 +192,34 @@ impl Applicant {
                 }
             };
         }
+        self.await_first_line(screening, stream).await;
+    }
 
+    async fn screen_public(mut self, screening: Screening, stream: Stream) {
+        let config = self.config.clone();
+        let Some(Credentials::Keys(keyring)) = config.credentials.as_deref() else { return };
+        let handshake =
+            accept_with_key(keyring.public_config(), keyring.ends("the caller"), stream);
+        let proved = within(config.limits.connect_timeout, "no TLS handshake", Box::pin(handshake));
+        let KeyHolder { stream, key, has_protocol: is_guest } = match proved.await {
+            Ok(holder) => holder,
+            Err(error) => return self.log(Topic::Handshake, &describe_failure(&error)),
+        };
+        if is_guest {
+            // One that finds no room tries again.
+            self.node.receive(Visitor::Guest(stream));
+            return;
+        }
+        let Some(port) = keyring.name_of(key).and_then(|name| config.port_to(name)) else {
+            return self.log(Topic::Handshake, "its key is good only for joining");
+        };
+        self.port = port;
+        self.await_first_line(screening, stream).await;
+    }
+
+    /// Serves a neighbour that has proved what its link asks for.
+    async fn await_first_line(self, screening: Screening, stream: Stream) {
+        let wait = self.config.limits.connect_timeout;
         let mut stream = BufferedStream::new(stream);
         self.config.apply_fault(self.port, &mut stream);
         // By the end of this wait, a neighbour has given up its greeting.
@@ -190,10 +234,9 @@ impl Applicant {
             None | Some(Ok(Ok(None))) => self.admit(stream),
             Some(Err(_closed)) => {}
             Some(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
-            Some(Ok(Ok(Some(_)))) if self.node.config_after(&self.config).is_some() => {
-                // What let it in may no longer hold. It will dial again.
-            }
             Some(Ok(Ok(Some(greeting)))) => {
+                // If what let it in no longer holds, it will dial again.
+                let Some(link) = self.link() else { return };
                 if let Err((stream, why)) = serve_greeting(link, &greeting, stream) {
                     self.refuse(*stream, &why);
                 }
@@ -201,20 +244,19 @@ impl Applicant {
         }
     }
 
+    /// The caller's link as it is now, unless a reload has closed it to this caller.
+    fn link(&self) -> Option<Link> {
+        // The token comes first, so that a reload after the check cancels it.
+        let peer = self.node.config().peer(self.port)?.clone();
+        let link = Link { node: self.node.clone(), stop: peer.control_token(), peer };
+        let from = self.from.map(|from| from.ip());
+        self.node.config().keeps_caller(&self.config, self.port, from).then_some(link)
+    }
+
     /// Waits until the node drains, or a reload closes the link's port to this caller.
     async fn shut_out(&self) {
-        let from = self.from.map(|from| from.ip());
-        loop {
-            let config = self.node.config();
-            let Some(stop) = config.peer(self.port).map(|peer| peer.control_token()) else {
-                return;
-            };
-            if self.node.context.shutdown.is_draining()
-                || !config.keeps_caller(&self.config, self.port, from)
-            {
-                return;
-            }
-            stop.cancelled().await;
+        while let Some(link) = self.link().filter(|_| !self.node.context.shutdown.is_draining()) {
+            link.stop.cancelled().await;
         }
     }
 

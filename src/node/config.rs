@@ -158,7 +158,7 @@ impl RuntimeConfig {
     pub(super) fn keeps_seal(&self, before: &Self, far: &Name) -> bool {
         let credentials = self.credentials.as_ref().zip(before.credentials.as_ref());
         let has_links = |node| !self.network.member(node).links.is_empty();
-        credentials.is_some_and(|(new, old)| new.trusts_all_of(old))
+        credentials.is_some_and(|(new, old)| new.keeps_proof(old, far))
             && self.network.position(far.as_str()).is_ok_and(has_links)
     }
 
@@ -180,6 +180,13 @@ impl RuntimeConfig {
         terms.check(&route.with).map(|()| app)
     }
 
+    /// Whether this is a fleet, and its view says that the node `last` takes `route`.
+    pub(super) fn view_allows(&self, last: &Name, route: &Route) -> bool {
+        let (_, name) = split_application(&route.destination);
+        let last = self.network.fleet.as_ref().and_then(|_| self.network.node(last.as_str()).ok());
+        last.is_some_and(|last| last.terms(name).and_then(|terms| terms.check(&route.with)).is_ok())
+    }
+
     pub(super) fn behind(&self, port: Port) -> Option<&PortTarget> {
         self.ports.get(&port)
     }
@@ -196,6 +203,13 @@ impl RuntimeConfig {
             PortTarget::Link(peer, _) => Some(peer),
             PortTarget::Terminal(_) => None,
         }
+    }
+
+    /// The port that leads to the member `name` of a fleet.
+    pub(super) fn port_to(&self, name: &Name) -> Option<Port> {
+        let far = self.network.position(name.as_str()).ok()?;
+        let links = self.network.member(far).links;
+        links.iter().find(|link| link.far == self.position).map(|link| link.far_port)
     }
 
     /// Puts a connection of `port` under that link's fault, if it has one.

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     app::{App, Apps, Mailbox, MailboxSender},
-    identity::{Credentials, Folder},
+    identity::{Credentials, Folder, Keyring, SecretKey},
     network::{Application, Limits, Network, NodeSpec},
     protocol::{Endpoint, Name},
     store::{Os, Store},
@@ -62,10 +62,11 @@ pub enum StartError {
 #[derive(Debug)]
 #[must_use]
 pub struct DaemonBuilder {
-    network: Network,
+    network: Arc<Network>,
     only: Vec<String>,
     mailboxes: HashMap<String, MailboxSender>,
     telemetry: Option<Arc<Telemetry>>,
+    key: Option<SecretKey>,
 }
 
 impl DaemonBuilder {
@@ -88,18 +89,23 @@ impl DaemonBuilder {
         Self { telemetry, ..self }
     }
 
+    /// For the one node of a fleet that it runs.
+    pub(super) fn with_key(self, key: SecretKey) -> Self {
+        Self { key: Some(key), ..self }
+    }
+
     /// Starts the nodes on the current tokio runtime. When this returns, every port is listening.
     pub async fn start(self) -> Result<Daemon, StartError> {
-        let Self { network, only, mailboxes, telemetry } = self;
+        let Self { network, only, mailboxes, telemetry, key } = self;
         for name in mailboxes.keys() {
             network.node(name)?;
         }
-        let network = Arc::new(network);
         let mut daemon = Daemon {
             network: network.clone(),
             only,
             mailboxes,
             telemetry,
+            key,
             nodes: Vec::new(),
             credentials: HashMap::new(),
             sockets: HashMap::new(),
@@ -139,6 +145,7 @@ pub struct Daemon {
     only: Vec<String>,
     mailboxes: HashMap<String, MailboxSender>,
     telemetry: Option<Arc<Telemetry>>,
+    key: Option<SecretKey>,
     nodes: Vec<Running>,
     /// Of the nodes that have a TLS link.
     credentials: HashMap<Name, Arc<Credentials>>,
@@ -156,7 +163,17 @@ impl Daemon {
 
     /// For running some of the nodes, or receiving their messages in this program.
     pub fn builder(network: Network) -> DaemonBuilder {
-        DaemonBuilder { network, only: Vec::new(), mailboxes: HashMap::new(), telemetry: None }
+        Self::builder_of(Arc::new(network))
+    }
+
+    pub(super) fn builder_of(network: Arc<Network>) -> DaemonBuilder {
+        DaemonBuilder {
+            network,
+            only: Vec::new(),
+            mailboxes: HashMap::new(),
+            telemetry: None,
+            key: None,
+        }
     }
 
     /// Stops accepting, lets bodies in flight finish and be answered, and returns within
@@ -171,8 +188,11 @@ impl Daemon {
     }
 
     /// Moves to another version of the network. After an error nothing has changed.
-    pub(crate) async fn reload(&mut self, network: Network) -> Result<(), StartError> {
-        self.run(Arc::new(network)).await
+    pub(crate) async fn reload(
+        &mut self,
+        network: impl Into<Arc<Network>>,
+    ) -> Result<(), StartError> {
+        self.run(network.into()).await
     }
 
     /// Counts a reload that failed, here or while its file was read.
@@ -192,11 +212,20 @@ impl Daemon {
         bound(&self.sockets, listen)
     }
 
+    pub(super) fn first_node(&self) -> Arc<Node> {
+        self.nodes[0].0.clone()
+    }
+
     pub(crate) fn specs(&self) -> Vec<Arc<NodeSpec>> {
         self.nodes.iter().map(|node| node.0.config().spec.clone()).collect()
     }
 
     async fn run(&mut self, network: Arc<Network>) -> Result<(), StartError> {
+        if network.fleet.is_some() != self.key.is_some() {
+            let why =
+                "has an `owner`, so its nodes run from their homes; name no file, and give --home";
+            return Err(FileError::whole_file(network.source.name(), why).into());
+        }
         let specs = self.chosen(&network)?;
         // Sockets come first: if another process runs these nodes, its inboxes must not be tidied.
         let sockets = self.bind(&specs).await?;
@@ -307,9 +336,11 @@ impl Daemon {
             App::prepare(&app.spec, &spec.name, limits, before.and_then(|apps| apps.get(name)))
                 .await
         };
-        let mut apps = Apps::from(match self.mailboxes.get(spec.name.as_str()) {
-            Some(sender) => App::Mailbox(sender.clone()),
-            None => prepare(None, &spec.app).await?,
+        let mut apps = Apps::from(match (self.mailboxes.get(spec.name.as_str()), &spec.app) {
+            (Some(sender), _) => App::Mailbox(sender.clone()),
+            (None, Some(app)) => prepare(None, app).await?,
+            // The node's terms let no session come this far.
+            (None, None) => App::Discard,
         });
         for (name, app) in &spec.apps {
             apps.named.insert(name.clone(), prepare(Some(name.as_str()), app).await?);
@@ -323,6 +354,10 @@ impl Daemon {
         network: &Network,
         spec: &NodeSpec,
     ) -> Result<Option<Arc<Credentials>>, FileError> {
+        if let (Some(fleet), Some(key)) = (&network.fleet, &self.key) {
+            let keyring = Keyring::new(spec.name.clone(), key.clone(), fleet);
+            return Ok(Some(Arc::new(Credentials::Keys(keyring))));
+        }
         let Some(folder) = Folder::of(network, spec) else { return Ok(None) };
         let (file, name) = (network.source.name(), spec.name.clone());
         let loaded = spawn_blocking(move || Credentials::load(&folder, &name)).await;

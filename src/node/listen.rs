@@ -8,7 +8,7 @@ use tokio::{
 };
 
 use super::{
-    admission::{attach, attach_forward},
+    admission::{attach, attach_forward, attach_public},
     state::Node,
 };
 use crate::{
@@ -57,6 +57,7 @@ async fn accept(node: Arc<Node>, entrance: Entrance, listener: Arc<Listener>) {
                 _ = tune(&stream);
                 match &entrance {
                     Entrance::Port(port) => attach(&node, *port, Box::new(stream), Some(from)),
+                    Entrance::Public => attach_public(&node, Box::new(stream), from),
                     Entrance::Forward(to) => {
                         attach_forward(&node, to.clone(), Box::new(stream), from)
                     }

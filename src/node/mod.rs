@@ -11,6 +11,7 @@ mod control;
 mod daemon;
 mod forwarder;
 mod listen;
+mod reception;
 mod registry;
 mod renewal;
 mod report;

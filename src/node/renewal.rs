@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use crate::{
-    identity::{Credentials, unix_now},
+    identity::{Certified, Credentials, unix_now},
     protocol::Name,
 };
 
@@ -16,11 +16,12 @@ const LONGEST_SLEEP_SECONDS: u64 = 60;
 
 /// Warns at once. The future warns again each day, and whenever there is something new to say.
 pub(super) fn remind(node: Name, credentials: Arc<Credentials>) -> impl Future<Output = ()> {
-    let mut due = warn(&node, &credentials);
+    let remind_now = move || Some(warn(&node, credentials.certified()?));
+    let mut due = remind_now();
     async move {
-        loop {
-            match due.saturating_sub(unix_now()) {
-                0 => due = warn(&node, &credentials),
+        while let Some(time) = due {
+            match time.saturating_sub(unix_now()) {
+                0 => due = remind_now(),
                 left => sleep(Duration::from_secs(left.min(LONGEST_SLEEP_SECONDS))).await,
             }
         }
@@ -28,7 +29,7 @@ pub(super) fn remind(node: Name, credentials: Arc<Credentials>) -> impl Future<O
 }
 
 /// Gives the time of the next reminder.
-fn warn(node: &Name, credentials: &Credentials) -> u64 {
+fn warn(node: &Name, credentials: &Certified) -> u64 {
     let now = unix_now();
     if let Some(flaw) = credentials.flaw() {
         tracing::warn!(%node, "neighbours will refuse this node: {flaw}");

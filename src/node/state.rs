@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
     },
     time::Duration,
@@ -16,6 +16,7 @@ use super::{
     config::{RuntimeConfig, Setup},
     control,
     forwarder::Forwarder,
+    reception::{Reception, Visitor},
     registry::ConnectionRegistry,
 };
 use crate::{
@@ -34,6 +35,8 @@ pub(crate) struct Node {
     pub(super) bursts: Bursts,
     pub(super) seals: Seals,
     pub(super) forwarder: Forwarder,
+    /// Of a fleet's node, once it has started.
+    pub(super) reception: OnceLock<Reception>,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
     version: AtomicU64,
@@ -56,6 +59,7 @@ impl Node {
             bursts: Bursts::default(),
             seals: Seals::default(),
             forwarder: Forwarder::default(),
+            reception: OnceLock::new(),
             version: AtomicU64::new(0),
         });
         control::start(&node);
@@ -71,6 +75,11 @@ impl Node {
     #[inline]
     pub(super) fn config_after(&self, known: &RuntimeConfig) -> Option<Arc<RuntimeConfig>> {
         (self.version.load(Ordering::Acquire) != known.version).then(|| self.config())
+    }
+
+    /// Fails if the node is of no fleet, or too many visitors wait.
+    pub(super) fn receive(&self, visitor: Visitor) -> bool {
+        self.reception.get().is_some_and(|reception| reception.visitors.try_send(visitor).is_ok())
     }
 
     /// Takes new routes, ports and limits. Each connection moves over between two commands.

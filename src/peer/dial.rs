@@ -1,6 +1,6 @@
 //! New connections, to a peer or to the target of a `tcp` application.
 
-use std::{io, time::Duration};
+use std::{io, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::{
     io::AsyncWriteExt,
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     engine::Failure,
-    network::{Dials, Limits},
+    network::{Dials, Limits, PeerSpec},
     protocol::{Code, Endpoint, Greeting, Port, Selector},
     text::printable,
     transport::{
@@ -106,9 +106,27 @@ impl Peer {
         self.dials.run(config.tls().is_some(), Box::pin(self.dial(config, lookup))).await
     }
 
-    /// Dials the peer, and secures the connection if the link is TLS. `lookup` bounds the lookup.
+    /// Dials the peer. After a failure, the next dial goes to the next of its former addresses.
+    /// `lookup` bounds the lookup.
     pub(crate) async fn dial(
         &self,
+        config: &PeerConfig,
+        lookup: Duration,
+    ) -> Result<BufferedStream, Failure> {
+        let PeerSpec { address, former_addresses, .. } = &config.spec;
+        let turn = self.address_turn.load(Relaxed);
+        let address = former_addresses.get(turn % (former_addresses.len() + 1)).unwrap_or(address);
+        let dialled = self.dial_at(address, config, lookup).await;
+        if dialled.is_err() {
+            self.address_turn.store(turn.wrapping_add(1), Relaxed);
+        }
+        dialled
+    }
+
+    /// Dials `address`, and secures the connection if the link is TLS.
+    pub(crate) async fn dial_at(
+        &self,
+        address: &Endpoint,
         config: &PeerConfig,
         lookup: Duration,
     ) -> Result<BufferedStream, Failure> {
@@ -126,8 +144,7 @@ impl Peer {
                 None => Ok(stream),
             }
         };
-        let dialled =
-            self.node.dial(self.port, &spec.address, lookup, &config.limits, set_up).await;
+        let dialled = self.node.dial(self.port, address, lookup, &config.limits, set_up).await;
         let mut stream = dialled.map_err(|error| Failure::Connect(explain(&error).into()))?;
         self.fault.apply(&mut stream);
         Ok(stream)

@@ -137,20 +137,22 @@ impl Peer {
 
     /// Moves to `new`, and gives the state before it.
     pub(crate) fn set_state(&self, new: LinkState) -> LinkState {
+        let config = self.config();
         let mut state = self.health.state.lock();
         let old = mem::replace(&mut *state, new.clone());
         if old == new {
             return old;
         }
         if new != LinkState::Unknown {
-            let outage = new.outage().map(String::from);
+            let outage = new.outage().filter(|_| !config.spec.is_standby).map(String::from);
             self.node.metrics(self.port).inspect(|metrics| metrics.set_link(outage));
         }
         drop(state);
 
-        let (log, topic, config) = (&self.node.log, Topic::Health(self.port), self.config());
+        let (log, topic) = (&self.node.log, Topic::Health(self.port));
         match (old.outage(), new.outage(), config.neighbour()) {
             _ if self.node.shutdown.is_draining() => {}
+            (None, Some(_), Some(_)) if config.spec.is_standby => self.distrust_connections(),
             (None, Some(why), Some(name)) => {
                 self.distrust_connections();
                 log.warn(topic, self.port, format_args!("the link to {name} is down: {why}"));

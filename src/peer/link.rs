@@ -5,7 +5,7 @@ use std::{
     mem,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -50,14 +50,16 @@ impl PeerConfig {
     /// Whether a handshake under the settings `before` proved what is asked now.
     pub(crate) fn keeps_proof(&self, before: &Self) -> bool {
         match (self.tls(), before.tls()) {
-            (Some((new, name)), Some((old, proven))) => name == proven && new.trusts_all_of(old),
+            (Some((new, name)), Some((old, proven))) => {
+                name == proven && new.keeps_proof(old, name)
+            }
             (new, old) => new.is_none() && old.is_none(),
         }
     }
 
     /// Whether a connection that was dialled under the settings `before` may go on as it is.
     pub(crate) fn keeps_connections(&self, before: &Self) -> bool {
-        self.spec == before.spec && self.keeps_proof(before)
+        self.spec.is_same_link(&before.spec) && self.keeps_proof(before)
     }
 }
 
@@ -69,6 +71,8 @@ pub(crate) struct Peer {
     pub(crate) health: Arc<Health>,
     pub(crate) spares: Spares,
     pub(super) dials: DialQueue,
+    /// Counts through the former addresses, which are known to have worked, and then the new one.
+    pub(super) address_turn: AtomicUsize,
     pub(crate) fault: Arc<FaultSwitch>,
     pub(super) pending: PendingOffers,
     /// On a plain link, by client: its last connection, while the peer may still be reading it.
@@ -108,6 +112,7 @@ impl Peer {
             health: Arc::new(Health::new()),
             spares: Spares::default(),
             dials: DialQueue::new(),
+            address_turn: AtomicUsize::new(0),
             pending: PendingOffers::default(),
             lingering: Mutex::default(),
             never_closes: AtomicBool::new(false),
@@ -138,6 +143,7 @@ impl Peer {
             let old_key = mem::replace(&mut settings.key, self.node.pool.new_key());
             drop(settings);
             self.node.pool.forget(old_key);
+            self.address_turn.store(0, Ordering::Relaxed);
             self.distrust_connections();
             self.set_state(LinkState::Unknown);
         }

@@ -6,6 +6,7 @@ use super::name::Name;
 
 const SHUTTING_DOWN: &str = "shutting down";
 const ONLY_STREAMS: &str = "a `tcp` application takes streams, not messages";
+const NO_MAIN_APPLICATION: &str = "it has no main application; name one, as in NODE/APP";
 const SEALED: &str = "sealed";
 const NEXT_HOP: &str = " (next hop ";
 
@@ -14,6 +15,7 @@ const NEXT_HOP: &str = " (next hop ";
 pub(crate) enum Reason<'a> {
     ShuttingDown,
     OnlyStreams,
+    NoMainApplication,
     /// With the first node's acceptance of a `TO`.
     Sealed,
     /// A path shows only the port, so the reason names the neighbour there.
@@ -30,6 +32,7 @@ impl<'a> Reason<'a> {
         match (text, text.strip_suffix(')').and_then(|rest| rest.rsplit_once(NEXT_HOP))) {
             (SHUTTING_DOWN, _) => Self::ShuttingDown,
             (SEALED, _) => Self::Sealed,
+            (NO_MAIN_APPLICATION, _) => Self::NoMainApplication,
             (ONLY_STREAMS, _) => Self::OnlyStreams,
             (_, Some((cause, neighbour))) if Name::is_valid(neighbour.as_bytes()) => {
                 Self::AtNextHop { cause, neighbour }
@@ -44,6 +47,7 @@ impl fmt::Display for Reason<'_> {
         match self {
             Self::ShuttingDown => f.write_str(SHUTTING_DOWN),
             Self::OnlyStreams => f.write_str(ONLY_STREAMS),
+            Self::NoMainApplication => f.write_str(NO_MAIN_APPLICATION),
             Self::Sealed => f.write_str(SEALED),
             Self::AtNextHop { cause, neighbour } => write!(f, "{cause}{NEXT_HOP}{neighbour})"),
             Self::Other(words) => f.write_str(words),

@@ -1,6 +1,7 @@
 //! What a node says about itself after `WITH:status`: one fact on each line, and then `end`.
 
 use std::{
+    collections::BTreeMap,
     fmt,
     time::{Duration, UNIX_EPOCH},
 };
@@ -28,6 +29,14 @@ pub(crate) struct Report {
     pub(crate) warnings: Vec<String>,
     /// Every node of its file. Only the node that the client is connected to lists them.
     pub(crate) members: Vec<Name>,
+    /// With the members: each group, and who is in it.
+    pub(crate) groups: BTreeMap<Name, Vec<Name>>,
+    /// Of its fleet.
+    pub(crate) owner: Option<Name>,
+    /// From the owner: the members that are not known to run their newest view, and why.
+    pub(crate) behind: BTreeMap<Name, String>,
+    /// From the owner: those that have a token, and have yet to use it.
+    pub(crate) invited: Vec<Name>,
 }
 
 /// What a store holds.
@@ -127,6 +136,16 @@ impl Report {
                 "alarm" => report.alarms.push(safe(value)),
                 "warning" => report.warnings.push(safe(value)),
                 "member" => report.members.push(Name::parse(value.as_bytes())?),
+                "group" => {
+                    let mut names = value.split(' ').map(|name| Name::parse(name.as_bytes()));
+                    report.groups.insert(names.next()??, names.collect::<Option<_>>()?);
+                }
+                "owner" => report.owner = Some(Name::parse(value.as_bytes())?),
+                "behind" => {
+                    let (name, why) = value.split_once(' ')?;
+                    report.behind.insert(Name::parse(name.as_bytes())?, safe(why));
+                }
+                "invited" => report.invited.push(Name::parse(value.as_bytes())?),
                 _ => {}
             }
         }
@@ -176,6 +195,18 @@ impl fmt::Display for Report {
         self.alarms.iter().try_for_each(|alarm| writeln!(f, "alarm {}", safe(alarm)))?;
         self.warnings.iter().try_for_each(|warning| writeln!(f, "warning {}", safe(warning)))?;
         self.members.iter().try_for_each(|name| writeln!(f, "member {name}"))?;
+        for (group, members) in &self.groups {
+            write!(f, "group {group}")?;
+            members.iter().try_for_each(|name| write!(f, " {name}"))?;
+            writeln!(f)?;
+        }
+        if let Some(owner) = &self.owner {
+            writeln!(f, "owner {owner}")?;
+        }
+        self.behind
+            .iter()
+            .try_for_each(|(name, why)| writeln!(f, "behind {name} {}", safe(why)))?;
+        self.invited.iter().try_for_each(|name| writeln!(f, "invited {name}"))?;
         f.write_str("end\n")
     }
 }

@@ -10,7 +10,7 @@ use tokio::{
 
 use crate::{
     app::App,
-    network::{AppSpec, Dials, Limits, Listen, Network, NodeSpec, PeerSpec, PortSpec, Role},
+    network::{AppSpec, Limits, Listen, Network, NodeSpec, PeerSpec, PortSpec, Role},
     node::{Node, Setup},
     protocol::{Capabilities, Endpoint, Name, Port, Reply},
     routing::Table,
@@ -90,13 +90,7 @@ impl Loopback {
         dialler: impl Dialler + 'static,
     ) -> Arc<Node> {
         let port = |role| PortSpec { listen: Listen::Own(self.address.clone()), role };
-        let link = port(Role::Link(PeerSpec {
-            address: self.address.clone(),
-            capabilities,
-            neighbour: None,
-            dials: Dials::Both,
-            shares_port: false,
-        }));
+        let link = port(Role::Link(PeerSpec::at(self.address.clone(), capabilities)));
         let local = (Port::LOCAL, port(Role::Application));
         let ports = links.map(|number| (number, link.clone())).chain([local]).collect();
         let limits = Limits {
@@ -115,11 +109,14 @@ impl Loopback {
             name,
             ports,
             table,
-            app: AppSpec::Discard.into(),
+            app: Some(AppSpec::Discard.into()),
             apps: Default::default(),
             forwards: Vec::new(),
             allow: None,
             is_transit: true,
+            public: None,
+            dials: Vec::new(),
+            offers: None,
         });
         let network = Arc::new(Network::of_one(spec.clone(), limits.clone()));
         let apps = App::Discard.into();

@@ -38,7 +38,7 @@ impl Path {
         last: &Name,
         hello: Hello,
     ) -> io::Result<Box<Self>> {
-        let tls = ClientConnection::new(own.seal_client_config(), subject_name(last));
+        let tls = ClientConnection::new(own.seal_client_config(last), subject_name(last));
         let mut path = Self::new(raw, port, tls.map_err(io::Error::other)?.into(), own.ends(last));
         path.shake_hands(0).await?;
         path.send([&hello.encode()[..]].into_iter())?;

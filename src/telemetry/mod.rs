@@ -26,7 +26,7 @@ use slab::Slab;
 use self::metrics::Families;
 use crate::{
     identity::Credentials,
-    network::{Network, NodeSpec, PeerSpec},
+    network::{Network, NodeSpec},
     protocol::{Mode, Name, Origin, Port, QueueSummary},
     text::printable,
 };
@@ -121,7 +121,8 @@ impl Telemetry {
 
     /// Replaces the certificates whose expiry the metrics give.
     pub(crate) fn show_certificates(&self, nodes: &HashMap<Name, Arc<Credentials>>) {
-        let expiries = nodes.iter().flat_map(|(node, credentials)| {
+        let nodes = nodes.iter().filter_map(|(node, own)| Some((node, own.certified()?)));
+        let expiries = nodes.flat_map(|(node, credentials)| {
             let authority =
                 credentials.authority_expiries().min().map(|first| ("authority", first));
             let both = authority.into_iter().chain([("node", credentials.expiry())]);
@@ -172,7 +173,7 @@ impl Telemetry {
         if let Some(Snapshot { network, metrics, .. }) = self.snapshot().as_deref() {
             let has_heartbeat = |(node, port): &(Name, Port)| {
                 let peer = network.node(node.as_str()).ok().and_then(|node| node.peer(*port));
-                peer.is_some_and(PeerSpec::has_heartbeat)
+                peer.is_some_and(|peer| peer.has_heartbeat() && !peer.is_standby)
             };
             let links = metrics.iter().filter(|(key, _)| has_heartbeat(key));
             self.families.set_links(links.map(|(key, metrics)| (key, &**metrics)));

@@ -53,7 +53,7 @@ impl fmt::Display for FileError {
 }
 
 /// Text with no byte order mark, in which every line ends in LF, however it was saved.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Source {
     name: String,
     bytes: Vec<u8>,

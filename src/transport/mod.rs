@@ -35,4 +35,6 @@ pub(crate) use system::{
     within,
 };
 pub(crate) use tcp::{Listener, TcpDialler, connect, listen, tune};
-pub(crate) use tls::{accept_tls, can_leave_tls, connect_tls, leave_tls};
+pub(crate) use tls::{
+    KeyHolder, accept_tls, accept_with_key, can_leave_tls, connect_tls, connect_with_key, leave_tls,
+};

@@ -10,7 +10,8 @@ use tokio::{
 
 use crate::{
     Client,
-    client::NodeStatus,
+    client::{Address, NodeStatus},
+    network::SOCKET,
     protocol::Port,
     telemetry::{Snapshot, Telemetry},
 };
@@ -51,14 +52,18 @@ impl Surveyor {
 
 /// Through port 0 of this process's first node.
 async fn survey(snapshot: &Snapshot) -> Vec<NodeStatus> {
-    let nodes = snapshot.network.nodes.iter();
+    let network = &snapshot.network;
+    // A folded group is too large to be asked every few seconds. Its relays tell of its links.
+    let unfolded = (0..network.nodes.len()).filter(|&node| network.fold_of(node).is_none());
+    let nodes = unfolded.map(|node| &network.nodes[node]);
     let (here, elsewhere): (Vec<_>, Vec<_>) =
         nodes.partition(|node| snapshot.metrics.contains_key(&(node.name.clone(), Port::LOCAL)));
-    let Some(address) = here.first().and_then(|node| node.ports[&Port::LOCAL].listen.endpoint())
-    else {
-        return Vec::new();
-    };
-    let mut client = Client::new(address.seen_locally());
+    let tcp = here.first().and_then(|node| node.ports[&Port::LOCAL].listen.endpoint());
+    let mut client = Client::new(match (&snapshot.network.fleet, tcp) {
+        (Some(fleet), _) => Address::Socket(fleet.home.join(SOCKET)),
+        (None, Some(tcp)) => Address::Tcp(tcp.seen_locally()),
+        (None, None) => return Vec::new(),
+    });
     client.set_timeout(Client::SURVEY_TIMEOUT);
     client.survey(elsewhere.iter().map(|node| node.name.clone()).collect()).await
 }

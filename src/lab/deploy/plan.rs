@@ -9,7 +9,7 @@ use crate::{
     FileError, Network,
     engine::Mesh,
     identity::{Credentials, Folder},
-    network::{AppSpec, Application, Listen, NodeSpec, Role},
+    network::{AppSpec, Listen, NodeSpec, Role},
     protocol::{Endpoint, Port},
     text::counted,
 };
@@ -59,6 +59,9 @@ impl Plan {
         let unfit = |why: &dyn Display| {
             FileError::whole_file(network.source.name(), format_args!("cannot be deployed: {why}"))
         };
+        if network.fleet.is_some() {
+            return Err(unfit(&"each machine of a fleet gets its part with `outernet join`"));
+        }
         let mut file: Table =
             toml::from_slice(network.source.bytes()).map_err(|error| unfit(&error))?;
         let mut hosts = Names::default();
@@ -81,9 +84,15 @@ impl Plan {
                 published: Vec::new(),
                 certificates,
             };
-            container.rewrite(spec, inner(inner(&mut file, "nodes"), spec.name.as_str()));
+            let mut table = network.table_of(&file, &spec.name);
+            container.rewrite(spec, &mut table);
+            inner(&mut file, "nodes").insert(spec.name.to_string(), table.into());
             warnings.extend(doubts(spec));
             containers.push(container);
+        }
+        // Each node's table has their settings now, and `from` needs only their names.
+        for group in network.groups.keys() {
+            inner(inner(&mut file, "groups"), group.as_str()).clear();
         }
         if network.certificates.is_some() {
             inner(&mut file, "tls").insert("dir".into(), "/certs".into());
@@ -104,12 +113,6 @@ fn inner<'a>(table: &'a mut Table, key: &str) -> &'a mut Table {
     value.as_table_mut().expect("the file has been checked")
 }
 
-fn applications(spec: &NodeSpec) -> impl Iterator<Item = (Option<&str>, &Application)> {
-    [(None, &spec.app)]
-        .into_iter()
-        .chain(spec.apps.iter().map(|(name, app)| (Some(name.as_str()), app)))
-}
-
 /// The addresses outside the file that a node dials.
 fn outside(spec: &NodeSpec) -> impl Iterator<Item = &Endpoint> {
     let peers = spec
@@ -117,7 +120,7 @@ fn outside(spec: &NodeSpec) -> impl Iterator<Item = &Endpoint> {
         .keys()
         .filter_map(|&port| spec.peer(port))
         .filter(|peer| peer.neighbour.is_none());
-    let targets = applications(spec).filter_map(|(_, app)| {
+    let targets = spec.applications().filter_map(|(_, app)| {
         if let AppSpec::Tcp(target) = &app.spec { Some(target) } else { None }
     });
     peers.map(|peer| &peer.address).chain(targets)
@@ -133,7 +136,7 @@ fn needs_door(spec: &NodeSpec) -> bool {
 fn doubts(spec: &NodeSpec) -> impl Iterator<Item = String> {
     let name = &spec.name;
     let programs =
-        applications(spec).filter(|(_, app)| matches!(app.spec, AppSpec::Exec(_))).count();
+        spec.applications().filter(|(_, app)| matches!(app.spec, AppSpec::Exec(_))).count();
     let programs = (programs > 0).then(|| {
         format!(
             "{name} runs {}, so it needs an --image that has more than outernet",
@@ -167,11 +170,11 @@ impl Container {
             node.insert("store".into(), "/data/store".into());
         }
         let mut inboxes = HashMap::<&PathBuf, String>::new();
-        for (name, app) in applications(spec) {
+        for (name, app) in spec.applications() {
             let AppSpec::Inbox { folder, .. } = &app.spec else { continue };
             let own = name.map_or("/data/inbox".into(), |name| format!("/data/inbox-{name}"));
             let table = match name {
-                Some(name) => inner(inner(node, "apps"), name),
+                Some(name) => inner(inner(node, "apps"), name.as_str()),
                 None => inner(node, "app"),
             };
             table.insert("inbox".into(), inboxes.entry(folder).or_insert(own).clone().into());

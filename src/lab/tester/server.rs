@@ -64,7 +64,7 @@ impl Server {
                 format_args!("{} cannot be tested: {why}", spec.name),
             ))
         };
-        if network.certificates.is_some() {
+        if network.has_tls() {
             return refuse("the statement's proxy has no TLS, so use a file without [tls]");
         }
         let is_ordinary = |port| {
@@ -90,7 +90,8 @@ impl Server {
         if inputs.is_empty() {
             return refuse("it has no link or terminal that listens on an address of its own");
         }
-        let takes_anybody = spec.app.terms().check(&With::default()).is_ok();
+        let takes_anybody =
+            spec.terms(None).is_ok_and(|terms| terms.check(&With::default()).is_ok());
         let automatic = spec.table.automatic_entries();
         let named = spec
             .table

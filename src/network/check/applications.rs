@@ -31,7 +31,11 @@ pub(super) fn findings(network: &Network) -> Vec<(Severity, usize, String)> {
             };
             let message =
                 format!("forward to nowhere: from {} to {}, {why}", node.name, forward.to);
-            findings.push((Severity::Error, forward.at, message));
+            // A member may yet join, and one that leaves must not make the file wrong.
+            let is_absent =
+                network.fleet.is_some() && reply.path.len() == 1 && reply.path[0].port.is_none();
+            let severity = if is_absent { Severity::Warning } else { Severity::Error };
+            findings.push((severity, forward.at, message));
         }
         findings.extend(unproven_origins(network, node));
     }
@@ -40,14 +44,13 @@ pub(super) fn findings(network: &Network) -> Vec<(Severity, usize, String)> {
 
 fn unproven_origins(network: &Network, node: &NodeSpec) -> Option<(Severity, usize, String)> {
     let has_neighbours = node.ports.keys().any(|&port| node.neighbour(port).is_some());
-    let guarded =
-        [&node.app].into_iter().chain(node.apps.values()).find(|app| app.from.is_some())?;
+    let (_, guarded) = node.applications().find(|(_, app)| app.from.is_some())?;
     let name = &node.name;
-    let message = match (&network.certificates, network.is_sealed) {
-        (None, _) if has_neighbours => format!(
+    let message = match (network.has_tls(), network.is_sealed) {
+        (false, _) if has_neighbours => format!(
             "{name} uses `from` without [tls], so an origin is only a claim by whoever reaches a link's port"
         ),
-        (Some(_), false) => format!(
+        (true, false) => format!(
             "{name} uses `from` without `sealed = true` in [tls], so the relay {} can pass for any node behind it",
             relay_of(network, node)?
         ),

@@ -20,10 +20,10 @@ use self::{
     seals::Seals,
     survey::{Outcome, Step, Survey},
 };
-use super::model::Network;
+use super::{fleet::Fleet, model::Network};
 use crate::{
     routing::{Destination, RouteSource},
-    text::counted,
+    text::{counted, some_of},
 };
 
 /// Room for the most nodes, with a name, a subnet and a few patterns each.
@@ -89,6 +89,10 @@ pub(crate) fn check(network: &Network) -> Report {
     for (severity, message) in seals.findings() {
         checker.report(severity, None, message);
     }
+    if let Some(Fleet { absent, .. }) = network.fleet.as_ref().filter(|it| !it.absent.is_empty()) {
+        let message = format!("not joined yet, and so left out: {}", some_of(absent.iter()));
+        checker.report(Severity::Note, None, message);
+    }
     checker.report_distance();
     checker.report_connectivity();
     checker.report_hidden_routes();
@@ -110,6 +114,12 @@ pub(crate) fn check(network: &Network) -> Report {
         message: message.into(),
     }));
     findings.sort_by_key(|finding| (finding.severity, finding.line));
+    if network.fleet.is_some() {
+        // The members of a group share its lines, and so its mistakes.
+        findings.dedup_by(|next, first| {
+            next.line.is_some() && (next.severity, next.line) == (first.severity, first.line)
+        });
+    }
     Report { findings, destinations: probes.destinations }
 }
 

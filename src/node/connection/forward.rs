@@ -7,9 +7,10 @@ use tracing::{Instrument, Span};
 use super::{Admitted, opener::Opener, outlet::Outlet, tunnel};
 use crate::{
     engine::{Route, Session, Verdict},
-    protocol::Reply,
+    node::state::Node,
+    protocol::{Code, Port, Reply},
     telemetry::{ConnectionMetrics, Topic},
-    transport::BufferedStream,
+    transport::{BufferedStream, Stream},
 };
 
 /// Serves `stream` on a task of its own.
@@ -33,6 +34,21 @@ pub(in crate::node) fn spawn_forward(admitted: Admitted, stream: BufferedStream,
         let stream = context.metered(port, stream);
         tunnel::run(admitted, route, stream, outlet).instrument(span).await;
     });
+}
+
+/// A stream of the node's own to `to`, and the port that it leaves by. This end must speak first.
+pub(in crate::node) async fn open_stream(
+    node: &Arc<Node>,
+    to: &str,
+) -> Result<(Stream, Port), Reply> {
+    let config = node.config();
+    let mut session = Session::new(config.ingress(Port::LOCAL));
+    let mut route = session.route_stream(&config.router(), to)?;
+    match Opener::of_node(node, &config).open(&mut route).await.map(|accepted| accepted.over) {
+        Ok(Outlet::Upstream(far)) => Ok((far.stream.into_inner(), route.port)),
+        Ok(_) => Err(Code::Unsupported.into()),
+        Err(refusal) => Err(session.opened(config.name(), route, refusal).1),
+    }
 }
 
 async fn open(admitted: &Admitted, to: &str) -> Result<(Route, Outlet, Span), Reply> {

@@ -20,7 +20,7 @@ mod waits;
 use std::{net::IpAddr, sync::Arc};
 
 pub(super) use driver::{QUIET, spawn};
-pub(super) use forward::spawn_forward;
+pub(super) use forward::{open_stream, spawn_forward};
 
 use tracing::Span;
 

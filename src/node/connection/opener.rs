@@ -17,6 +17,7 @@ use crate::{
     network::Limits,
     node::{
         config::{PortTarget, RuntimeConfig},
+        reception::Visitor,
         state::Node,
     },
     peer::{Request, Upstream},
@@ -24,7 +25,7 @@ use crate::{
     seal::Seal,
     telemetry::{Topic, log_delivery},
     text::{describe, printable},
-    transport::{BufferedStream, within},
+    transport::{BufferedStream, MemoryStream, within},
 };
 
 /// Opens one outlet for one connection.
@@ -159,6 +160,7 @@ impl Opener {
                 only_messages(mode, "a terminal").map(|()| App::Terminal(terminal.clone()))?
             }
             None if route.is_seal_path() => return self.accept_seal_path(route),
+            None if route.is_for_fleet() => return self.receive_member(route),
             None if mode == Mode::Status => return Ok(Box::pin(self.report(route)).await),
             None => self.application(route).map_err(|refusal| self.log_refusal(route, refusal))?,
         };
@@ -191,6 +193,19 @@ impl Opener {
         }
     }
 
+    fn receive_member(&self, route: &Route) -> Offered<Outlet> {
+        const BUFFER: usize = 64 * 1024;
+        let origin = route.with.origin.as_ref().filter(|origin| origin.port.is_local());
+        let (Entry::Seal(seal), Some(_)) = (&self.entry, origin) else {
+            return Err(Reply::from(Code::Forbidden).because("that is for a fleet's other nodes"));
+        };
+        let (near, far) = MemoryStream::pair(BUFFER);
+        if !self.node.receive(Visitor::Member(seal.far.clone(), Box::new(far))) {
+            return Err(Reply::from(Code::Unreachable).because("it is busy, or in no fleet"));
+        }
+        Ok(raw_end(BufferedStream::new(Box::new(near))))
+    }
+
     fn application(&self, route: &Route) -> Result<App, Reply> {
         if route.with.mode.has_ids() {
             self.end_with_ids(route)
@@ -208,8 +223,7 @@ impl Opener {
     }
 
     async fn report(&self, route: &Route) -> Accepted<Outlet> {
-        let report =
-            self.config.report(&self.node.seals, route.destination.is_empty()).await.to_string();
+        let report = self.config.report(&self.node, route).await.to_string();
         raw_end(BufferedStream::new(Box::new(join(Cursor::new(report), sink()))))
     }
 

@@ -32,7 +32,9 @@ async fn node_with(app: &str) -> (Running, mpsc::UnboundedReceiver<MemoryStream>
     let file = format!("limits.link_timeout = '4s'\nnodes.A = {{ address = 'a:1', app = {app} }}");
     let network = Arc::new(Network::parse(&file).unwrap());
     let (spec, limits) = (network.nodes[0].clone(), network.limits.clone());
-    let apps = Apps::from(App::prepare(&spec.app.spec, &spec.name, &limits, None).await.unwrap());
+    let apps = Apps::from(
+        App::prepare(&spec.app.as_ref().unwrap().spec, &spec.name, &limits, None).await.unwrap(),
+    );
     let setup = Setup { spec, network, limits, apps, credentials: None, store: None };
     let (dials, targets) = mpsc::unbounded_channel();
     (Running(Node::new(setup, Targets(dials), None)), targets)

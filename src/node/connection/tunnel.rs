@@ -217,7 +217,11 @@ impl Tunnel {
             return Err("a reload demands the seal");
         }
         let keeps_outlet = match self.route.port.is_local() {
-            true => self.route.with.mode == Mode::Status || config.application(&self.route).is_ok(),
+            true => {
+                self.route.with.mode == Mode::Status
+                    || self.route.is_for_fleet()
+                    || config.application(&self.route).is_ok()
+            }
             false => goes_sealed || config.keeps_outlet(&before, self.route.port),
         };
         let keeps_caller = match *from {

@@ -9,7 +9,7 @@ use super::{
     dial::{PathFinder, suspect},
 };
 use crate::{
-    engine::{Accepted, Course, Failure, Offer, Offered, Route, Step, patience},
+    engine::{Accepted, Course, Failure, Offer, Offered, Route, Step, from_node_behind, patience},
     node::connection::{opener::Opener, outlet::Outlet},
     peer::{SealLease, Upstream, lost},
     protocol::{Capabilities, Code, Name, Reason, Reply},
@@ -81,7 +81,8 @@ impl Opener {
         let reply = course.lengthen(reply);
         if !reply.code.is_accepted() {
             node.context.keep_idle(key, stream);
-            return Err(reply);
+            let is_behind = config.view_allows(last, route);
+            return Err(if is_behind { from_node_behind(reply) } else { reply });
         }
         seal.set_patience(patience(route.with.mode, limits.link_timeout, limits.resume_timeout));
         let (node, limits) = (node.context.clone(), limits.clone());

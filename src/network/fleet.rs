@@ -1,0 +1,215 @@
+//! The links and keys of a file with an `owner`.
+
+use std::{collections::BTreeMap, net::Ipv6Addr, path::PathBuf};
+
+use foldhash::{HashMap, HashSet};
+use toml::Spanned;
+
+use super::{
+    build::{Draft, Drafts, PortDraft},
+    groups::Groups,
+    model::Network,
+    roster::{Own, Roster},
+    spec::{Dials, Neighbour, NodeSpec, PeerSpec},
+};
+use crate::protocol::{Capabilities, Endpoint, Host, Name, Port, PublicKey};
+
+/// The folder of the store, in a home.
+pub(super) const STORE: &str = "store";
+
+/// The Unix socket that is port 0, in a home.
+pub(crate) const SOCKET: &str = "socket";
+
+/// A larger group is shown as one.
+const MOST_UNFOLDED: usize = 8;
+
+/// What a network with an owner has beyond its nodes.
+#[derive(Debug)]
+pub(crate) struct Fleet {
+    pub(crate) owner: Name,
+    pub(crate) home: PathBuf,
+    pub(crate) keys: HashMap<Name, PublicKey>,
+    /// The one-use keys that a `public` node lets ask the owner.
+    pub(crate) guests: HashSet<PublicKey>,
+    /// The nodes that have a table and no key.
+    pub(crate) absent: Vec<Name>,
+    /// By group: the nodes that are shown as one. The first stands for them all.
+    pub(crate) folds: BTreeMap<Name, Vec<usize>>,
+    /// By node: the group that it is folded into.
+    pub(super) folded: HashMap<usize, Name>,
+}
+
+impl Fleet {
+    pub(super) fn new(owner: Name, home: PathBuf, roster: Roster<'_>, absent: Vec<Name>) -> Self {
+        let members = &roster.members.members;
+        Self {
+            owner,
+            home,
+            keys: members.iter().map(|(name, member)| (name.clone(), member.key)).collect(),
+            guests: roster.members.invitations.keys().copied().collect(),
+            absent,
+            folds: BTreeMap::new(),
+            folded: HashMap::default(),
+        }
+    }
+
+    /// Folds each large group, but for the nodes that others depend on, and the `own` one.
+    pub(super) fn fold(
+        &mut self,
+        nodes: &[NodeSpec],
+        positions: &HashMap<Name, usize>,
+        groups: &Groups,
+        own: Option<&Name>,
+    ) {
+        for (group, members) in groups {
+            let is_plain = |node: &usize| {
+                let NodeSpec { name, public, .. } = &nodes[*node];
+                let is_special = public.is_some() || *name == self.owner || Some(name) == own;
+                !is_special && !self.folded.contains_key(node)
+            };
+            let fold: Vec<_> =
+                members.iter().map(|name| positions[name]).filter(is_plain).collect();
+            if fold.len() > MOST_UNFOLDED {
+                self.folded.extend(fold.iter().map(|&node| (node, group.clone())));
+                self.folds.insert(group.clone(), fold);
+            }
+        }
+    }
+
+    /// The node that is shown for `node`: itself, or the first of its fold.
+    pub(crate) fn shown_for(&self, node: usize) -> usize {
+        self.folded.get(&node).map_or(node, |group| self.folds[group][0])
+    }
+}
+
+impl Network {
+    /// The group that `node` is shown as.
+    pub(crate) fn fold_of(&self, node: usize) -> Option<&Name> {
+        self.fleet.as_ref()?.folded.get(&node)
+    }
+
+    /// The node that is shown for `node`.
+    pub(crate) fn shown_for(&self, node: usize) -> usize {
+        self.fleet.as_ref().map_or(node, |fleet| fleet.shown_for(node))
+    }
+
+    /// The name of `node`, or `@GROUP` if it is folded.
+    pub(crate) fn label(&self, node: usize) -> String {
+        match self.fold_of(node) {
+            Some(group) => format!("@{group}"),
+            None => self.nodes[node].name.to_string(),
+        }
+    }
+}
+
+/// The `public` address of a node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Public {
+    pub(crate) address: Endpoint,
+    /// Where it listens for that, and then where it did before.
+    pub(crate) listens: Vec<Endpoint>,
+}
+
+impl Draft<'_> {
+    fn public_address(&self) -> Option<&Endpoint> {
+        self.file.public.as_ref().map(Spanned::get_ref)
+    }
+
+    pub(super) fn dials(&self) -> impl Iterator<Item = &Name> {
+        self.file.dials.iter().flat_map(Spanned::get_ref).map(Spanned::get_ref)
+    }
+
+    pub(super) fn public(&self, own: Option<Own<'_>>) -> Option<Public> {
+        let address = self.public_address()?.clone();
+        let host = match &self.file.bind {
+            Some(bind) => bind.clone(),
+            None if address.host.is_loopback() => address.host.clone(),
+            None => Host::Ip(Ipv6Addr::UNSPECIFIED.into()),
+        };
+        let mut listens = vec![Endpoint { host, port: address.port }];
+        let former = own.filter(|own| *own.name == self.name).map(|own| &own.former.listens);
+        for old in former.into_iter().flatten() {
+            if !listens.iter().any(|new| new.port == old.port && new.host.overlaps(&old.host)) {
+                listens.push(old.clone());
+            }
+        }
+        Some(Public { address, listens })
+    }
+}
+
+impl Drafts<'_> {
+    /// Links each member to the `public` nodes that it dials. In a network that runs, it has a
+    /// standby link to each of the others, which it may have dialled under an earlier view.
+    pub(super) fn link_members(&mut self, roster: Roster<'_>) {
+        let is_public = |node: &usize| self.nodes[*node].file.public.is_some();
+        let relays: Vec<_> = (0..self.nodes.len()).filter(is_public).collect();
+        for &relay in &relays {
+            for node in 0..self.nodes.len() {
+                // Two public nodes are met twice.
+                if node >= relay && relays.contains(&node) {
+                    continue;
+                }
+                let Some((dials, is_standby)) = self.how_linked(node, relay, roster.own) else {
+                    continue;
+                };
+                self.add_end(node, relay, dials, is_standby, roster);
+                self.add_end(relay, node, dials.at_far_end(), is_standby, roster);
+            }
+        }
+    }
+
+    /// Who dials, as `node` sees it, and whether the link is a standby.
+    fn how_linked(&self, node: usize, relay: usize, own: Option<Own<'_>>) -> Option<(Dials, bool)> {
+        let (node, relay) = (&self.nodes[node], &self.nodes[relay]);
+        let dials = |from: &Draft<'_>, to: &Draft<'_>| from.dials().any(|name| *name == to.name);
+        match (dials(node, relay), dials(relay, node)) {
+            (true, true) => return Some((Dials::Both, false)),
+            (true, false) => return Some((Dials::ThisEnd, false)),
+            (false, true) => return Some((Dials::FarEnd, false)),
+            (false, false) => {}
+        }
+        let own = own?;
+        let has_dialled = |far: &Draft<'_>| own.former.dials.iter().any(|old| old.name == far.name);
+        let is_public = node.file.public.is_some();
+        let dials = if *own.name == node.name && !has_dialled(relay) {
+            is_public.then_some(Dials::FarEnd)?
+        } else if *own.name == relay.name && has_dialled(node) && is_public {
+            Dials::FarEnd
+        } else {
+            Dials::ThisEnd
+        };
+        Some((dials, true))
+    }
+
+    fn add_end(
+        &mut self,
+        near: usize,
+        far: usize,
+        dials: Dials,
+        is_standby: bool,
+        roster: Roster<'_>,
+    ) {
+        let port_to = |node: usize| -> Port { roster.members.members[&self.nodes[node].name].port };
+        let (port, far_port) = (port_to(far), port_to(near));
+        let far = &self.nodes[far];
+        // An end that is not public is never dialled.
+        let address = far.public_address().unwrap_or(far.address()).clone();
+        let own = roster.own.filter(|own| *own.name == self.nodes[near].name);
+        let former = own.iter().flat_map(|own| &own.former.dials);
+        let former = former.filter(|old| old.name == far.name && old.address != address);
+        let neighbour = Some(Neighbour { node: far.name.clone(), port: far_port });
+        let member = PeerSpec {
+            former_addresses: former.map(|old| old.address.clone()).collect(),
+            address,
+            capabilities: Capabilities::ALL,
+            neighbour: neighbour.clone(),
+            dials,
+            shares_port: false,
+            is_standby,
+        };
+        let near = &mut self.nodes[near];
+        let draft =
+            PortDraft { at: near.at, neighbour, member: Some(member), ..PortDraft::default() };
+        near.ports.insert(port, draft);
+    }
+}
