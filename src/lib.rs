@@ -19,6 +19,8 @@ mod app;
 mod cli;
 mod client;
 mod engine;
+#[cfg(feature = "cli")]
+mod fleet;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]

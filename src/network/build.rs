@@ -33,7 +33,7 @@ use crate::{
     text::{FileError, Source, describe, some_of},
 };
 
-const MOST_NODES: usize = 10_000;
+pub(crate) const MOST_NODES: usize = 10_000;
 
 /// What the authority's files are called in the folder of `[tls]`, where each node's have its name.
 pub(crate) const AUTHORITY: &str = "outernet-ca";

@@ -25,7 +25,7 @@ pub(super) fn is_of_member(port: Port) -> bool {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Members {
-    version: FormatVersion,
+    pub(crate) version: FormatVersion,
     /// The number of the newest views.
     pub(crate) serial: u64,
     /// The keys that no node takes again.
@@ -111,7 +111,18 @@ impl Members {
         if matches!(path.try_exists(), Ok(false)) {
             return Ok(Self::default());
         }
-        Self::from_source(&Source::open(&path, Self::LARGEST_FILE)?)
+        Self::open(&path)
+    }
+
+    pub(crate) fn open(path: &Path) -> Result<Self, FileError> {
+        Self::from_source(&Source::open(path, Self::LARGEST_FILE)?)
+    }
+
+    /// A fleet that has just been founded.
+    pub(crate) fn of_owner(name: Name, key: PublicKey) -> Self {
+        let port = Port::new(FIRST_MEMBER_PORT).expect("it is a port");
+        let owner = Member { key, port, groups: Vec::new(), knows: Vec::new() };
+        Self { members: [(name, owner)].into(), ..Self::default() }
     }
 
     pub(crate) fn from_source(source: &Source) -> Result<Self, FileError> {

@@ -30,9 +30,9 @@ mod spec;
 mod tests;
 mod warnings;
 
-pub(crate) use build::AUTHORITY;
+pub(crate) use build::{AUTHORITY, MOST_NODES};
 pub(crate) use check::{Severity, check};
-pub(crate) use fleet::{Fleet, SOCKET};
+pub(crate) use fleet::{Fleet, Public, SOCKET};
 pub(crate) use groups::Groups;
 pub(crate) use limits::Limits;
 pub(crate) use link_faults::LinkFault;

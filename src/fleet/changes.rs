@@ -1,0 +1,103 @@
+//! What the step from one plan to the next does to each member.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use toml::{Table, Value};
+
+use super::plan::Plan;
+use crate::{
+    engine::Mesh,
+    network::{Groups, Members, Network, Relay},
+    protocol::Name,
+};
+
+/// `names`, with `@GROUP` for each group that is among them whole, unless they are few.
+pub(crate) fn listed<'a>(names: impl IntoIterator<Item = &'a Name>, groups: &Groups) -> String {
+    const FEW: usize = 8;
+    const MOST: usize = 100;
+    let all: BTreeSet<_> = names.into_iter().collect();
+    let (mut rest, mut words) = (all.clone(), Vec::new());
+    for (group, members) in groups {
+        if members.len() > FEW && members.iter().all(|name| all.contains(name)) {
+            members.iter().for_each(|name| _ = rest.remove(name));
+            words.push(format!("@{group} ({})", members.len()));
+        }
+    }
+    let mut names: Vec<_> = rest.iter().take(MOST).map(ToString::to_string).chain(words).collect();
+    if rest.len() > MOST {
+        names.push(format!("and {} more", rest.len() - MOST));
+    }
+    names.join(", ")
+}
+
+/// A line for each change, with the members that it is for.
+pub(crate) fn describe_changes(old: &Plan, new: &Plan) -> Vec<String> {
+    let mut changes = BTreeMap::<String, Vec<&Name>>::new();
+    for name in new.members.members.keys() {
+        let (before, after) = (settings(old, name), settings(new, name));
+        let keys: BTreeSet<_> = before.keys().chain(after.keys()).collect();
+        let describe = |key: &String| match (before.get(key), after.get(key)) {
+            (None, _) => Some(format!("{key} is added")),
+            (_, None) => Some(format!("{key} is removed")),
+            (was, is) => (was != is).then(|| format!("{key} changes")),
+        };
+        let mut own: Vec<_> = keys.into_iter().filter_map(describe).collect();
+        if own.is_empty() && old.digest(name) != new.digest(name) {
+            own.push("what it knows of other nodes changes".into());
+        }
+        for change in own {
+            changes.entry(change).or_default().push(name);
+        }
+    }
+    let line = |(change, names)| format!("{}: {change}", listed(names, &new.network.groups));
+    changes.into_iter().map(line).collect()
+}
+
+/// Each setting of `name`, by its dotted key.
+fn settings(plan: &Plan, name: &Name) -> Table {
+    let mut settings = Table::new();
+    for (key, value) in plan.settings_for(name).into_iter().chain(plan.table_of(name)) {
+        match value {
+            Value::Table(entries) if key != "app" => {
+                settings.extend(
+                    entries.into_iter().map(|(entry, value)| (format!("{key}.{entry}"), value)),
+                );
+            }
+            value => _ = settings.insert(key, value),
+        }
+    }
+    settings
+}
+
+/// The members that `new` would cut off: it gives them no path to the owner, or takes away every
+/// relay that they are known to dial, as `members` has that.
+pub(crate) fn stranded<'a>(old: &Plan, new: &'a Plan, members: &Members) -> Vec<&'a Name> {
+    let (before, after) =
+        (connected(&old.network, &old.owner), connected(&new.network, &new.owner));
+    let is_there = |known: &Relay| {
+        after.contains(&known.name) && new.applied.relays().any(|relay| relay == *known)
+    };
+    let is_stranded = |name: &&Name| {
+        let knows = members.members.get(*name).map_or(&[][..], |member| &member.knows);
+        let loses_relays = !knows.is_empty() && !knows.iter().any(is_there);
+        before.contains(name) && (!after.contains(name) || loses_relays)
+    };
+    new.others().filter(is_stranded).collect()
+}
+
+/// The members that `dials` join to the `owner`.
+fn connected<'a>(network: &'a Network, owner: &'a Name) -> BTreeSet<&'a Name> {
+    let mut found = BTreeSet::from([owner]);
+    let mut open = Vec::from_iter(Mesh::position(network, owner.as_str()));
+    while let Some(node) = open.pop() {
+        for link in network.member(node).links {
+            let is_dialled =
+                network.nodes[node].peer(link.port).is_some_and(|peer| !peer.is_standby);
+            let far = &network.nodes[link.far];
+            if is_dialled && found.insert(&far.name) && far.is_transit {
+                open.push(link.far);
+            }
+        }
+    }
+    found
+}
