@@ -58,7 +58,11 @@ impl Backoff {
     }
 
     pub(crate) fn up_to(longest: Duration) -> Self {
-        Self { next: Self::FIRST.min(longest), longest }
+        Self::between(Self::FIRST.min(longest), longest)
+    }
+
+    pub(crate) fn between(first: Duration, longest: Duration) -> Self {
+        Self { next: first, longest }
     }
 
     /// `jitter` is from 0 to 1, and keeps a hub's neighbours from all dialling at once.

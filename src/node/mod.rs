@@ -9,6 +9,8 @@ mod config;
 mod connection;
 mod control;
 mod daemon;
+#[cfg(feature = "cli")]
+pub(crate) mod fleet;
 mod forwarder;
 mod listen;
 mod reception;

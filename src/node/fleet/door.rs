@@ -1,0 +1,164 @@
+//! The owner's side of joining, and of the calls that members make.
+
+use std::{io, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    guest::{STEP, admit},
+    ledger::Standing,
+    owner::{Change, Office},
+    talk::{Opening, SMALL, Welcome, hear, in_time, say},
+};
+use crate::{
+    engine::{Backoff, LinkState},
+    identity::KnownKeys,
+    network::InvitationState,
+    node::reception::Visitor,
+    protocol::{Endpoint, Name, Port, PublicKey},
+    telemetry::Topic,
+    transport::{KeyHolder, Stream, connect, describe_failure, within},
+};
+
+/// A new member waits so long for its relay to hear of it. Otherwise its first dial would be refused.
+const FOR_THE_RELAY: Duration = Duration::from_secs(2);
+
+impl Office {
+    /// Whoever is at the other end sees any failure, and tries again.
+    pub(super) async fn receive(self: Arc<Self>, visitor: Visitor) {
+        _ = in_time(async {
+            match visitor {
+                Visitor::Guest(mut stream) => {
+                    admit(&mut stream).await?;
+                    self.receive_guest(stream, None).await
+                }
+                Visitor::Member(name, mut stream) => match hear(&mut stream, SMALL).await? {
+                    Opening::Member => self.talk(&name, stream).await,
+                    Opening::Guest if self.plan().is_relay(&name) => {
+                        self.receive_guest(stream, Some(&name)).await
+                    }
+                    _ => Ok(()),
+                },
+            }
+        })
+        .await;
+    }
+
+    async fn receive_guest(&self, stream: Stream, relay: Option<&Name>) -> io::Result<()> {
+        self.serve_guest(self.own.accept(KnownKeys::Any, stream).await?, relay).await
+    }
+
+    async fn serve_guest(&self, guest: KeyHolder, relay: Option<&Name>) -> io::Result<()> {
+        let KeyHolder { mut stream, key, .. } = guest;
+        match hear(&mut stream, SMALL).await? {
+            Opening::Join(new) => {
+                let welcome = self.welcome(key, new, relay).await?;
+                say(&mut stream, &welcome).await
+            }
+            Opening::Member => {
+                let plan = self.plan();
+                let Some(name) = plan.others().find(|name| plan.key_of(name) == Some(key)) else {
+                    return Ok(());
+                };
+                self.talk(name, stream).await
+            }
+            Opening::Owner | Opening::Guest => Ok(()),
+        }
+    }
+
+    async fn welcome(
+        &self,
+        invited: PublicKey,
+        key: PublicKey,
+        relay: Option<&Name>,
+    ) -> io::Result<Welcome> {
+        let name = match self.change(|done| Change::Enrol { invited, key, done }).await? {
+            Ok(name) => name,
+            Err(refusal) => return Ok(refusal),
+        };
+        let plan = self.plan();
+        if let Some(relay) = relay {
+            let mut ledgers = self.ledger.subscribe();
+            let has_heard = ledgers.wait_for(|ledger| {
+                let state = ledger.entry(&plan, relay).and_then(|entry| entry.state.as_ref());
+                state.is_some_and(|state| state.number >= plan.members.serial)
+                    || ledger.standing(&plan, relay) != Standing::Pending
+            });
+            _ = timeout(FOR_THE_RELAY, has_heard).await;
+        }
+        if plan.key_of(&name) != Some(key) {
+            return Ok(Welcome::Refused(format!("{name} has been removed")));
+        }
+        Ok(Welcome::View(plan.signed_view(&name, &self.own.key)))
+    }
+
+    /// Keeps a task at each `public` node that holds a token. Never ends.
+    pub(super) async fn dial_invited_relays(self: Arc<Self>) {
+        let (mut plans, mut tasks) = (self.plan.subscribe(), HashMap::default());
+        loop {
+            let plan = plans.borrow_and_update().clone();
+            let mut wanted = HashMap::default();
+            for (name, public) in plan.applied.public_nodes() {
+                let invitations = plan.members.invitations.iter();
+                let keys: Vec<_> =
+                    invitations.filter(|(_, it)| it.name == *name).map(|(key, _)| *key).collect();
+                if keys.is_empty() {
+                    continue;
+                }
+                let job = (name.clone(), public.address.clone(), keys);
+                let task = tasks.remove(&job).unwrap_or_else(|| {
+                    AbortOnDropHandle::new(tokio::spawn(self.clone().dial_invited(job.clone())))
+                });
+                wanted.insert(job, task);
+            }
+            tasks = wanted;
+            _ = plans.changed().await;
+        }
+    }
+
+    /// A token that has ended is dialled too, so that its holder learns why, or can ask again.
+    async fn dial_invited(
+        self: Arc<Self>,
+        (name, address, keys): (Name, Endpoint, Vec<PublicKey>),
+    ) {
+        let (mut pauses, mut told) = (Backoff::up_to(Duration::from_secs(1)), String::new());
+        loop {
+            if !self.is_in_touch_with(&name) {
+                let dial = async {
+                    let stream = Box::new(within(STEP, "no connection", connect(&address)).await?);
+                    let relay =
+                        self.own.connect(&name, keys.iter().copied().collect(), stream).await?;
+                    in_time(self.serve_guest(relay, None)).await
+                };
+                let failure = dial.await.err().map(|error| describe_failure(&error));
+                let invitations = &self.plan().members.invitations;
+                let is_open = keys
+                    .iter()
+                    .filter_map(|key| invitations.get(key))
+                    .any(|it| it.state == InvitationState::Open);
+                if let Some(why) = failure.filter(|why| is_open && *why != told) {
+                    let event = format!(
+                        "waiting for {name} to join at {address} ({why}); run its `outernet join` there, and open that port"
+                    );
+                    self.node.context.log.info(Topic::Dial, Port::LOCAL, event);
+                    told = why;
+                }
+            }
+            sleep(pauses.pause(fastrand::f32())).await;
+        }
+    }
+
+    fn is_in_touch_with(&self, relay: &Name) -> bool {
+        let config = self.node.config();
+        match config.port_to(relay).and_then(|port| config.peer(port)) {
+            Some(peer) if !peer.config().spec.is_standby => peer.health.state() == LinkState::Up,
+            _ => self
+                .ledger
+                .borrow()
+                .entry(&self.plan(), relay)
+                .is_some_and(|entry| entry.state.is_some()),
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! What the owner has heard from each member since it started.
+
+use foldhash::HashMap;
+
+use super::talk::State;
+use crate::{
+    fleet::Plan,
+    protocol::{Name, PublicKey},
+};
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    /// By key, so that a name which is invited again starts afresh.
+    pub(super) entries: HashMap<PublicKey, Entry>,
+    /// The owner may sign. It cannot know that it was not restored from a backup, so it first
+    /// merges what its relays know.
+    pub(super) has_merged: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Entry {
+    pub(super) state: Option<State>,
+    /// Why the last try to reach it failed.
+    pub(super) failure: Option<String>,
+    /// Its view has been merged.
+    pub(super) has_shown: bool,
+}
+
+/// How one member stands to the view that it should run.
+#[derive(PartialEq, Eq)]
+pub(super) enum Standing<'a> {
+    Applied,
+    Refused(&'a str),
+    Off(&'a str),
+    Pending,
+}
+
+impl Ledger {
+    pub(super) fn entry(&self, plan: &Plan, name: &Name) -> Option<&Entry> {
+        self.entries.get(&plan.key_of(name)?)
+    }
+
+    pub(super) fn standing(&self, plan: &Plan, name: &Name) -> Standing<'_> {
+        let Some(wanted) = plan.digest(name) else { return Standing::Applied };
+        let Some(Entry { state, failure, .. }) = self.entry(plan, name) else {
+            return Standing::Pending;
+        };
+        match (state, failure) {
+            (Some(state), _) if state.digest == wanted => Standing::Applied,
+            (_, Some(why)) => Standing::Off(why),
+            (Some(State { refusal: Some(refusal), .. }), _) if refusal.digest == wanted => {
+                Standing::Refused(&refusal.reason)
+            }
+            _ => Standing::Pending,
+        }
+    }
+
+    /// Forgets the failures so far, so that the next that show are new.
+    pub(super) fn expect_news(&mut self) {
+        for Entry { state, failure, .. } in self.entries.values_mut() {
+            *failure = None;
+            if let Some(state) = state {
+                state.refusal = None;
+            }
+        }
+    }
+
+    /// Sets `has_merged` once one relay has shown its view, and each other one has or is off.
+    pub(super) fn check_merged(&mut self, plan: &Plan) {
+        let entries: Vec<_> = plan.relays().map(|relay| self.entry(plan, relay)).collect();
+        let is_any_shown = entries.iter().flatten().any(|entry| entry.has_shown);
+        let is_tried =
+            |entry: &Option<&Entry>| entry.is_some_and(|it| it.has_shown || it.failure.is_some());
+        self.has_merged |= entries.is_empty() || (is_any_shown && entries.iter().all(is_tried));
+    }
+
+    /// Whether every member runs its view, and dials no former address.
+    pub(super) fn is_settled(&self, plan: &Plan) -> bool {
+        plan.others().all(|name| {
+            let state = self.entry(plan, name).and_then(|entry| entry.state.as_ref());
+            state.is_some_and(|state| {
+                Some(&*state.digest) == plan.digest(name) && !state.has_former_dials
+            })
+        })
+    }
+}

@@ -1,0 +1,297 @@
+//! A member's part: it runs the newest view that it can use, and tells the owner which that is.
+
+use std::{io, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::mpsc,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+
+use super::{
+    Launch,
+    former::{Proof, has_link, still_needed},
+    guest::{Guest, Party, pass_on},
+    on_disk, receive_visitors,
+    talk::{LARGE, Opening, Order, Refusal, SMALL, State, call, hear, in_time, say},
+};
+use crate::{
+    engine::Backoff,
+    fleet::{Home, Membership, View, relays_dialled},
+    network::{Former, Relay},
+    node::{Daemon, Node, StartError, reception::Visitor},
+    text::FileError,
+    transport::Stream,
+};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// How often a member looks whether it has lost all its links.
+const WATCH: Duration = Duration::from_secs(1);
+
+pub(super) struct Member {
+    home: Home,
+    membership: Membership,
+    view: View,
+    /// Every `public` node in the view.
+    relays: Vec<Relay>,
+    node: Arc<Node>,
+    guest: Guest,
+    refusal: Arc<Mutex<Option<Refusal>>>,
+    /// The owner's calls.
+    calls: mpsc::Receiver<Stream>,
+    _visitors: JoinSet<()>,
+}
+
+/// How a talk with the owner has come about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Contact {
+    OwnersCall,
+    /// By a link that `dials` asks for.
+    NewLink,
+    FormerLink,
+    AsGuest,
+}
+
+impl Member {
+    pub(super) async fn start(
+        home: Home,
+        membership: Membership,
+        launch: Launch,
+    ) -> Result<(Daemon, Self), StartError> {
+        let own = membership.clone();
+        let (view, network) =
+            on_disk(&home, move |home| Ok((home.view(&own)?, home.network()?))).await?;
+        let content = view.content().map_err(|why| FileError::whole_file(&home.shown(), why))?;
+        if content.key_of(&launch.name) != Some(launch.key.public()) {
+            let why =
+                "has a key and a view that do not belong together; run its `outernet join` again";
+            return Err(FileError::whole_file(&home.shown(), why).into());
+        }
+        let owner = network.fleet.as_ref().expect("a view has an owner").owner.clone();
+        let own = Party { name: launch.name.clone(), key: launch.key.clone() };
+        let guest = Guest { own, owner: owner.clone(), owner_key: membership.owner };
+        let daemon = launch.start(network.into()).await?;
+        let node = daemon.first_node();
+
+        let refusal = Arc::<Mutex<Option<Refusal>>>::default();
+        let (alarm, host) = (refusal.clone(), node.clone());
+        let (caller, calls) = mpsc::channel(4);
+        let mut visitors = JoinSet::new();
+        visitors.spawn(receive_visitors(
+            &node,
+            move |report| {
+                let refusal = alarm.lock().clone();
+                report
+                    .alarms
+                    .extend(refusal.map(|it| format!("it keeps its last view: {}", it.reason)));
+            },
+            move |visitor| {
+                let (node, owner, caller) = (host.clone(), owner.clone(), caller.clone());
+                async move {
+                    match visitor {
+                        Visitor::Guest(stream) => pass_on(node, owner, stream).await,
+                        Visitor::Member(name, stream) if name == owner => {
+                            _ = caller.try_send(stream)
+                        }
+                        Visitor::Member(..) => {}
+                    }
+                }
+            },
+        ));
+        let relays = content.relays;
+        let member = Self {
+            home,
+            membership,
+            view,
+            relays,
+            node,
+            guest,
+            refusal,
+            calls,
+            _visitors: visitors,
+        };
+        Ok((daemon, member))
+    }
+
+    /// Never ends.
+    pub(super) async fn run(mut self, daemon: &mut Daemon) {
+        let mut pauses = Backoff::up_to(LONGEST_PAUSE);
+        // `None` while the owner knows how this node is, and can reach it.
+        let mut pause = Some(Duration::ZERO);
+        loop {
+            let relays = self.known_relays();
+            let found = tokio::select! {
+                Some(stream) = self.calls.recv() => Some((stream, Contact::OwnersCall)),
+                found = seek_owner(&self.node, &self.guest, &relays, pause) => found,
+            };
+            let mut proof = Proof { has_new_link: false, is_settled: false };
+            let (mut is_in_touch, number) = (false, self.view.number);
+            if let Some((stream, contact)) = found
+                && let Ok(is_settled) = self.talk(daemon, stream, contact).await
+            {
+                is_in_touch = contact != Contact::AsGuest;
+                // A link counts as new only by the view that it was dialled under.
+                let is_same_view = number == self.view.number;
+                proof =
+                    Proof { has_new_link: contact == Contact::NewLink && is_same_view, is_settled };
+            }
+            let has_news = self.drop_former(daemon, proof).await;
+            let is_done = is_in_touch && !has_news && self.membership.former == Former::default();
+            if is_done || has_news || number != self.view.number {
+                pauses = Backoff::up_to(LONGEST_PAUSE);
+            }
+            pause = (!is_done).then(|| pauses.pause(fastrand::f32()));
+        }
+    }
+
+    fn known_relays(&self) -> Vec<Relay> {
+        let all = self.relays.iter().chain(&self.membership.former.dials);
+        all.filter(|relay| relay.name != self.membership.name).cloned().collect()
+    }
+
+    fn state(&self) -> State {
+        let Membership { name, former, .. } = &self.membership;
+        let mut knows = relays_dialled(&self.node.config().network, name);
+        knows.extend(former.dials.iter().cloned());
+        State {
+            number: self.view.number,
+            digest: self.view.digest(),
+            refusal: self.refusal.lock().clone(),
+            knows,
+            has_former_dials: !former.dials.is_empty(),
+        }
+    }
+
+    /// Tells whether the fleet has settled. Only its waits for the owner have a time limit, so that
+    /// a view is never left half taken.
+    async fn talk(
+        &mut self,
+        daemon: &mut Daemon,
+        mut stream: Stream,
+        contact: Contact,
+    ) -> io::Result<bool> {
+        if contact == Contact::OwnersCall {
+            in_time(hear::<Opening>(&mut stream, SMALL)).await?;
+        }
+        in_time(say(&mut stream, &self.state())).await?;
+        loop {
+            match in_time(hear(&mut stream, LARGE)).await? {
+                Order::Show => in_time(say(&mut stream, &self.view.text())).await?,
+                Order::Take(text) => {
+                    self.take(daemon, text).await.map_err(io::Error::other)?;
+                    in_time(say(&mut stream, &self.state())).await?;
+                }
+                Order::Done { is_settled } => return Ok(is_settled),
+            }
+        }
+    }
+
+    /// Fails only for a view that is not the owner's latest word to this node.
+    async fn take(&mut self, daemon: &mut Daemon, text: String) -> Result<(), String> {
+        let view = View::open(text, self.membership.owner, &self.membership.name)?;
+        if view.number <= self.view.number {
+            return Err("the view is an old one".into());
+        }
+        let mut membership = self.membership.clone();
+        membership.removed.extend(&view.removed);
+        let (number, digest) = (view.number, view.digest());
+        let outcome = self.move_to(daemon, view, membership.clone()).await;
+        let node = self.membership.name.clone();
+        match &outcome {
+            Ok(()) => tracing::info!(%node, "runs view {number}"),
+            Err(why) => {
+                tracing::error!(%node, "keeps its last view, and not view {number}: {why}");
+                self.run_last_view(daemon, membership).await;
+            }
+        }
+        *self.refusal.lock() = outcome.err().map(|reason| Refusal { digest, reason });
+        Ok(())
+    }
+
+    async fn move_to(
+        &mut self,
+        daemon: &mut Daemon,
+        view: View,
+        mut membership: Membership,
+    ) -> Result<(), String> {
+        let content = view.content()?;
+        if content.key_of(&membership.name) != Some(self.guest.own.key.public()) {
+            return Err("the view is for another key".into());
+        }
+        let mut network = content.network(&self.home, &membership)?;
+        let former = membership.former.after(daemon.network(), &network, &membership.name);
+        if former != membership.former {
+            membership.former = former;
+            network = content.network(&self.home, &membership)?;
+        }
+        daemon.reload(network).await.map_err(|error| error.to_string())?;
+        let has_changed = membership != self.membership;
+        let saved = on_disk(&self.home, move |home| {
+            // First, since a view without the links that it replaces could strand the node.
+            if has_changed {
+                home.save_membership(&membership)?;
+            }
+            home.save_view(&view).map(|()| (view, membership))
+        });
+        (self.view, self.membership) = saved.await.map_err(|error| error.to_string())?;
+        self.relays = content.relays;
+        Ok(())
+    }
+
+    /// Runs the view that it has under another `membership`, even if that cannot be saved.
+    async fn run_last_view(&mut self, daemon: &mut Daemon, membership: Membership) {
+        self.membership = membership.clone();
+        let network =
+            self.view.content().and_then(|content| content.network(&self.home, &membership));
+        let reloaded = match network {
+            Ok(network) => daemon.reload(network).await.map_err(|error| error.to_string()),
+            Err(why) => Err(why),
+        };
+        let saved = on_disk(&self.home, move |home| home.save_membership(&membership)).await;
+        if let Err(why) = reloaded.and(saved.map_err(|error| error.to_string())) {
+            tracing::error!(node = %self.membership.name, "{why}");
+        }
+    }
+
+    /// Tells whether it has dropped any.
+    async fn drop_former(&mut self, daemon: &mut Daemon, proof: Proof) -> bool {
+        let former = still_needed(&self.node, &self.membership.former, proof).await;
+        if former == self.membership.former {
+            return false;
+        }
+        self.run_last_view(daemon, Membership { former, ..self.membership.clone() }).await;
+        true
+    }
+}
+
+/// Calls the owner after `pause`, or with none, once every link is down.
+async fn seek_owner(
+    node: &Arc<Node>,
+    guest: &Guest,
+    relays: &[Relay],
+    pause: Option<Duration>,
+) -> Option<(Stream, Contact)> {
+    match pause {
+        // A link that comes up ends the pause.
+        Some(pause) => _ = timeout(pause, node.context.retry.notified()).await,
+        None => loop {
+            sleep(WATCH).await;
+            if !has_link(node, true) {
+                break;
+            }
+        },
+    }
+    if let Ok((stream, port)) = call(node, &guest.owner, Opening::Member).await {
+        let is_new = node.config().spec.peer(port).is_some_and(|link| !link.is_standby);
+        return Some((stream, if is_new { Contact::NewLink } else { Contact::FormerLink }));
+    }
+    if has_link(node, true) {
+        return None;
+    }
+    // Its relays may have new keys, which only the owner can tell it.
+    let (mut stream, _) = guest.reach_owner(relays).await.ok()?;
+    in_time(say(&mut stream, &Opening::Member)).await.ok()?;
+    Some((stream, Contact::AsGuest))
+}
