@@ -7,18 +7,17 @@ use toml::{Table, Value};
 use super::plan::Plan;
 use crate::{
     engine::Mesh,
-    network::{Groups, Members, Network, Relay},
+    network::{Groups, MOST_UNFOLDED, Members, Network, Relay},
     protocol::Name,
 };
 
 /// `names`, with `@GROUP` for each group that is among them whole, unless they are few.
 pub(crate) fn listed<'a>(names: impl IntoIterator<Item = &'a Name>, groups: &Groups) -> String {
-    const FEW: usize = 8;
     const MOST: usize = 100;
     let all: BTreeSet<_> = names.into_iter().collect();
     let (mut rest, mut words) = (all.clone(), Vec::new());
     for (group, members) in groups {
-        if members.len() > FEW && members.iter().all(|name| all.contains(name)) {
+        if members.len() > MOST_UNFOLDED && members.iter().all(|name| all.contains(name)) {
             members.iter().for_each(|name| _ = rest.remove(name));
             words.push(format!("@{group} ({})", members.len()));
         }

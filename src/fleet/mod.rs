@@ -18,4 +18,4 @@ pub(crate) use home::{Home, HomeLock, Membership};
 pub(crate) use plan::{Applied, Plan};
 pub(crate) use register::{Enrolment, InviteRequest};
 pub(crate) use token::Token;
-pub(crate) use view::{Content, View};
+pub(crate) use view::View;

@@ -41,6 +41,10 @@ impl Applied {
         Ok(Self { source, file, rehearsal })
     }
 
+    pub(crate) fn owner(&self) -> &Name {
+        &self.rehearsal.fleet.as_ref().expect("only a fleet's file passes a rehearsal").owner
+    }
+
     /// Each `public` node, joined or not.
     pub(crate) fn public_nodes(&self) -> impl Iterator<Item = (&Name, &Public)> {
         self.rehearsal.nodes.iter().filter_map(|node| Some((&node.name, node.public.as_ref()?)))
@@ -80,13 +84,13 @@ impl Plan {
         (owner, former): (&Name, &Former),
         before: Option<&Self>,
     ) -> Result<Self, FileError> {
-        let own = Some(Own { name: owner, former, offers: None });
-        let roster = Roster { members: &members, own };
-        let network = Network::of_fleet(applied.source.clone(), home.path(), roster)?;
-        if network.fleet.as_ref().is_none_or(|fleet| fleet.owner != *owner) {
+        if applied.owner() != owner {
             let why = format_args!("`owner` must stay {owner}, whose key this home has");
             return Err(FileError::whole_file(applied.source.name(), why));
         }
+        let own = Some(Own { name: owner, former, offers: None });
+        let roster = Roster { members: &members, own };
+        let network = Network::of_fleet(applied.source.clone(), home.path(), roster)?;
         let offers = offers(&network);
         let (network, owner) = (Arc::new(network), owner.clone());
         let mut plan =

@@ -16,6 +16,7 @@ use super::{
     fault::{Fault, fault},
     file::{LinkEnd, NetworkFile, NodeFile, port_number},
     fleet::{Fleet, STORE},
+    folds::Folds,
     groups::{self, Groups},
     listeners::check_listeners,
     members::{FIRST_MEMBER_PORT, Members, is_of_member},
@@ -59,7 +60,7 @@ pub(super) fn assemble(
             FileError::whole_file(source.name(), format!("has no folder: {}", describe(&error)))
         })?;
     let placed = |fault| placed(&source, fault);
-    let mut fleet = match (file.owner.clone(), roster) {
+    let fleet = match (file.owner.clone(), roster) {
         (Some(owner), Some(roster)) => {
             check_with_owner(&file, &owner, roster.members).map_err(placed)?;
             let absent = keep_members(&mut file, roster.members);
@@ -84,14 +85,17 @@ pub(super) fn assemble(
     let own = drafts.own.map(|own| own.name);
     let positions = drafts.positions;
     let links = links(&nodes, &positions);
-    if let Some(fleet) = &mut fleet {
-        fleet.fold(&nodes, &positions, &groups, own);
-    }
+    let folds = Folds::new(&groups, &positions, |node| {
+        let NodeSpec { name, public, .. } = &nodes[node];
+        fleet
+            .as_ref()
+            .is_some_and(|fleet| public.is_none() && *name != fleet.owner && Some(name) != own)
+    });
     if file.auto_routes.unwrap_or(true) {
         let added = match &fleet {
             // A node that runs follows no path from a member that it shows folded.
-            Some(fleet) => auto_routes::add_in_fleet(&mut nodes, &links, |node| {
-                own.is_none() || fleet.shown_for(node) == node
+            Some(_) => auto_routes::add_in_fleet(&mut nodes, &links, |node| {
+                own.is_none() || folds.shown_for(node) == node
             }),
             None => auto_routes::add(&mut nodes, &links),
         };
@@ -116,6 +120,7 @@ pub(super) fn assemble(
         stores,
         groups,
         fleet,
+        folds,
         digest: OnceLock::new(),
     })
 }

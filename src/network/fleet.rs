@@ -1,16 +1,14 @@
 //! The links and keys of a file with an `owner`.
 
-use std::{collections::BTreeMap, net::Ipv6Addr, path::PathBuf};
+use std::{net::Ipv6Addr, path::PathBuf};
 
 use foldhash::{HashMap, HashSet};
 use toml::Spanned;
 
 use super::{
     build::{Draft, Drafts, PortDraft},
-    groups::Groups,
-    model::Network,
     roster::{Own, Roster},
-    spec::{Dials, Neighbour, NodeSpec, PeerSpec},
+    spec::{Dials, Neighbour, PeerSpec},
 };
 use crate::protocol::{Capabilities, Endpoint, Host, Name, Port, PublicKey};
 
@@ -19,9 +17,6 @@ pub(super) const STORE: &str = "store";
 
 /// The Unix socket that is port 0, in a home.
 pub(crate) const SOCKET: &str = "socket";
-
-/// A larger group is shown as one.
-const MOST_UNFOLDED: usize = 8;
 
 /// What a network with an owner has beyond its nodes.
 #[derive(Debug)]
@@ -33,10 +28,6 @@ pub(crate) struct Fleet {
     pub(crate) guests: HashSet<PublicKey>,
     /// The nodes that have a table and no key.
     pub(crate) absent: Vec<Name>,
-    /// By group: the nodes that are shown as one. The first stands for them all.
-    pub(crate) folds: BTreeMap<Name, Vec<usize>>,
-    /// By node: the group that it is folded into.
-    pub(super) folded: HashMap<usize, Name>,
 }
 
 impl Fleet {
@@ -48,56 +39,6 @@ impl Fleet {
             keys: members.iter().map(|(name, member)| (name.clone(), member.key)).collect(),
             guests: roster.members.invitations.keys().copied().collect(),
             absent,
-            folds: BTreeMap::new(),
-            folded: HashMap::default(),
-        }
-    }
-
-    /// Folds each large group, but for the nodes that others depend on, and the `own` one.
-    pub(super) fn fold(
-        &mut self,
-        nodes: &[NodeSpec],
-        positions: &HashMap<Name, usize>,
-        groups: &Groups,
-        own: Option<&Name>,
-    ) {
-        for (group, members) in groups {
-            let is_plain = |node: &usize| {
-                let NodeSpec { name, public, .. } = &nodes[*node];
-                let is_special = public.is_some() || *name == self.owner || Some(name) == own;
-                !is_special && !self.folded.contains_key(node)
-            };
-            let fold: Vec<_> =
-                members.iter().map(|name| positions[name]).filter(is_plain).collect();
-            if fold.len() > MOST_UNFOLDED {
-                self.folded.extend(fold.iter().map(|&node| (node, group.clone())));
-                self.folds.insert(group.clone(), fold);
-            }
-        }
-    }
-
-    /// The node that is shown for `node`: itself, or the first of its fold.
-    pub(crate) fn shown_for(&self, node: usize) -> usize {
-        self.folded.get(&node).map_or(node, |group| self.folds[group][0])
-    }
-}
-
-impl Network {
-    /// The group that `node` is shown as.
-    pub(crate) fn fold_of(&self, node: usize) -> Option<&Name> {
-        self.fleet.as_ref()?.folded.get(&node)
-    }
-
-    /// The node that is shown for `node`.
-    pub(crate) fn shown_for(&self, node: usize) -> usize {
-        self.fleet.as_ref().map_or(node, |fleet| fleet.shown_for(node))
-    }
-
-    /// The name of `node`, or `@GROUP` if it is folded.
-    pub(crate) fn label(&self, node: usize) -> String {
-        match self.fold_of(node) {
-            Some(group) => format!("@{group}"),
-            None => self.nodes[node].name.to_string(),
         }
     }
 }

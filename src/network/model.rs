@@ -8,7 +8,8 @@ use std::{
 use foldhash::HashMap;
 
 use super::{
-    fault::Fault, fleet::Fleet, groups::Groups, limits::Limits, listeners::Machine, spec::NodeSpec,
+    fault::Fault, fleet::Fleet, folds::Folds, groups::Groups, limits::Limits, listeners::Machine,
+    spec::NodeSpec,
 };
 use crate::{
     engine::{Ability, Applications, FarEnd, Link, Member, Mesh, Place, Router, Terms, Topology},
@@ -33,6 +34,7 @@ pub struct Network {
     pub(crate) groups: Groups,
     /// For a file with an `owner`.
     pub(crate) fleet: Option<Fleet>,
+    pub(super) folds: Folds,
     pub(crate) source: Source,
     pub(super) positions: HashMap<Name, usize>,
     /// In the order of the file.
@@ -63,6 +65,7 @@ impl Network {
             is_sealed: false,
             groups: Groups::new(),
             fleet: None,
+            folds: Folds::default(),
             source: Source::default(),
             warnings: Vec::new(),
             stores: Vec::new(),
@@ -99,6 +102,10 @@ impl Network {
         let arrives = |last: &&Hop| reply.code.is_accepted() && last.port == Some(Port::LOCAL);
         let Some(last) = reply.path.last().filter(arrives) else { return reply };
         let (node, (_, name)) = (&self.nodes[self.positions[&last.node]], split_application(to));
+        if self.fleet.is_some() && name.is_none() && node.app.is_none() && mode.is_none() {
+            // As for `trace`, the node itself is reached.
+            return reply;
+        }
         let taken = node.terms(name).and_then(|terms| {
             let suiting =
                 if terms.ability == Ability::Streams { Mode::Stream } else { Mode::Messages };

@@ -1,14 +1,17 @@
 //! What the live map shows, as JSON.
 
-use std::time::SystemTime;
+use std::{
+    collections::{BTreeMap, HashMap},
+    time::SystemTime,
+};
 
 use serde_json::{Value, json};
 
 use super::outlook::Outlook;
 use crate::{
     client::NodeStatus,
-    engine::Verdict,
-    network::{Dials, NodeSpec, Role},
+    engine::{Mesh, Verdict},
+    network::{Dials, Network, NodeSpec, Role, ShownRoute},
     protocol::{Hop, Port},
     routing::{Destination, Entry, Pattern, split_application, why_malformed},
     telemetry::{PortMetrics, Snapshot, Telemetry},
@@ -20,19 +23,34 @@ const MOST_ROUTES: usize = 2000;
 /// Every node with its ports and counters, open sessions, and recent events.
 pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
     let queues = telemetry.queues();
-    let node = |node: &NodeSpec| {
-        let metrics = |port| snapshot.metrics.get(&(node.name.clone(), port));
-        let ports: Vec<_> = node
-            .ports
-            .keys()
-            .map(|&number| port(node, number, metrics(number).map(|metrics| &**metrics)))
-            .collect();
+    let network = &*snapshot.network;
+    let node = |position: usize| {
+        let node = &*network.nodes[position];
+        let metrics = |port| snapshot.metrics.get(&(node.name.clone(), port)).map(|it| &**it);
+        // The links to a folded group are shown as that to its first member.
+        let mut bundles = BTreeMap::<Port, Vec<&PortMetrics>>::new();
+        let mut first_ports = HashMap::new();
+        for &number in
+            node.ports.keys().filter(|&&port| !node.peer(port).is_some_and(|link| link.is_standby))
+        {
+            let far = network.member(position).link(number).map(|link| link.far);
+            let shown = match far.filter(|&far| network.fold_of(far).is_some()) {
+                Some(far) => *first_ports.entry(network.shown_for(far)).or_insert_with(|| {
+                    let mut back = network.member(network.shown_for(far)).links.iter();
+                    back.find(|link| link.far == position).map_or(number, |link| link.far_port)
+                }),
+                None => number,
+            };
+            bundles.entry(shown).or_default().extend(metrics(number));
+        }
+        let ports: Vec<_> =
+            bundles.iter().map(|(&number, metrics)| port(network, node, number, metrics)).collect();
         let apps = node
             .apps
             .iter()
             .map(|(name, app)| json!({ "name": name.as_str(), "does": app.to_string() }));
         json!({
-            "name": node.name.as_str(),
+            "name": network.label(position),
             "here": metrics(Port::LOCAL).is_some(),
             "queue": queues.get(&node.name).map(|queue| queue.to_json()),
             "ports": ports,
@@ -63,7 +81,7 @@ pub(super) fn state(telemetry: &Telemetry, snapshot: &Snapshot) -> Value {
     });
     json!({
         "version": time(snapshot.since),
-        "nodes": snapshot.network.nodes.iter().map(|spec| node(spec)).collect::<Vec<_>>(),
+        "nodes": network.shown_nodes().map(node).collect::<Vec<_>>(),
         "open_sessions": open,
         "sessions": sessions.collect::<Vec<_>>(),
         "events": events.collect::<Vec<_>>(),
@@ -80,44 +98,63 @@ fn time(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time.max(SystemTime::UNIX_EPOCH)).to_string()
 }
 
-fn port(node: &NodeSpec, port: Port, metrics: Option<&PortMetrics>) -> Value {
+/// The name of a node as the map shows it.
+fn label(network: &Network, name: &str) -> String {
+    network.labelled(name).map_or_else(|| name.into(), |node| network.label(node))
+}
+
+/// `metrics` are those of each port that this one stands for, if the node runs here.
+fn port(network: &Network, node: &NodeSpec, port: Port, metrics: &[&PortMetrics]) -> Value {
     let details = &node.ports[&port];
     let kind = match details.role {
         Role::Application => "application",
         Role::Terminal => "terminal",
         Role::Link(_) => "link",
     };
-    let counters = metrics.map(|metrics| {
+    let total =
+        |count: fn(&PortMetrics) -> u64| metrics.iter().map(|port| count(port)).sum::<u64>();
+    let counters = (!metrics.is_empty()).then(|| {
         json!({
-            "messages_in": metrics.bodies_received(),
-            "messages_out": metrics.confirmed.get(),
-            "refusals": metrics.refusals(),
-            "bytes_in": metrics.bytes_received.get(),
-            "bytes_out": metrics.bytes_sent.get(),
-            "sessions": metrics.sessions.get(),
-            "streams": metrics.streams.get(),
+            "messages_in": total(PortMetrics::bodies_received),
+            "messages_out": total(|port| port.confirmed.get()),
+            "refusals": total(PortMetrics::refusals),
+            "bytes_in": total(|port| port.bytes_received.get()),
+            "bytes_out": total(|port| port.bytes_sent.get()),
+            "sessions": metrics.iter().map(|port| port.sessions.get()).sum::<i64>(),
+            "streams": metrics.iter().map(|port| port.streams.get()).sum::<i64>(),
         })
     });
+    let mut failures = metrics.iter().filter_map(|port| port.failure());
+    let failure = failures.next().map(|first| match metrics.len() {
+        1 => first,
+        links => format!("{} of {links} links are down", 1 + failures.count()),
+    });
+    let leads_to = node
+        .neighbour(port)
+        .map_or_else(|| node.leads_to(port), |far| label(network, far.node.as_str()));
     json!({
         "port": port.number(),
         "kind": kind,
         "listen": details.listen.to_string(),
-        "leads_to": node.leads_to(port),
-        "failure": metrics.and_then(PortMetrics::failure),
+        "leads_to": leads_to,
+        "failure": failure,
         "fault": node.faults.get(&port).map(ToString::to_string),
         "counters": counters,
     })
 }
 
 pub(super) fn routes(snapshot: &Snapshot, node: &NodeSpec) -> Value {
-    let automatic = node.table.automatic_entries();
-    let entries = node.table.entries().iter().chain(&automatic);
-    let routes: Vec<_> = entries
-        .clone()
-        .take(MOST_ROUTES)
-        .map(|entry| route(snapshot, node, entry, entry.port))
-        .collect();
-    json!({ "node": node.name.as_str(), "total": entries.count(), "routes": routes })
+    let all = snapshot.network.shown_routes(node);
+    let shown = |ShownRoute { to, entry, is_to_each }: &ShownRoute| {
+        let mut route = route(snapshot, node, entry, entry.port);
+        route["to"] = to.as_str().into();
+        if *is_to_each {
+            route["ports"] = json!([{ "port": entry.port.number(), "label": "each member" }]);
+        }
+        route
+    };
+    let routes: Vec<_> = all.iter().take(MOST_ROUTES).map(shown).collect();
+    json!({ "node": node.name.as_str(), "total": all.len(), "routes": routes })
 }
 
 /// `entry`, with `port` as the one that is taken.
@@ -159,7 +196,10 @@ pub(super) fn path(snapshot: &Snapshot, others: &[NodeStatus], start: usize, to:
         let entry = node.table.entry_for(destination).cloned().or_else(automatic)?;
         Some(route(snapshot, node, &entry, hop.port?))
     };
-    let hops = reply.path().iter().map(|hop| json!({ "node": hop.node(), "route": winner(hop) }));
+    let hops = reply
+        .path()
+        .iter()
+        .map(|hop| json!({ "node": label(&snapshot.network, hop.node()), "route": winner(hop) }));
     let mut path = json!({
         "hops": hops.collect::<Vec<_>>(),
         "arrives": reply.code().is_accepted(),

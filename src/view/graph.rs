@@ -11,7 +11,7 @@ use crate::{
     Network,
     network::{Dials, NodeSpec, Role},
     protocol::{Name, Port},
-    text::printable,
+    text::{counted, printable},
 };
 
 const BOX_HEIGHT: f64 = 38.0;
@@ -31,8 +31,8 @@ pub(crate) struct Graph {
 /// A node, or a peer outside the file. A label is a name or an address, so it has no quote.
 struct Vertex {
     label: String,
-    /// Empty, or the node's terminal ports.
-    terminals: String,
+    /// Empty, or the node's terminal ports, or the size of a folded group.
+    note: String,
     /// Empty, or the lists of ports in its routes.
     port_lists: String,
     is_node: bool,
@@ -49,27 +49,33 @@ struct Edge {
 impl Graph {
     pub(crate) fn of(network: &Network) -> Self {
         let (mut vertices, mut edges, mut outside) = (Vec::new(), Vec::new(), HashMap::new());
-        for node in &network.nodes {
+        let shown: Vec<_> = network.shown_nodes().collect();
+        for &position in &shown {
+            let node = &network.nodes[position];
             let terminals = node.ports.iter().filter(|(_, details)| details.role == Role::Terminal);
             let terminals: Vec<_> = terminals.map(|(port, _)| port.to_string()).collect();
-            let terminals = if terminals.is_empty() {
-                String::new()
-            } else {
-                format!("terminal {}", terminals.join(","))
+            let note = match network.fold_of(position) {
+                Some(members) => counted(members.len(), "member"),
+                None if terminals.is_empty() => String::new(),
+                None => format!("terminal {}", terminals.join(",")),
             };
-            let (label, port_lists) = (node.name.to_string(), port_lists(node));
-            vertices.push(Vertex { label, terminals, port_lists, is_node: true });
+            let (label, port_lists) = (network.label(position), port_lists(node));
+            vertices.push(Vertex { label, note, port_lists, is_node: true });
         }
-        for (near, node) in network.nodes.iter().enumerate() {
-            for (&port, peer) in
-                node.ports.keys().filter_map(|port| Some((port, node.peer(*port)?)))
-            {
+        for (near, &position) in shown.iter().enumerate() {
+            let node = &network.nodes[position];
+            let links = node.ports.keys().filter_map(|port| Some((port, node.peer(*port)?)));
+            for (&port, peer) in links.filter(|(_, peer)| !peer.is_standby) {
                 let far = match &peer.neighbour {
-                    Some(far) => network.position(far.node.as_str()).unwrap_or(near),
+                    // A folded group has the links of its first member.
+                    Some(far) => {
+                        let far = network.labelled(far.node.as_str());
+                        far.and_then(|far| shown.binary_search(&far).ok()).unwrap_or(near)
+                    }
                     None => *outside.entry(&peer.address).or_insert_with(|| {
                         vertices.push(Vertex {
                             label: peer.address.to_string(),
-                            terminals: String::new(),
+                            note: String::new(),
                             port_lists: String::new(),
                             is_node: false,
                         });
@@ -242,7 +248,7 @@ impl Graph {
 
 impl Vertex {
     fn detail(&self) -> String {
-        side_by_side([&self.terminals, &self.port_lists])
+        side_by_side([&self.note, &self.port_lists])
     }
 
     /// Mermaid reads Markdown, where an underscore after a hyphen can start italics.
@@ -255,7 +261,7 @@ impl Vertex {
     fn shown(&self) -> [String; 2] {
         let longest = if self.is_node { Name::LONGEST } else { 24 };
         let cut = |text: &String, longest| printable(text.as_bytes(), longest);
-        let detail = side_by_side([&cut(&self.terminals, 16), &cut(&self.port_lists, 24)]);
+        let detail = side_by_side([&cut(&self.note, 16), &cut(&self.port_lists, 24)]);
         [cut(&self.label, longest), detail]
     }
 

@@ -55,8 +55,8 @@ impl Pages {
             })
         };
         let node = || {
-            let position = snapshot.network.position(&parameter("node")?);
-            position.map_err(|_| (StatusCode::NOT_FOUND, "there is no such node".into()))
+            let position = snapshot.network.labelled(&parameter("node")?);
+            position.ok_or_else(|| (StatusCode::NOT_FOUND, "there is no such node".into()))
         };
         let json = |value: Value| Ok(("application/json", value.to_string().into()));
         match uri.path() {
