@@ -2,20 +2,22 @@
 
 use std::path::PathBuf;
 
-use super::{Failure, output};
+use super::{Failure, home_option::HomeOption, output};
 use crate::{
     Network,
     engine::{Verdict, walk},
     identity::audit,
-    network::{Severity, check},
+    network::{Members, Severity, check},
     routing::Destination,
     text::counted,
 };
 
 #[derive(clap::Args)]
 pub(super) struct Check {
-    /// A network file
-    file: PathBuf,
+    /// A network file [default: the owner's, or else the view of the home's node]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    home: HomeOption,
     /// Also print the verdict for each node and destination
     #[arg(long)]
     all: bool,
@@ -25,18 +27,38 @@ pub(super) struct Check {
 }
 
 impl Check {
+    fn load(&self) -> Result<Network, Failure> {
+        let network = match &self.file {
+            Some(file) => Network::load(file)?,
+            None => {
+                let home = self.home.instead_of_file()?;
+                if !home.membership()?.is_owner() {
+                    return Ok(home.network()?);
+                }
+                Network::load(home.network_file())?
+            }
+        };
+        if let Some(fleet) = &network.fleet {
+            Network::rehearse(network.source.clone(), &fleet.home, &Members::load(&fleet.home)?)?;
+        }
+        Ok(network)
+    }
+
     pub(super) fn run(self) -> Result<(), Failure> {
-        let network = Network::load(&self.file)?;
+        let network = self.load()?;
         let only = self.nodes.iter().map(|name| network.node(name).map(|node| &node.name));
         let only = only.collect::<Result<Vec<_>, _>>()?;
         let report = check(&network);
         let applications = network
-            .nodes
-            .iter()
+            .shown_nodes()
+            .map(|node| &network.nodes[node])
             .flat_map(|node| node.apps.keys().map(|app| format!("{}/{app}", node.name)));
+        let is_shown =
+            |to: &&String| network.labelled(to).is_none_or(|node| network.shown_for(node) == node);
         let destinations: Vec<_> =
-            report.destinations.iter().cloned().chain(applications).collect();
-        for (start, node) in network.nodes.iter().enumerate().filter(|_| self.all) {
+            report.destinations.iter().filter(is_shown).cloned().chain(applications).collect();
+        for start in network.shown_nodes().filter(|_| self.all) {
+            let node = &network.nodes[start];
             let verdict = |to: &String| {
                 let routed = walk(&network, start, Destination::parse_in_network(to));
                 let reply = network.ask_application(start, to, None, routed);

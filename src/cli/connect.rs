@@ -27,7 +27,8 @@ pub(super) struct Connect {
 }
 
 impl Connect {
-    pub(super) fn run(self) -> Result<(), Failure> {
+    pub(super) fn run(mut self) -> Result<(), Failure> {
+        self.node.find_node()?;
         let failed = |message| Failure::Status(NETWORK_FAILED, Some(message));
         let cut = |error: io::Error| failed(format!("the stream was cut: {}", describe(&error)));
         let (socket, first_bytes) = block_on(Builder::new_current_thread(), async {

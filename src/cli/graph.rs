@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::{Failure, output};
-use crate::Network;
+use super::{Failure, home_option::HomeOption, output};
 
 #[derive(clap::Args)]
 pub(super) struct Graph {
-    /// A network file
-    file: PathBuf,
+    /// A network file [default: what the home's node runs]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    home: HomeOption,
     /// The kind of drawing
     #[arg(long, value_enum, default_value = "svg")]
     format: Format,
@@ -23,7 +24,7 @@ enum Format {
 
 impl Graph {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let graph = crate::view::Graph::of(&Network::load(&self.file)?);
+        let graph = crate::view::Graph::of(&self.home.network_or(self.file.as_ref())?);
         output::result(match self.format {
             Format::Svg => graph.svg(),
             Format::Dot => graph.dot(),

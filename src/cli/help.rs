@@ -5,13 +5,23 @@ use std::fmt::Write;
 use clap::Command;
 
 /// Each heading with its commands, and each command with the arguments of its example.
-const GROUPS: [(&str, &[(&str, &str)]); 5] = [
+const GROUPS: [(&str, &[(&str, &str)]); 6] = [
     (
         "Run a network",
         &[
             ("up", "net.toml --node HQ --admin 127.0.0.1:7080"),
             ("certs", "net.toml --days 365"),
             ("deploy", "net.toml --to compose --out deployment"),
+        ],
+    ),
+    (
+        "Run a fleet",
+        &[
+            ("init", "--relay R1=r1.example:443 --relay R2=r2.example:443"),
+            ("invite", "R1 R2 edge-01 edge-02"),
+            ("join", "TOKEN"),
+            ("apply", "--dry-run"),
+            ("remove", "edge-02"),
         ],
     ),
     (

@@ -1,82 +1,110 @@
-//! `up` as PID 1, where the orphans of its programs become its children.
-//!
-//! Waiting for any child would take the statuses that `exec` waits for. So PID 1 only reaps and
-//! passes signals on, and a second copy of the command runs the nodes.
+//! `outernet init`: founds a fleet, with this machine as its owner.
 
-use std::{
-    env, io,
-    os::unix::process::CommandExt,
-    process::{self, Command, ExitCode},
+use super::{
+    Failure,
+    home_option::{HomeOption, lock},
+    output,
+};
+use crate::{
+    fleet::Applied,
+    network::Relay,
+    protocol::{Endpoint, Name},
+    routing::short_name,
+    text::{Source, quoted},
 };
 
-use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, kill_process, wait};
-use tokio::{
-    runtime::Builder,
-    signal::unix::{SignalKind, signal},
-};
-
-use super::{output, signals::Signals};
-use crate::text::describe;
-
-/// The exit status of the copy, or `None` if this process is to run the nodes itself.
-pub(super) fn supervise_if_pid_1() -> Option<ExitCode> {
-    if process::id() != 1 {
-        return None;
-    }
-    let runtime = Builder::new_current_thread().enable_all().build();
-    let status = runtime.and_then(|runtime| runtime.block_on(supervise()));
-    let warn = |error: &io::Error| {
-        let cause = describe(error);
-        output::note(format_args!(
-            "warning: PID 1 cannot start a copy, and reaps nothing: {cause}"
-        ));
-    };
-    status.inspect_err(warn).ok().map(ExitCode::from)
+#[derive(clap::Args)]
+pub(super) struct Init {
+    #[command(flatten)]
+    home: HomeOption,
+    /// A machine that every node can reach, and its address; may be repeated
+    #[arg(long = "relay", value_name = "NAME=ADDR", value_parser = relay)]
+    relays: Vec<Relay>,
+    /// This machine's own address, if every node can reach that
+    #[arg(long, value_name = "ADDR")]
+    public: Option<Endpoint>,
+    /// The name of this machine's node
+    #[arg(long, default_value = "HQ", value_parser = short_name)]
+    name: Name,
 }
 
-async fn supervise() -> io::Result<u8> {
-    let (signals, mut children) = (Signals::catch()?, signal(SignalKind::child())?);
-    let (mut copy, mut is_stopping) = (start_copy()?, false);
-    loop {
-        tokio::select! {
-            () = signals.reload() => {
-                _ = kill_process(copy, Signal::HUP);
-            }
-            () = signals.stop() => {
-                // Two of a kind could merge into one on the way.
-                _ = kill_process(copy, if is_stopping { Signal::INT } else { Signal::TERM });
-                is_stopping = true;
-            }
-            _ = children.recv() => {
-                let Some(status) = reap(copy) else { continue };
-                // The copy dies of these three only before it has had time to catch them.
-                match status.terminating_signal().and_then(Signal::from_named_raw) {
-                    Some(Signal::HUP) if !is_stopping => copy = start_copy()?,
-                    Some(Signal::HUP | Signal::INT | Signal::TERM) => return Ok(0),
-                    _ => return Ok(as_a_shell_gives(status)),
-                }
-            }
+fn relay(text: &str) -> Result<Relay, String> {
+    let wrong =
+        || format!("{} is no relay: write NAME=HOST:PORT, as in R1=r1.example:443", quoted(text));
+    let (name, address) = text.split_once('=').ok_or_else(wrong)?;
+    Ok(Relay { name: short_name(name)?, address: address.parse()? })
+}
+
+impl Init {
+    pub(super) fn run(self) -> Result<(), Failure> {
+        let home = self.home.create()?;
+        if home.has_node()? {
+            let name = home.membership()?.name;
+            return Err(Failure::BadInput(format!(
+                "{} is the home of {name} already, and nothing is overwritten",
+                home.shown()
+            )));
         }
+        let _lock = lock(&home)?;
+        let (file, text) = (home.network_file(), self.network_file());
+        let is_kept = file.exists();
+        if !is_kept && self.relays.is_empty() && self.public.is_none() {
+            return Err(Failure::BadInput(
+                "nodes need an address to dial: give --relay NAME=HOST:PORT, or --public HOST:PORT for this machine".into(),
+            ));
+        }
+        let source = if is_kept {
+            home.edited()?
+        } else {
+            Source::new("the new network.toml", text.clone().into())?
+        };
+        let applied = Applied::check(source, &home)?;
+        let owner = applied.owner();
+        home.found(owner, &text)?;
+
+        let relays = applied.public_nodes().map(|(name, _)| name).filter(|name| *name != owner);
+        let relays: String = relays.map(|name| format!("{name} ")).collect();
+        output::result(format!(
+            "{owner} is the owner of a new fleet. {} {}.\n\
+             Back up {}, since its key can run anything on every node.\n\n\
+             Next:\n  {} &\n  {} {relays}edge-01\n",
+            if is_kept { "It keeps the file that was there," } else { "Its file is" },
+            file.display(),
+            home.shown(),
+            self.home.command("up"),
+            self.home.command("invite"),
+        ))
     }
-}
 
-fn start_copy() -> io::Result<Pid> {
-    let mut arguments = env::args_os();
-    let name = arguments.next().unwrap_or_default();
-    // The process's own path is known only where /proc is mounted.
-    let path = env::current_exe().unwrap_or_else(|_| name.clone().into());
-    // In a group of its own, it gets a Ctrl-C once, from here, and not also from the terminal.
-    let copy = Command::new(path).arg0(name).args(arguments).process_group(0).spawn()?;
-    Ok(Pid::from_child(&copy))
-}
-
-/// Reaps every child that has ended, and gives the status of `copy` if it is among them.
-fn reap(copy: Pid) -> Option<WaitStatus> {
-    let ended = std::iter::from_fn(|| wait(WaitOptions::NOHANG).ok()?);
-    ended.fold(None, |found, (pid, status)| if pid == copy { Some(status) } else { found })
-}
-
-fn as_a_shell_gives(status: WaitStatus) -> u8 {
-    let killed = status.terminating_signal().map(|signal| 128 + signal);
-    status.exit_status().or(killed).map_or(1, |status| status as u8)
+    fn network_file(&self) -> String {
+        let Self { name, relays, public, .. } = self;
+        let list = |names: &mut dyn Iterator<Item = &Name>| {
+            format!("{:?}", names.map(Name::as_str).collect::<Vec<_>>())
+        };
+        let mut text = format!(
+            "# The whole fleet. After a change, run `outernet apply`.\n\n\
+             # Its key signs what the other nodes run.\nowner = \"{name}\"\n\n[nodes.{name}]\n"
+        );
+        if let Some(address) = public {
+            text += &format!("public = \"{address}\"\n");
+        }
+        if !relays.is_empty() {
+            text += &format!("dials = {}\n", list(&mut relays.iter().map(|relay| &relay.name)));
+        }
+        text += &format!(
+            "# On a device: outernet send --queue {name}/files FILE\n\
+             apps.files = {{ inbox = \"files\", keep_names = true, from = [\"@devices\"] }}\n"
+        );
+        for Relay { name, address } in relays {
+            text += &format!("\n[nodes.{name}]\npublic = \"{address}\"\n");
+        }
+        let mut dialled = public.iter().map(|_| name).chain(relays.iter().map(|relay| &relay.name));
+        text + &format!(
+            "\n# For each machine that is invited and has no table. With no `from`, only {name} may use an application.\n\
+             [groups.devices]\ndials = {}\n\
+             apps.uptime = {{ exec = [\"uptime\"], answer = true }}\n\
+             apps.ssh = {{ tcp = \"127.0.0.1:22\" }}\n",
+            list(&mut dialled)
+        )
+    }
 }

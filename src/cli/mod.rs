@@ -1,7 +1,9 @@
 //! The command line: one file for each subcommand, and what they share.
 
 mod admin;
+mod banner;
 mod call;
+mod call_output;
 #[cfg(feature = "certs")]
 mod certs;
 mod check;
@@ -9,21 +11,27 @@ mod connect;
 mod convert;
 mod deploy;
 mod early_output;
+mod enrolment;
 mod graph;
 mod health;
 mod help;
+mod home_option;
 mod init;
+mod join;
 mod log;
 mod manuals;
+mod many;
 mod node_options;
 mod notify;
 mod output;
+mod pid_1;
 mod queue;
 mod replay;
 mod routes;
 mod send;
 mod signals;
 mod status;
+mod status_of_fleet;
 mod test;
 mod trace;
 mod up;
@@ -53,8 +61,18 @@ RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run the nodes of a network file, or the built-in demo
+    /// Run the nodes of a network file, this machine's node in a fleet, or the demo
     Up(up::Up),
+    /// Found a fleet, with this machine as its owner
+    Init(init::Init),
+    /// Print a join command for each new machine of the fleet
+    Invite(enrolment::Invite),
+    /// Join a fleet with a token, and run this machine's node
+    Join(join::Join),
+    /// Check the fleet's file, and bring its changes to every node
+    Apply(enrolment::Apply),
+    /// End a member's key, or withdraw its invitation
+    Remove(enrolment::Remove),
     /// Play a batch file or a recording through real nodes
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
@@ -98,14 +116,19 @@ enum Command {
 /// Runs the `outernet` command with this process's arguments.
 pub fn run_command_line() -> ExitCode {
     let command = parse();
-    if matches!(command, Command::Up(_))
-        && let Some(status) = init::supervise_if_pid_1()
+    if matches!(command, Command::Up(_) | Command::Join(_))
+        && let Some(status) = pid_1::supervise_if_pid_1()
     {
         return status;
     }
     raise_descriptor_limit();
     let outcome = match command {
         Command::Up(up) => up.run(),
+        Command::Init(init) => init.run(),
+        Command::Invite(invite) => block_on(Builder::new_current_thread(), invite.run()),
+        Command::Join(join) => join.run(),
+        Command::Apply(apply) => block_on(Builder::new_current_thread(), apply.run()),
+        Command::Remove(remove) => block_on(Builder::new_current_thread(), remove.run()),
         Command::Replay(replay) => replay.run(),
         Command::Send(send) => block_on(Builder::new_current_thread(), send.run()),
         Command::Queue(queue) => queue.run(),
@@ -125,16 +148,11 @@ pub fn run_command_line() -> ExitCode {
         Command::Completions { shell } => manuals::completions(shell),
         Command::Man => manuals::man(),
     };
-    let (status, message) = match outcome {
-        Ok(()) => return ExitCode::SUCCESS,
-        Err(Failure::Reported) => return ExitCode::from(1),
-        Err(Failure::Status(status, None)) => return ExitCode::from(status),
-        Err(Failure::Status(status, Some(message))) => (status, message),
-        Err(Failure::Negative(message)) => (1, message),
-        Err(Failure::BadInput(message)) => (2, message),
-    };
-    output::note(format_args!("error: {message}"));
-    ExitCode::from(status)
+    let Err(failure) = outcome else { return ExitCode::SUCCESS };
+    if let Some(message) = failure.message() {
+        output::note(format_args!("error: {message}"));
+    }
+    ExitCode::from(failure.status())
 }
 
 fn definition() -> clap::Command {
@@ -164,6 +182,22 @@ enum Failure {
 impl Failure {
     fn negative(message: impl fmt::Display) -> Self {
         Self::Negative(message.to_string())
+    }
+
+    fn status(&self) -> u8 {
+        match self {
+            Self::Reported | Self::Negative(_) => 1,
+            Self::BadInput(_) => 2,
+            Self::Status(status, _) => *status,
+        }
+    }
+
+    fn message(&self) -> Option<&str> {
+        match self {
+            Self::Reported => None,
+            Self::Negative(message) | Self::BadInput(message) => Some(message),
+            Self::Status(_, message) => message.as_deref(),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use super::{Failure, home_option::HomeOption};
 use crate::{
     Client, ClientError,
     client::{Address, PathTimeout},
@@ -15,17 +16,27 @@ use crate::{
 const DEFAULT_PORT: u16 = 7100;
 
 /// The node that a command talks to.
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub(super) struct NodeOptions {
-    /// Any port of a node [default: 127.0.0.1:7100, or else [::1]:7100]
+    /// Any port of a node, or the path of its socket [default: the home's node, or else 127.0.0.1:7100 or [::1]:7100]
     #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA")]
     via: Option<Address>,
     /// The longest wait for a reply, such as 30s [default: 11m]
     #[arg(long, value_name = "TIME")]
     timeout: Option<humantime::Duration>,
+    #[command(flatten)]
+    home: HomeOption,
 }
 
 impl NodeOptions {
+    /// Takes the home's node, if there is one and no other is named.
+    pub(super) fn find_node(&mut self) -> Result<(), Failure> {
+        if self.via.is_none() {
+            self.via = self.home.existing()?.map(|home| Address::Socket(home.socket()));
+        }
+        Ok(())
+    }
+
     fn address(&self) -> Address {
         let default = || Address::Tcp(SocketAddr::from((Ipv4Addr::LOCALHOST, DEFAULT_PORT)).into());
         self.via.clone().unwrap_or_else(default)
@@ -53,7 +64,7 @@ impl NodeOptions {
         match error {
             ClientError::Connection(cause) if PathTimeout::of(cause).is_none() => {
                 let advice = match cause.kind() {
-                    io::ErrorKind::ConnectionRefused => {
+                    io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => {
                         "; start one with `outernet up`, or name one with --via"
                     }
                     io::ErrorKind::InvalidData => "; it is no node, or this port is a TLS link",

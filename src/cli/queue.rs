@@ -12,9 +12,8 @@ use std::{
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::{Failure, output};
+use super::{Failure, home_option::HomeOption, output};
 use crate::{
-    Network,
     engine::{after, is_refusal_by_application},
     network::Limits,
     protocol::Timestamp,
@@ -27,12 +26,14 @@ const ALL: &str = "all";
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("action").args(["json", "retry", "drop", "save"]))]
 pub(super) struct Queue {
-    /// The network file
-    #[arg(value_name = "FILE")]
-    file: PathBuf,
+    /// The network file [default: the home's node]
+    #[arg(value_name = "FILE", requires = "node")]
+    file: Option<PathBuf>,
     /// A node with a store on this machine, running or not
-    #[arg(value_name = "NODE")]
+    #[arg(value_name = "NODE", default_value = "", hide_default_value = true)]
     node: String,
+    #[command(flatten)]
+    home: HomeOption,
     /// Print one JSON object for each message and report
     #[arg(long)]
     json: bool,
@@ -51,8 +52,11 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn run(self) -> Result<(), Failure> {
-        let network = Network::load(&self.file)?;
+    pub(super) fn run(mut self) -> Result<(), Failure> {
+        let network = self.home.network_or(self.file.as_ref())?;
+        if self.file.is_none() {
+            self.node = self.home.required()?.membership()?.name.to_string();
+        }
         let spec = network.node(&self.node)?;
         let no_store = || {
             Failure::BadInput(format!("{} has no `store` in {}", spec.name, network.source.name()))

@@ -1,51 +1,49 @@
 //! `outernet routes`: the routing tables of a network file.
 
-use std::{path::PathBuf, slice};
+use std::path::PathBuf;
 
-use super::{Failure, output};
+use super::{Failure, home_option::HomeOption, output};
 use crate::{
     Network,
-    network::NodeSpec,
-    routing::{Entry, RouteSource},
+    network::{NodeSpec, ShownRoute},
+    routing::RouteSource,
 };
 
 #[derive(clap::Args)]
 pub(super) struct Routes {
-    /// A network file
-    file: PathBuf,
+    /// A network file [default: what the home's node runs]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    home: HomeOption,
     /// Print only this node's table
     node: Option<String>,
 }
 
 impl Routes {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let network = Network::load(&self.file)?;
-        let nodes = match &self.node {
-            Some(name) => slice::from_ref(network.node(name)?),
-            None => &network.nodes,
+        let network = self.home.network_or(self.file.as_ref())?;
+        let nodes: Vec<_> = match &self.node {
+            Some(name) => vec![(network.position(name)?, name.clone())],
+            None => network.shown_nodes().map(|node| (node, network.label(node))).collect(),
         };
-
-        for (index, node) in nodes.iter().enumerate() {
+        for (index, (node, label)) in nodes.iter().enumerate() {
             let gap = if index == 0 { "" } else { "\n" };
-            output::result(format!("{gap}{}\n{}", node.name, table(&network, node)))?;
+            output::result(format!("{gap}{label}\n{}", table(&network, &network.nodes[*node])))?;
         }
         Ok(())
     }
 }
 
 fn table(network: &Network, node: &NodeSpec) -> String {
-    let row = |entry: &Entry| {
-        let (ports, next): (Vec<_>, Vec<_>) =
-            entry.ports().map(|port| (port.to_string(), node.describe_port(port))).unzip();
-        [
-            entry.pattern.to_string(),
-            ports.join(", "),
-            next.join(", "),
-            network.describe(entry.source),
-        ]
+    let row = |ShownRoute { to, entry, is_to_each }| {
+        let (ports, next): (Vec<_>, Vec<_>) = match is_to_each {
+            true => (vec![format!("{}…", entry.port)], vec!["each member".into()]),
+            false => entry.ports().map(|port| (port.to_string(), node.describe_port(port))).unzip(),
+        };
+        [to, ports.join(", "), next.join(", "), network.describe(entry.source)]
     };
     let mut rows = vec![["destination", "port", "leads to", "from"].map(String::from)];
-    rows.extend(node.table.entries().iter().chain(&node.table.automatic_entries()).map(row));
+    rows.extend(network.shown_routes(node).into_iter().map(row));
     let line = |offset| network.describe(RouteSource::Written(offset));
     rows.extend(node.apps.iter().map(|(name, app)| {
         [format!("{}/{name}", node.name), "0".into(), app.to_string(), line(app.at)]

@@ -5,11 +5,11 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde_json::json;
 
-use super::{Failure, node_options::NodeOptions, output};
+use super::{Failure, node_options::NodeOptions, output, status_of_fleet};
 use crate::{
     Client,
     client::NodeStatus,
-    protocol::{LinkReport, QueueSummary, SealSummary},
+    protocol::{LinkReport, Name, QueueSummary, Report, SealSummary},
     text::{counted, some_of},
 };
 
@@ -24,19 +24,26 @@ pub(super) struct Status {
 }
 
 impl Status {
-    pub(super) async fn run(self) -> Result<(), Failure> {
+    pub(super) async fn run(mut self) -> Result<(), Failure> {
+        self.node.find_node()?;
         let mut client = self.node.client_with_default_timeout(Client::SURVEY_TIMEOUT);
         let own =
             client.report("").await.map_err(|error| Failure::Negative(self.node.explain(&error)));
         let (_, own) = own?;
-        let nodes = client.survey(own.members).await;
+        let nodes = client.survey(own.members.clone()).await;
         let nodes_down = nodes.iter().filter(|node| node.found.is_err()).count();
         let links_down: Vec<_> = nodes.iter().flat_map(outages).collect();
         let alarms: Vec<_> = nodes.iter().flat_map(alarms).collect();
         let is_well = nodes_down == 0 && links_down.is_empty() && alarms.is_empty();
         output::result(if self.json {
-            let nodes: Vec<_> = nodes.iter().map(|node| node.to_json(&own.file)).collect();
-            output::json_line(&json!({ "from": own.name, "ok": is_well, "nodes": nodes }))
+            let nodes: Vec<_> = nodes.iter().map(|node| to_json(node, &own)).collect();
+            let mut whole = json!({ "from": own.name, "ok": is_well, "nodes": nodes });
+            if own.owner.is_some() {
+                whole["invited"] = own.invited.iter().map(Name::as_str).collect();
+            }
+            output::json_line(&whole)
+        } else if own.owner.is_some() {
+            status_of_fleet::in_words(&own, &nodes)
         } else {
             format!(
                 "{}{}{}{}{}{}from {}: {nodes_down} of {} down, and {} down\n",
@@ -53,6 +60,16 @@ impl Status {
         })?;
         if is_well { Ok(()) } else { Err(Failure::Reported) }
     }
+}
+
+fn to_json(node: &NodeStatus, own: &Report) -> serde_json::Value {
+    let mut object = node.to_json(&own.file);
+    if let Some(owner) = &own.owner {
+        // Only the owner knows which view is the newest.
+        let is_known = own.name == owner.as_str();
+        object["applied"] = is_known.then(|| !own.behind.contains_key(&node.name)).into();
+    }
+    object
 }
 
 /// A line for each link that `node` says is down.

@@ -25,10 +25,13 @@ impl Trace {
     async fn trace(&self) -> Result<Reply, ClientError> {
         let mut client = self.node.client();
         let reply = client.trace(&self.destination).await?;
-        if reply.typed_reason() != Some(Reason::OnlyStreams) {
-            return Ok(reply);
-        }
-        match client.open(Mode::Stream, &self.destination).await {
+        let mode = match reply.typed_reason() {
+            Some(Reason::OnlyStreams) => Mode::Stream,
+            // The node itself is there all the same.
+            Some(Reason::NoMainApplication) => Mode::Status,
+            _ => return Ok(reply),
+        };
+        match client.open(mode, &self.destination).await {
             Ok((_, reply)) | Err(ClientError::Refused(reply)) => Ok(reply),
             Err(error) => Err(error),
         }
@@ -52,7 +55,8 @@ impl Trace {
         times.into_iter().min()
     }
 
-    pub(super) async fn run(self) -> Result<(), Failure> {
+    pub(super) async fn run(mut self) -> Result<(), Failure> {
+        self.node.find_node()?;
         let reply = self.trace().await.map_err(|error| match error {
             ClientError::Usage(message) => Failure::BadInput(message),
             error => Failure::Negative(self.node.explain(&error)),

@@ -1,8 +1,6 @@
 //! `outernet up`: runs nodes until a signal, and reloads them on SIGHUP.
 
 use std::{
-    fmt::Write,
-    net::Ipv4Addr,
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -19,7 +17,9 @@ use tracing::level_filters::LevelFilter;
 use super::{
     Failure,
     admin::{Admin, DEFAULT_ADMIN},
+    banner::banner,
     block_on,
+    home_option::{HomeOption, lock},
     log::{self, LogFormat},
     notify,
     signals::Signals,
@@ -27,11 +27,11 @@ use super::{
 use crate::{
     Daemon, FileError, Network, StartError,
     app::write_to_stdout,
-    engine::walk,
+    fleet::{Home, HomeLock, Token},
     lab::recording::Writer,
-    network::{Dials, NodeSpec, PeerSpec, Role},
-    protocol::{Endpoint, Origin, Port, With},
-    routing::Destination,
+    network::NodeSpec,
+    node::fleet::{JoinError, Steward, join},
+    protocol::Endpoint,
     telemetry::{Recorder, Records, Telemetry},
     text::{counted, describe},
 };
@@ -43,11 +43,29 @@ const MOST_BLOCKING_THREADS: usize = 1 << 22;
 
 #[derive(clap::Args)]
 pub(super) struct Up {
-    /// A network file [default: the built-in demo]
+    /// A network file [default: this machine's node in a fleet, or else the built-in demo]
     file: Option<PathBuf>,
     /// Run only this node; may be repeated
     #[arg(long = "node", value_name = "NAME")]
     nodes: Vec<String>,
+    #[command(flatten)]
+    options: RunOptions,
+    /// To join with first.
+    #[arg(skip)]
+    token: Option<Token>,
+    /// The one that runs, if no file does.
+    #[arg(skip)]
+    home: Option<(Home, HomeLock)>,
+    /// For the demo's stores. Where none can be made, the demo runs without.
+    #[arg(skip)]
+    demo_folder: Option<TempDir>,
+}
+
+/// The flags that `up` and `join` share.
+#[derive(clap::Args)]
+pub(super) struct RunOptions {
+    #[command(flatten)]
+    home: HomeOption,
     /// Serve the live map, /metrics and /healthz here [default for the demo: 127.0.0.1:7080]
     #[arg(long, value_name = "ADDR", env = "OUTERNET_ADMIN")]
     admin: Option<Endpoint>,
@@ -60,16 +78,51 @@ pub(super) struct Up {
     /// Write every command and reply to this file, with bodies up to 64 KiB; `-` shows them here
     #[arg(long, value_name = "OUT.jsonl")]
     record: Option<PathBuf>,
-    /// For the demo's stores. Where none can be made, the demo runs without.
-    #[arg(skip)]
-    demo_folder: Option<TempDir>,
+}
+
+/// What runs, once it has started.
+struct Started {
+    daemon: Daemon,
+    steward: Option<Steward>,
+    admin: Option<JoinSet<()>>,
+    _recording: Option<Writer>,
 }
 
 impl Up {
+    pub(super) fn after_joining(token: Token, options: RunOptions) -> Self {
+        Self {
+            file: None,
+            nodes: Vec::new(),
+            options,
+            token: Some(token),
+            home: None,
+            demo_folder: None,
+        }
+    }
+
+    fn is_demo(&self) -> bool {
+        self.file.is_none() && self.home.is_none()
+    }
+
     pub(super) fn run(mut self) -> Result<(), Failure> {
+        let home = match (&self.token, &self.file) {
+            (Some(_), _) => Some(self.options.home.create()?),
+            (None, Some(_)) => None,
+            (None, None) => self.options.home.existing()?,
+        };
+        if let Some(home) = home {
+            if !self.nodes.is_empty() {
+                return Err(Failure::BadInput(format!(
+                    "--node is for a network file, and the home {} has one node",
+                    home.shown()
+                )));
+            }
+            self.home = Some((home.clone(), lock(&home)?));
+        }
         let temporary = || TempDir::with_prefix("outernet-demo-").ok();
-        self.demo_folder = self.file.is_none().then(temporary).flatten();
-        let _log = log::start(self.log_format, LevelFilter::INFO, self.log_deliveries);
+        self.demo_folder = self.is_demo().then(temporary).flatten();
+        let _log =
+            log::start(self.options.log_format, LevelFilter::INFO, self.options.log_deliveries);
         let mut runtime = Builder::new_multi_thread();
         runtime.max_blocking_threads(MOST_BLOCKING_THREADS);
         block_on(runtime, self.serve())
@@ -80,12 +133,20 @@ impl Up {
             Failure::negative(format_args!("cannot catch signals: {}", describe(&error)))
         })?;
         // A load can hang on its disk, and must not keep the process from stopping.
-        let (mut daemon, admin, _recording) = tokio::select! {
+        let Started { mut daemon, steward, admin, _recording } = tokio::select! {
             started = self.start() => started?,
             () = signals.stop() => return Ok(()),
         };
+        let follow_changes = async {
+            match steward {
+                Some(steward) => {
+                    _ = tokio::join!(steward.run(&mut daemon), explain_reloads(&signals))
+                }
+                None => self.reload_on_request(&mut daemon, &signals).await,
+            }
+        };
         tokio::select! {
-            () = self.reload_on_request(&mut daemon, &signals) => {}
+            () = follow_changes => {}
             () = signals.stop() => {}
         }
         // Healthy means listening, and that ends now.
@@ -100,23 +161,32 @@ impl Up {
         Ok(())
     }
 
-    /// The running nodes, the admin server's task, and the recording.
-    async fn start(&self) -> Result<(Daemon, Option<JoinSet<()>>, Option<Writer>), Failure> {
-        let network = self.load().await.map_err(Failure::negative)??;
-        let (recorder, records) = self.record.is_some().then(Recorder::with_records).unzip();
+    async fn start(&self) -> Result<Started, Failure> {
+        if let (Some(token), Some((home, lock))) = (&self.token, &self.home) {
+            join(home, lock, token.clone()).await.map_err(|error| match error {
+                JoinError::Home(error) => error.into(),
+                JoinError::Failed(why) => Failure::Negative(why),
+            })?;
+        }
+        let network = match self.home {
+            Some(_) => None,
+            None => Some(self.load().await.map_err(Failure::negative)??),
+        };
+        let (recorder, records) =
+            self.options.record.is_some().then(Recorder::with_records).unzip();
         let telemetry = Arc::new(Telemetry::new(recorder.clone()));
         let admin = self.bind_admin(&telemetry).await?;
-        let place = |(line, warning)| format!("{}:{line}: {warning}", network.source.name());
-        let warnings: Vec<_> = network.warnings().map(place).collect();
-        let builder =
-            self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
         let telemetry = (admin.is_some() || recorder.is_some()).then_some(telemetry);
-        let started = builder.with_telemetry(telemetry).start().await;
-        if started.is_err() {
-            // A daemon logs them once it runs. They may be why it does not, or name what it made.
-            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-        }
-        let daemon = started.map_err(|error| match error {
+        let started = match (network, &self.home) {
+            (Some(network), _) => {
+                self.start_nodes(network, telemetry).await.map(|daemon| (daemon, None))
+            }
+            (None, Some((home, lock))) => Steward::start(home.clone(), lock, telemetry)
+                .await
+                .map(|(daemon, steward)| (daemon, Some(steward))),
+            (None, None) => unreachable!("with no home, a network is loaded"),
+        };
+        let (daemon, steward) = started.map_err(|error| match error {
             StartError::File(error) => error.into(),
             error => Failure::negative(error),
         })?;
@@ -125,7 +195,7 @@ impl Up {
         let admin = admin.map(Admin::serve);
         let specs = daemon.specs();
         // Only now, so that a start which fails leaves an earlier recording as it is.
-        let recording = self.record.as_deref().zip(recorder.zip(records));
+        let recording = self.options.record.as_deref().zip(recorder.zip(records));
         let recording =
             recording.map(|(path, ends)| self.start_recording(path, &specs, ends)).transpose()?;
         // On a task of its own, because standard output may be blocked.
@@ -134,7 +204,24 @@ impl Up {
             Duration::from_secs(10),
         ));
         tracing::info!("listening: {}", counted(specs.len(), "node"));
-        Ok((daemon, admin, recording))
+        Ok(Started { daemon, steward, admin, _recording: recording })
+    }
+
+    async fn start_nodes(
+        &self,
+        network: Network,
+        telemetry: Option<Arc<Telemetry>>,
+    ) -> Result<Daemon, StartError> {
+        let place = |(line, warning)| format!("{}:{line}: {warning}", network.source.name());
+        let warnings: Vec<_> = network.warnings().map(place).collect();
+        let builder =
+            self.nodes.iter().fold(Daemon::builder(network), |builder, name| builder.node(name));
+        let started = builder.with_telemetry(telemetry).start().await;
+        if started.is_err() {
+            // A daemon logs them once it runs. They may be why it does not, or name what it made.
+            warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        }
+        started
     }
 
     async fn reload_on_request(&self, daemon: &mut Daemon, signals: &Signals) {
@@ -177,11 +264,11 @@ impl Up {
     }
 
     async fn bind_admin(&self, telemetry: &Arc<Telemetry>) -> Result<Option<Admin>, Failure> {
-        let for_demo = || DEFAULT_ADMIN.parse().ok().filter(|_| self.file.is_none());
-        let Some(address) = self.admin.clone().or_else(for_demo) else { return Ok(None) };
+        let for_demo = || DEFAULT_ADMIN.parse().ok().filter(|_| self.is_demo());
+        let Some(address) = self.options.admin.clone().or_else(for_demo) else { return Ok(None) };
         match Admin::bind(&address, telemetry.clone()).await {
             Ok(admin) => Ok(Some(admin)),
-            Err(error) if self.admin.is_none() => {
+            Err(error) if self.options.admin.is_none() => {
                 tracing::warn!(
                     "no live map, because {address} cannot be used: {}; try --admin",
                     describe(&error)
@@ -211,93 +298,12 @@ impl Up {
     }
 }
 
-/// Where each port listens, and something to try.
-fn banner(daemon: &Daemon, running: &[Arc<NodeSpec>]) -> String {
-    let width = running.iter().map(|node| node.name.as_str().len()).max().unwrap_or(0);
-    let mut text = String::new();
-    for node in running {
-        for (port, details) in &node.ports {
-            let name = if port.is_local() { node.name.as_str() } else { "" };
-            let listen = match details.listen.endpoint() {
-                Some(listen) => listen.with_addresses(&daemon.bound(listen)),
-                None => details.listen.to_string(),
-            };
-            let fault = node
-                .faults
-                .get(port)
-                .map(|fault| format!(", with a fault: {fault}"))
-                .unwrap_or_default();
-            let (port, role) = (port.number(), role(node, &details.role));
-            writeln!(text, "{name:width$}  port {port:<3} {listen:21} {role}{fault}")
-                .expect("a String has room");
-        }
-        for (name, app) in &node.apps {
-            text += &format!("{:width$}  {}/{name}: {app}\n", "", node.name);
-        }
-        if let Some(folder) = &node.store {
-            text += &format!("{:width$}  store    {}\n", "", folder.display());
-        }
-        for forward in &node.forwards {
-            let listen = forward.listen.with_addresses(&daemon.bound(&forward.listen));
-            text += &format!("{:width$}  forward  {listen:21} to {}\n", "", forward.to);
-        }
+/// A fleet's node has nothing to read again. Never ends.
+async fn explain_reloads(signals: &Signals) {
+    loop {
+        notify::ready().await;
+        signals.reload().await;
+        notify::reloading().await;
+        tracing::warn!("not reloaded: a fleet changes by `outernet apply`, at its owner");
     }
-    if let Some(first) = running.first()
-        && let Some((port, destination)) = example_session(daemon.network(), first)
-        && let Some(listen) = first.ports[&port].listen.endpoint()
-    {
-        let netcat = listen.netcat().replacen("nc", "nc -N", 1);
-        text +=
-            &format!("\nTry: printf 'TO:{destination}\\nDATA\\nHELLO\\n.\\nQUIT\\n' | {netcat}\n");
-        text += "With ncat or BusyBox's nc, leave out -N.\n";
-    }
-    text
-}
-
-fn role(node: &NodeSpec, role: &Role) -> String {
-    match role {
-        Role::Application => match &node.app {
-            Some(app) => format!("application: {app}"),
-            None => "no main application".into(),
-        },
-        Role::Terminal => "terminal".into(),
-        Role::Link(PeerSpec { address, capabilities, neighbour, dials, .. }) => {
-            let kind = if capabilities.is_plain() { "plain link" } else { "link" };
-            match neighbour {
-                Some(far) if *dials == Dials::FarEnd => {
-                    format!("{kind} to {}:{}, which dials in", far.node, far.port)
-                }
-                Some(far) => format!("{kind} to {}:{} at {address}", far.node, far.port),
-                None => format!("{kind} to {address}"),
-            }
-        }
-    }
-}
-
-/// A port of `node` to type into, and the farthest node that takes a message from there.
-fn example_session<'a>(network: &'a Network, node: &'a NodeSpec) -> Option<(Port, &'a str)> {
-    const MOST_TRIED: usize = 64;
-    let is_open_terminal = |port: &Port| {
-        node.ports[port].role == Role::Terminal && node.admits(*port, Ipv4Addr::LOCALHOST.into())
-    };
-    // Of equals the last wins, so the terminal is preferred.
-    let ports = [Some(Port::LOCAL), node.ports.keys().copied().rfind(is_open_terminal)];
-    let start = network.position(node.name.as_str()).ok()?;
-    let mut sessions = Vec::new();
-    for far in network.nodes.iter().take(MOST_TRIED).chain([&network.nodes[start]]) {
-        let name = far.name.as_str();
-        let reply = walk(network, start, Some(Destination::Name(name)));
-        let Some(last) = reply.path.last().filter(|last| last.port == Some(Port::LOCAL)) else {
-            continue;
-        };
-        let terms = network.node(last.node()).ok()?.terms(None).ok()?;
-        for port in ports.into_iter().flatten() {
-            let origin = Some(Origin { node: node.name.clone(), port });
-            if terms.check(&With { origin, ..With::default() }).is_ok() {
-                sessions.push((reply.path.len(), port, name));
-            }
-        }
-    }
-    let (_, port, name) = sessions.into_iter().max_by_key(|(hops, ..)| *hops)?;
-    Some((port, name))
 }

@@ -111,7 +111,7 @@ impl NodeStatus {
             "seconds": reached.map(|reached| reached.time.as_secs_f64()),
             "hops": reached.map(|reached| reached.hops),
             "version": report.map(|report| &report.version),
-            "same_file": report.map(|report| report.file == file),
+            "same_file": report.filter(|report| report.owner.is_none()).map(|report| report.file == file),
             "certificate_expires": report.and_then(Report::certificate_expiry),
             "queue": report.and_then(|report| report.queue).map(QueueSummary::to_json),
             "seals": report.and_then(|report| report.seals).map(|seals| seals.to_json()),

@@ -4,11 +4,12 @@ use std::{
     cell::Cell,
     collections::HashMap,
     fs::{File, Metadata},
-    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
+    io::{self, BufRead, BufReader, IsTerminal, Read, Seek, SeekFrom},
     ops::ControlFlow,
     os::{fd::AsFd, unix::ffi::OsStrExt},
     path::{Path, PathBuf},
     pin::Pin,
+    sync::OnceLock,
 };
 
 use bytesize::ByteSize;
@@ -151,14 +152,16 @@ pub(super) fn read_files(
 fn read_file(path: &Path, growth: Growth) -> io::Result<(Message, u64)> {
     let details = (!is_stdin(path)).then(|| path.metadata()).transpose()?;
     let Some(size) = details.filter(Metadata::is_file).map(|details| details.len()) else {
-        let (mut input, mut start) = (one_version(open(path)?, growth)?, Vec::new());
+        let (mut input, mut start) = (one_version(path, growth)?, Vec::new());
         let size = input.by_ref().take(Message::SMALL + 1).read_to_end(&mut start)? as u64;
         if size <= Message::SMALL {
             return Ok((Message::new(start), size));
         }
-        let no_spool =
-            |error| io::Error::other(format!("no spool in $TMPDIR: {}", describe(&error)));
-        let mut spool = tempfile::tempfile().map_err(no_spool)?;
+        if let Some(copy) = stdin_copy(path) {
+            let size = copy.metadata()?.len();
+            return Ok((Message::of_file(FileSource::Spool(copy.try_clone()?), Some(size)), size));
+        }
+        let mut spool = spool()?;
         let size = io::copy(&mut start.chain(input), &mut spool)?;
         return Ok((Message::of_file(FileSource::Spool(spool), Some(size)), size));
     };
@@ -177,7 +180,11 @@ fn read_file(path: &Path, growth: Growth) -> io::Result<(Message, u64)> {
 pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String> {
     let mut number = 0u64;
     for path in paths {
-        let mut input = BufReader::new(open(path).map_err(|error| unreadable(path, &error))?);
+        let input = match stdin_copy(path) {
+            Some(_) => one_version(path, Growth::Fails),
+            None => open(path).map(|file| Box::new(file) as Box<dyn Read + Send>),
+        };
+        let mut input = BufReader::new(input.map_err(|error| unreadable(path, &error))?);
         for own_number in 1u64.. {
             let mut line = Vec::new();
             let read = input.by_ref().take(LONGEST_LINE.0 + 2).read_until(b'\n', &mut line);
@@ -206,6 +213,38 @@ pub(super) fn read_lines(paths: &[PathBuf], take: Take<'_>) -> Result<(), String
     Ok(())
 }
 
+/// All of standard input, once it has been read for several nodes.
+static STDIN_COPY: OnceLock<File> = OnceLock::new();
+
+/// Reads standard input to its end, so that each later reader gets all of it.
+pub(in crate::cli) async fn keep_stdin() -> Result<(), Failure> {
+    if io::stdin().is_terminal() {
+        output::note("Type the message, and end it with Ctrl-D.");
+    }
+    let copy = spawn_blocking(|| {
+        let mut spool = spool()?;
+        io::copy(&mut one_version(Path::new("-"), Growth::left_out())?, &mut spool).map(|_| spool)
+    });
+    let copy = copy.await.unwrap_or_else(|panic| Err(panic.into()));
+    _ = STDIN_COPY
+        .set(copy.map_err(|error| Failure::BadInput(unreadable(Path::new("-"), &error)))?);
+    Ok(())
+}
+
+/// Whether a person is about to type `path`.
+pub(super) fn is_typed(path: &Path) -> bool {
+    is_stdin(path) && STDIN_COPY.get().is_none() && io::stdin().is_terminal()
+}
+
+fn stdin_copy(path: &Path) -> Option<&'static File> {
+    STDIN_COPY.get().filter(|_| is_stdin(path))
+}
+
+fn spool() -> io::Result<File> {
+    let no_spool = |error| io::Error::other(format!("no spool in $TMPDIR: {}", describe(&error)));
+    tempfile::tempfile().map_err(no_spool)
+}
+
 fn open(path: &Path) -> io::Result<File> {
     if is_stdin(path) {
         Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
@@ -214,8 +253,12 @@ fn open(path: &Path) -> io::Result<File> {
     }
 }
 
-/// Reads the rest of `file`. If that is a regular one, this fails rather than mix two versions.
-fn one_version(mut file: File, growth: Growth) -> io::Result<Box<dyn Read + Send>> {
+/// Reads the rest of `path`. If that is a regular file, this fails rather than mix two versions.
+fn one_version(path: &Path, growth: Growth) -> io::Result<Box<dyn Read + Send>> {
+    if let Some(copy) = stdin_copy(path) {
+        return Ok(Box::new(FileReader::new(copy.try_clone()?, 0, growth)?));
+    }
+    let mut file = open(path)?;
     match file.stream_position() {
         Ok(start) if file.metadata()?.is_file() => {
             // Standard input shares its position with the shell. Some files in /proc have no end.
@@ -228,12 +271,12 @@ fn one_version(mut file: File, growth: Growth) -> io::Result<Box<dyn Read + Send
 
 pub(in crate::cli) async fn open_message(path: &Path) -> Result<Pin<Box<dyn AsyncRead>>, String> {
     let own = path.to_owned();
-    let opened = spawn_blocking(move || one_version(open(&own)?, Growth::left_out())).await;
+    let opened = spawn_blocking(move || one_version(&own, Growth::left_out())).await;
     let reader = opened.unwrap_or_else(|panic| Err(panic.into()));
     Ok(Box::pin(OffThread::new(reader.map_err(|error| unreadable(path, &error))?)))
 }
 
-pub(super) fn is_stdin(path: &Path) -> bool {
+pub(in crate::cli) fn is_stdin(path: &Path) -> bool {
     path == Path::new("-")
 }
 

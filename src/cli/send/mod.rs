@@ -8,11 +8,17 @@ mod report;
 
 use std::{ffi::OsString, path::PathBuf};
 
-pub(super) use input::open_message;
+pub(super) use input::{is_stdin, keep_stdin, open_message};
 
-use super::{Failure, node_options::NodeOptions};
+use super::{
+    Failure,
+    many::{ManyOptions, Members, check_rereadable, named},
+    node_options::NodeOptions,
+    output,
+};
+use crate::protocol::Name;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub(super) struct Send {
     #[command(flatten)]
     node: NodeOptions,
@@ -34,16 +40,49 @@ pub(super) struct Send {
     /// Print one JSON object for each message
     #[arg(long)]
     json: bool,
-    /// A name, an X.400 address or an IPv4 address
+    #[command(flatten)]
+    many: ManyOptions,
+    /// A name, an X.400 address, an IPv4 address, or @GROUP
     #[arg(value_name = "DEST")]
     destination: String,
     /// One message each; `-` is standard input [default: standard input]
     #[arg(value_name = "FILE", default_value = "-", hide_default_value = true)]
     files: Vec<PathBuf>,
+    /// The one of a group that this is for.
+    #[arg(skip)]
+    member: Option<Name>,
 }
 
 impl Send {
-    pub(super) async fn run(self) -> Result<(), Failure> {
+    pub(super) async fn run(mut self) -> Result<(), Failure> {
+        self.node.find_node()?;
+        let Some(members) = Members::of(&self.destination, &self.node).await? else {
+            return self.send_to_one().await;
+        };
+        self.files.iter().try_for_each(|file| check_rereadable(file))?;
+        // A mistyped name is told once, and not for each member.
+        input::measure(&self.files, self.recursive)?;
+        if self.files.iter().any(|file| is_stdin(file)) {
+            keep_stdin().await?;
+        }
+        let options = self.many.clone();
+        let send = async move |name: &Name, destination| {
+            let sent = Self { member: Some(name.clone()), destination, ..self.clone() }
+                .send_to_one()
+                .await;
+            if let Some(message) = sent.as_ref().err().and_then(Failure::message) {
+                output::note(named(Some(name), &format!("error: {message}")));
+            }
+            sent.is_ok()
+        };
+        members.each(&options, send).await
+    }
+
+    fn note(&self, text: impl ToString) {
+        output::note(named(self.member.as_ref(), &text.to_string()));
+    }
+
+    async fn send_to_one(self) -> Result<(), Failure> {
         match self.retry.is_some()
             || self.queue
             || self.id.is_some()

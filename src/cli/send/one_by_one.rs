@@ -1,15 +1,12 @@
 //! Plain `send`: one message at a time, with no ids, up to the first failure.
 
-use std::{
-    io::{self, IsTerminal},
-    path::Path,
-};
+use std::path::Path;
 
 use tokio_util::io::InspectReader;
 
 use super::{
     Send,
-    input::{Item, is_stdin, open_message, size_of},
+    input::{Item, is_typed, open_message, size_of},
     report::{Reporter, status},
 };
 use crate::{
@@ -59,12 +56,13 @@ impl Send {
         path: &Path,
         size: Option<u64>,
     ) -> Result<(Result<Reply, ClientError>, u64), Failure> {
-        let typed = is_stdin(path) && io::stdin().is_terminal();
+        let typed = is_typed(path);
         if typed {
             output::note("Type the message, and end it with Ctrl-D.");
         }
         let input = open_message(path).await.map_err(Failure::BadInput)?;
-        let (progress, mut sent) = ((!typed).then(|| Progress::new(size)), 0);
+        let (progress, mut sent) =
+            ((!typed && self.member.is_none()).then(|| Progress::new(size)), 0);
         let input = InspectReader::new(input, |bytes| {
             sent += bytes.len() as u64;
             progress.iter().for_each(|progress| progress.reached(sent));

@@ -1,11 +1,6 @@
 //! `send` with ids, names and many messages in flight.
 
-use std::{
-    io::{self, IsTerminal},
-    ops::ControlFlow,
-    os::unix::ffi::OsStrExt,
-    time::Duration,
-};
+use std::{ops::ControlFlow, os::unix::ffi::OsStrExt, time::Duration};
 
 use tokio::{
     runtime::Handle,
@@ -15,7 +10,7 @@ use tokio::{
 
 use super::{
     Send,
-    input::{Item, check_names, is_stdin, measure, read_files, read_lines},
+    input::{Item, check_names, is_stdin, is_typed, measure, read_files, read_lines},
     report::{Reporter, status},
 };
 use crate::{
@@ -51,7 +46,7 @@ impl Send {
             check_names(&self.files)?;
         }
         let (count, size) = measure(&self.files, self.recursive)?;
-        let is_typed = self.files.iter().any(|path| is_stdin(path)) && io::stdin().is_terminal();
+        let is_typed = self.files.iter().any(|path| is_typed(path));
         if is_typed {
             output::note(if self.lines {
                 "Type a message on each line, and end with Ctrl-D."
@@ -65,7 +60,8 @@ impl Send {
             may_drop_ids: !self.queue && self.id.is_none(),
         };
         let (mut input, reading) = self.start_reading(key.id);
-        let progress = Progress::new(size).hidden_if(is_typed || self.lines);
+        let progress =
+            Progress::new(size).hidden_if(is_typed || self.lines || self.member.is_some());
         let mut tally = Tally::default();
         self.node.client().send_from(&self.destination, &mut input, options, |event| match event {
             Event::Sent(item, bytes) => {
@@ -74,10 +70,10 @@ impl Send {
             }
             Event::Done(item, receipt) => progress.above(|| self.count(&item, &receipt, &mut tally)),
             Event::Retrying(error) => progress.above(|| {
-                output::note(format_args!("{}; trying again", self.node.explain(error)));
+                self.note(format_args!("{}; trying again", self.node.explain(error)));
             }),
             Event::WithoutIds(error) => progress.above(|| {
-                output::note(format_args!(
+                self.note(format_args!(
                     "warning: {}\nSending one message at a time, without ids or names, and retrying only what is safe.",
                     self.node.explain(error)
                 ));
@@ -96,9 +92,9 @@ impl Send {
             self.count(&item, &receipt, &mut tally);
         }
         if !is_cut_short && let Ok(Err(unreadable)) = reading.await {
-            tally.note(unreadable, 2);
+            tally.note(&self, unreadable, 2);
         }
-        tally.finish(if self.lines { None } else { Some(count) })
+        tally.finish(&self, if self.lines { None } else { Some(count) })
     }
 
     fn start_reading(
@@ -150,20 +146,20 @@ impl Send {
             Err(ClientError::NotTried) => tally.failed += 1,
             Err(error) => {
                 tally.failed += 1;
-                tally.note(reporter.explain(item, receipt), status(error));
+                tally.note(self, reporter.explain(item, receipt), status(error));
             }
         }
     }
 }
 
 impl Tally {
-    fn note(&mut self, message: String, status: u8) {
-        output::note(format_args!("error: {message}"));
+    fn note(&mut self, send: &Send, message: String, status: u8) {
+        send.note(format_args!("error: {message}"));
         self.status = self.status.max(status);
     }
 
     /// `count` is the number of all messages, if that is known.
-    fn finish(self, count: Option<usize>) -> Result<(), Failure> {
+    fn finish(self, send: &Send, count: Option<usize>) -> Result<(), Failure> {
         if self.status == 0 {
             return self.output.map_or(Ok(()), Err);
         }
@@ -171,7 +167,7 @@ impl Tally {
         let failed = count.unwrap_or(0).saturating_sub(self.sent).max(self.failed);
         if self.sent + failed > 1 || count.is_none() {
             let rest = if count.is_none() { " that were read" } else { "" };
-            output::note(format_args!(
+            send.note(format_args!(
                 "Of {}{rest}, {failed} failed or were not tried, and {} of those may have arrived.",
                 counted(self.sent + failed, "message"),
                 self.in_doubt

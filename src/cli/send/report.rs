@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Send, input::Item};
 use crate::{
     ClientError, Code, Hop, Receipt, Reply,
-    cli::{Failure, output},
+    cli::{Failure, many::named, output},
     engine::Verdict,
     protocol::FailureKind,
     text::quoted,
@@ -23,7 +23,8 @@ impl Reporter<'_> {
             Ok(reply) => Verdict(reply).to_string(),
             Err(_) => return Ok(()),
         };
-        output::result(format!("{}: {} {verdict}\n", item.shown, ByteSize(item.size.get())))
+        let line = format!("{}: {} {verdict}\n", item.shown, ByteSize(item.size.get()));
+        output::result(named(self.0.member.as_ref(), &line))
     }
 
     /// A failure, and what to do about it.
@@ -78,7 +79,7 @@ impl Reporter<'_> {
         let reply = receipt.outcome().ok().or(refusal_in(receipt));
         let text =
             |bytes: &[u8]| (!bytes.is_empty()).then(|| String::from_utf8_lossy(bytes).into_owned());
-        let object = json!({
+        let mut object = json!({
             "outcome": outcome,
             "code": reply.map(|reply| reply.code.number()),
             "path": reply.into_iter().flat_map(Reply::path).map(Hop::to_string).collect::<Vec<_>>(),
@@ -87,6 +88,9 @@ impl Reporter<'_> {
             "name": item.name.as_deref().and_then(text),
             "safe_to_retry": outcome == "refused" || self.has_own_id(receipt),
         });
+        if let Some(member) = &self.0.member {
+            object["node"] = member.as_str().into();
+        }
         output::json_line(&object)
     }
 }
