@@ -5,7 +5,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use tokio::{io::copy_bidirectional, task::JoinSet};
+use tokio::{io::copy_bidirectional, task::JoinSet, time::timeout};
 
 use super::talk::{Opening, SMALL, call, hear, in_time, say};
 use crate::{
@@ -24,6 +24,9 @@ const OWNER_ALPN: &[u8] = b"outernet-owner/1";
 
 /// For a dial and its handshake, or for a relay's answer.
 pub(super) const STEP: Duration = Duration::from_secs(12);
+
+/// How long one relay has to itself, before the next is tried as well.
+const HEAD_START: Duration = Duration::from_secs(1);
 
 /// One end of the TLS between a guest and the owner.
 #[derive(Clone)]
@@ -81,15 +84,19 @@ impl Guest {
         &self,
         relays: &[Relay],
     ) -> Result<(Stream, Name), Vec<String>> {
-        let (mut tries, mut reasons) = (JoinSet::new(), Vec::new());
-        for relay in relays {
-            let (guest, relay) = (self.clone(), relay.clone());
-            tries.spawn(async move { (guest.through(&relay).await, relay) });
-        }
-        while let Some(Ok((reached, Relay { name, address }))) = tries.join_next().await {
-            match reached {
-                Ok(stream) => return Ok((stream, name)),
-                Err(why) => reasons.push(format!("{name} at {address} {why}")),
+        let (mut waiting, mut tries, mut reasons) = (relays.iter(), JoinSet::new(), Vec::new());
+        loop {
+            if let Some(relay) = waiting.next() {
+                let (guest, relay) = (self.clone(), relay.clone());
+                tries.spawn(async move { (guest.through(&relay).await, relay) });
+            }
+            match timeout(HEAD_START, tries.join_next()).await {
+                Ok(Some(Ok((Ok(stream), relay)))) => return Ok((stream, relay.name)),
+                Ok(Some(Ok((Err(why), Relay { name, address })))) => {
+                    reasons.push(format!("{name} at {address} {why}"));
+                }
+                Ok(_) => break,
+                Err(_still_trying) => {}
             }
         }
         reasons.sort();
