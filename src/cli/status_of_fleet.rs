@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     client::NodeStatus,
     fleet::listed,
-    protocol::{Name, QueueSummary, Report},
+    protocol::{Name, QueueSummary, Report, SealSummary},
     text::{counted, some_of},
 };
 
@@ -91,12 +91,12 @@ fn line<'a>(own: &Report, node: &'a NodeStatus, down: &BTreeSet<&Name>) -> Line<
             troubles
                 .push(format!("{undeliverable} undeliverable, which `outernet queue` lists there"));
         }
-        if let Some(seals) = report.seals.filter(|seals| seals.waiting > 0 || seals.moves > 0) {
-            text += &format!(
-                "  seals: {} waiting for a path, {}",
-                seals.waiting,
-                counted(seals.moves as usize, "move")
-            );
+        let SealSummary { waiting, moves, .. } = report.seals.unwrap_or_default();
+        if moves > 0 {
+            text += &format!("  {} of seals", counted(moves as usize, "move"));
+        }
+        if waiting > 0 {
+            troubles.push(format!("{} waiting for a path", counted(waiting as usize, "seal")));
         }
     }
     troubles.extend(own.behind.get(name).filter(|why| !troubles.contains(why)).cloned());

@@ -6,8 +6,7 @@ use toml::{Table, Value};
 
 use super::plan::Plan;
 use crate::{
-    engine::Mesh,
-    network::{Groups, MOST_UNFOLDED, Members, Network, Relay},
+    network::{Groups, MOST_UNFOLDED, Members, Relay},
     protocol::Name,
 };
 
@@ -71,8 +70,7 @@ fn settings(plan: &Plan, name: &Name) -> Table {
 /// The members that `new` would cut off: it gives them no path to the owner, or takes away every
 /// relay that they are known to dial, as `members` has that.
 pub(crate) fn stranded<'a>(old: &Plan, new: &'a Plan, members: &Members) -> Vec<&'a Name> {
-    let (before, after) =
-        (connected(&old.network, &old.owner), connected(&new.network, &new.owner));
+    let (before, after) = (old.network.joined_to_owner(), new.network.joined_to_owner());
     let is_there = |known: &Relay| {
         after.contains(&known.name) && new.applied.relays().any(|relay| relay == *known)
     };
@@ -82,21 +80,4 @@ pub(crate) fn stranded<'a>(old: &Plan, new: &'a Plan, members: &Members) -> Vec<
         before.contains(name) && (!after.contains(name) || loses_relays)
     };
     new.others().filter(is_stranded).collect()
-}
-
-/// The members that `dials` join to the `owner`.
-fn connected<'a>(network: &'a Network, owner: &'a Name) -> BTreeSet<&'a Name> {
-    let mut found = BTreeSet::from([owner]);
-    let mut open = Vec::from_iter(Mesh::position(network, owner.as_str()));
-    while let Some(node) = open.pop() {
-        for link in network.member(node).links {
-            let is_dialled =
-                network.nodes[node].peer(link.port).is_some_and(|peer| !peer.is_standby);
-            let far = &network.nodes[link.far];
-            if is_dialled && found.insert(&far.name) && far.is_transit {
-                open.push(link.far);
-            }
-        }
-    }
-    found
 }

@@ -167,7 +167,7 @@ impl Plan {
         let own = self.network.node(name.as_str()).into_iter();
         let lists =
             own.flat_map(|node| node.applications()).filter_map(|(_, app)| app.from.as_deref());
-        let callers = lists.flatten().map(|origin| &origin.node);
+        let callers = lists.flat_map(|from| &from.origins).map(|origin| &origin.node);
         let all = relays.chain(callees).chain(callers).chain([name, &self.owner]);
         all.filter(|name| members.contains_key(*name)).collect()
     }
@@ -257,7 +257,7 @@ fn offers(network: &Network) -> HashMap<Name, Offers> {
     for node in &network.nodes {
         for (name, app) in node.applications() {
             let name = name.map_or("", Name::as_str);
-            for caller in app.from.iter().flat_map(|from| &**from) {
+            for caller in app.from.iter().flat_map(|from| &from.origins) {
                 let apps = offers.entry(caller.node.clone()).or_default().entry(node.name.clone());
                 apps.or_default().push(name.into());
             }

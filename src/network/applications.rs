@@ -10,11 +10,12 @@ use super::{
     fault::{Fault, fault},
     file::{ForwardFile, Sender},
     groups::no_group,
-    spec::{AppSpec, Application, Forward, Program},
+    spec::{AppSpec, Application, Forward, Program, Senders},
 };
 use crate::{
     protocol::{Name, Origin, Port},
     routing::{short_name, why_malformed},
+    text::some_of,
 };
 
 impl Drafts<'_> {
@@ -77,7 +78,10 @@ impl Drafts<'_> {
         };
         let from = match (from, self.owner) {
             (Some(senders), _) => Some(self.origins(senders, at(app), context)?),
-            (None, Some(owner)) => Some([Origin { node: owner.clone(), port: Port::LOCAL }].into()),
+            (None, Some(owner)) => {
+                let origins = vec![Origin { node: owner.clone(), port: Port::LOCAL }];
+                Some(Senders { origins, shown: owner.to_string() }.into())
+            }
             (None, None) => None,
         };
         Ok(Application { spec, from, at: at(app) })
@@ -89,7 +93,7 @@ impl Drafts<'_> {
         senders: &[Spanned<Sender>],
         offset: usize,
         context: &mut Context,
-    ) -> Result<Arc<[Origin]>, Fault> {
+    ) -> Result<Arc<Senders>, Fault> {
         if let Some(known) = context.origins.get(&offset) {
             return Ok(known.clone());
         }
@@ -116,7 +120,8 @@ impl Drafts<'_> {
                 Sender::One(origin) => origins.push(self.origin(origin, at(sender))?),
             }
         }
-        Ok(context.origins.entry(offset).or_insert(origins.into()).clone())
+        let shown = some_of(senders.iter().map(Spanned::get_ref));
+        Ok(context.origins.entry(offset).or_insert(Senders { origins, shown }.into()).clone())
     }
 
     /// An origin that no session can have is a mistake, which would shut its sender out.

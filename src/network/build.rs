@@ -25,11 +25,11 @@ use super::{
     paths,
     port_lists::Ports,
     roster::{Own, Roster, check_with_owner, check_without_owner, keep_members, with_stand_ins},
-    spec::{Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Role},
+    spec::{Dials, Neighbour, NodeSpec, PeerSpec, PortSpec, Role, Senders},
 };
 use crate::{
     engine::Link,
-    protocol::{Capabilities, Endpoint, Name, Origin, Port},
+    protocol::{Capabilities, Endpoint, Name, Port},
     routing::{Destination, Entry, Pattern, RouteSource, Table, short_name},
     text::{FileError, Source, describe, some_of},
 };
@@ -145,7 +145,7 @@ pub(super) struct Context {
     pub(super) folder: PathBuf,
     warnings: Vec<Fault>,
     /// Each `from` list, by where its application stands.
-    pub(super) origins: HashMap<usize, Arc<[Origin]>>,
+    pub(super) origins: HashMap<usize, Arc<Senders>>,
 }
 
 impl Context {

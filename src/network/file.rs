@@ -1,6 +1,6 @@
 //! The shape of the TOML. Each value is checked alone here; `build` checks them together.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, fmt, path::PathBuf};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error as _};
 use toml::Spanned;
@@ -117,6 +117,15 @@ impl Sender {
         sender.ok_or_else(|| {
             format!("{} is no origin: write NODE or NODE:PORT, or @GROUP", quoted(text))
         })
+    }
+}
+
+impl fmt::Display for Sender {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(origin) => origin.fmt(f),
+            Self::Group(group) => write!(f, "@{group}"),
+        }
     }
 }
 

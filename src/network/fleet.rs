@@ -7,6 +7,7 @@ use toml::Spanned;
 
 use super::{
     build::{Draft, Drafts, PortDraft},
+    model::Network,
     roster::{Own, Roster},
     spec::{Dials, Neighbour, PeerSpec},
 };
@@ -40,6 +41,24 @@ impl Fleet {
             guests: roster.members.invitations.keys().copied().collect(),
             absent,
         }
+    }
+}
+
+impl Network {
+    /// The members that `dials` give a path to the owner.
+    pub(crate) fn joined_to_owner(&self) -> HashSet<&Name> {
+        let mut found: HashSet<_> = self.fleet.iter().map(|fleet| &fleet.owner).collect();
+        let mut open: Vec<_> = found.iter().map(|owner| self.positions[*owner]).collect();
+        while let Some(node) = open.pop() {
+            for link in &self.links[node] {
+                let is_dialled = self.nodes[node].peer(link.port).is_some_and(|it| !it.is_standby);
+                let far = &self.nodes[link.far];
+                if is_dialled && found.insert(&far.name) && far.is_transit {
+                    open.push(link.far);
+                }
+            }
+        }
+        found
     }
 }
 

@@ -8,7 +8,7 @@ use toml::Spanned;
 use super::{
     build::at,
     fault::{Fault, fault},
-    file::{NetworkFile, NodeFile},
+    file::NetworkFile,
     members::{Member, Members, Relay},
 };
 use crate::{
@@ -129,7 +129,7 @@ pub(super) fn keep_members(file: &mut NetworkFile, members: &Members) -> Vec<Nam
             .iter()
             .find_map(|group| file.groups.get_key_value(&Spanned::new(0..0, group.clone())));
         let span = group.map_or(usize::MAX..usize::MAX, |(group, _)| group.span());
-        file.nodes.entry(Spanned::new(span, name.to_string())).or_insert_with(NodeFile::default);
+        file.nodes.entry(Spanned::new(span, name.to_string())).or_default();
     }
     absent
 }

@@ -9,7 +9,6 @@ use crate::{
     engine::{Ability, Terms},
     protocol::{Capabilities, Endpoint, Name, Origin, Port, Reply},
     routing::Table,
-    text::some_of,
 };
 
 #[derive(Debug)]
@@ -110,6 +109,7 @@ impl NodeSpec {
     /// [`Self::leads_to`], with a mark on a link that only one end dials.
     pub(crate) fn describe_port(&self, port: Port) -> String {
         let mark = match self.peer(port).map(|peer| peer.dials) {
+            _ if self.peer(port).is_some_and(|peer| peer.is_standby) => " (standby)",
             Some(Dials::ThisEnd) => " (outbound)",
             Some(Dials::FarEnd) => " (dials in)",
             Some(Dials::Both) | None => "",
@@ -256,9 +256,17 @@ pub(crate) struct Neighbour {
 pub(crate) struct Application {
     pub(crate) spec: AppSpec,
     /// `None` takes any origin.
-    pub(crate) from: Option<Arc<[Origin]>>,
+    pub(crate) from: Option<Arc<Senders>>,
     /// Where it stands in the file.
     pub(crate) at: usize,
+}
+
+/// A `from` list, which all the members of a group share.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Senders {
+    pub(crate) origins: Vec<Origin>,
+    /// As the file has them, with a group as one.
+    pub(super) shown: String,
 }
 
 impl Application {
@@ -268,7 +276,7 @@ impl Application {
             AppSpec::Tcp(_) => Ability::Streams,
             _ => Ability::Messages,
         };
-        Terms { ability, from: self.from.as_deref() }
+        Terms { ability, from: self.from.as_ref().map(|from| &from.origins[..]) }
     }
 }
 
@@ -289,8 +297,8 @@ impl fmt::Display for Application {
         }?;
         match self.from.as_deref() {
             None => Ok(()),
-            Some([]) => f.write_str(", from nobody"),
-            Some(origins) => write!(f, ", from {}", some_of(origins.iter())),
+            Some(from) if from.shown.is_empty() => f.write_str(", from nobody"),
+            Some(from) => write!(f, ", from {}", from.shown),
         }
     }
 }

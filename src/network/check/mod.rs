@@ -231,7 +231,21 @@ impl<'a> Checker<'a> {
 
     fn report_connectivity(&mut self) {
         let connectivity = Connectivity::of(self.network);
-        if let Some(message) = connectivity.partition() {
+        let partition = match &self.network.fleet {
+            // Its standby links would pass for paths.
+            Some(_) if self.network.nodes.iter().any(|node| node.offers.is_some()) => return,
+            // Relays need not reach each other.
+            Some(Fleet { owner, .. }) => {
+                let joined = self.network.joined_to_owner();
+                let names = self.network.nodes.iter().map(|node| &node.name);
+                let apart: Vec<_> = names.filter(|name| !joined.contains(name)).collect();
+                let listed = some_of(apart.iter());
+                (!apart.is_empty())
+                    .then(|| format!("partition: no `dials` join {listed} to the owner {owner}"))
+            }
+            None => connectivity.partition(),
+        };
+        if let Some(message) = partition {
             self.report(Severity::Warning, None, message);
         }
         if let Some(message) = connectivity.single_points() {
