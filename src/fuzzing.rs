@@ -17,6 +17,13 @@ use crate::{
     replay::Format,
     text::{Source, is_control},
 };
+#[cfg(feature = "cli")]
+use crate::{
+    fleet::{Home, Membership, Token, View},
+    identity::SecretKey,
+    network::Members,
+    protocol::Name,
+};
 
 /// The codec gives the same frames however `input` is cut, and `input` survives escaping.
 pub fn codec(input: &[u8]) {
@@ -137,6 +144,51 @@ pub fn network(input: &[u8]) {
             error.to_string().lines().for_each(assert_harmless);
         }
     }
+}
+
+/// A token is refused, or is the one that it spells. Its checksum is mended first, as its maker would.
+#[cfg(feature = "cli")]
+pub fn token(input: &[u8]) {
+    _ = String::from_utf8_lossy(input).parse::<Token>();
+    let whole = [input, &crc32fast::hash(input).to_be_bytes()].concat();
+    let text = format!("outernet1_{}", data_encoding::BASE32_DNSSEC.encode(&whole));
+    if let Ok(token) = text.parse::<Token>() {
+        let spelt = token.to_string();
+        assert_eq!(spelt.parse::<Token>().map(|again| again.to_string()), Ok(spelt));
+    }
+}
+
+/// Nothing unsigned is a view, and whatever the owner signs gives a network or a harmless reason.
+#[cfg(feature = "cli")]
+pub fn view(input: &[u8]) {
+    let (text, name) = (String::from_utf8_lossy(input), Name::parse(b"A").expect("it is a name"));
+    let owner = SecretKey::from_seed([1; 32]);
+    assert!(View::open(text.to_string(), owner.public(), &name).is_err());
+    let signed = View::sign(&owner, 1, &name, &Default::default(), &text);
+    let view = View::open(signed, owner.public(), &name).expect("the owner has signed it");
+    let membership = Membership::new(name, owner.public(), None);
+    let home = Home::at("/nowhere".into());
+    if let Err(why) = view.content().and_then(|content| content.network(&home, &membership)) {
+        assert_harmless(why);
+    }
+    let mut members = Members::default();
+    members.merge(&view);
+}
+
+/// A members file is refused harmlessly, or is written as it was read and makes a fleet.
+#[cfg(feature = "cli")]
+pub fn members(input: &[u8]) {
+    let read = |bytes: &[u8]| Members::from_source(&Source::new("input", bytes.into())?);
+    let members = match read(input) {
+        Ok(members) => members,
+        Err(error) => return error.to_string().lines().for_each(assert_harmless),
+    };
+    let written = toml::to_string(&members).expect("it can be written");
+    assert_eq!(read(written.as_bytes()).ok().as_ref(), Some(&members));
+    let file =
+        "owner = 'HQ'\nnodes = { HQ.dials = ['R'], R.public = 'r:1' }\ngroups.g.dials = ['R']";
+    let source = Source::new("network", file.into()).expect("it is text");
+    _ = Network::rehearse(source, "/nowhere".as_ref(), &members).map(|network| check(&network));
 }
 
 /// `text` is one line, with nothing that a terminal would obey.
@@ -274,4 +326,24 @@ fn a_seal_that_is_told_anything_passes_the_checks() {
         resume,
         b"\x00\x42\x68\x00\xfe\x1eA\0\0\0\0\0\0\0\x01\0\0\0\0\0\x02\0\0\0D\0\0\0\x02abBIPFZ",
     );
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn what_a_fleet_keeps_and_sends_passes_the_checks_when_damaged_at_any_byte() {
+    check_damaged(token, &[&[7; 64][..], b"A HQ [::]:443 R=r.example:443 S=10.0.0.1:1"].concat());
+    let [a, b, c] = [1, 2, 3].map(|byte| crate::protocol::PublicKey([byte; 32]));
+    let file = format!(
+        "version = 1\nserial = 3\nremoved = ['{c}']\nmembers.HQ = {{ key = '{a}', port = 101 }}\n\
+         members.A = {{ key = '{b}', port = 102, groups = ['g'], knows = [{{ name = 'R', address = 'r:1' }}] }}\n\
+         invitations.{c} = {{ name = 'R', port = 103, expires = 9, state = 'open' }}"
+    );
+    assert!(Members::from_source(&Source::new("input", file.clone().into()).unwrap()).is_ok());
+    check_damaged(members, file.as_bytes());
+    let content = serde_json::json!({
+        "version": 1, "network": "owner = 'HQ'\nnodes = { HQ.public = 'h:1', A.dials = ['HQ'] }",
+        "members": { "HQ": { "key": a, "port": 101 }, "A": { "key": b, "port": 102 } },
+        "offers": { "HQ": ["files"] }, "relays": [], "invitations": {}, "removals": 0,
+    });
+    check_damaged(view, content.to_string().as_bytes());
 }
