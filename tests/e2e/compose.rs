@@ -422,3 +422,32 @@ fn two_relays_are_stopped_in_turn_under_load_and_nothing_is_lost() {
     }
     println!("{repeats} messages were sent again");
 }
+
+#[test]
+#[ignore = "needs a Docker engine and a static busybox; run with --ignored"]
+fn the_fleet_of_the_example_enrols_itself() {
+    let file = read("config/fleet/docker-compose.yml");
+    let project = Project::new(&file.replace("context: ../..", "context: ."), "");
+    let dockerfile = read("config/fleet/Dockerfile");
+    let final_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];
+    let shell = "FROM scratch\nCOPY busybox /bin/\nRUN [\"/bin/busybox\", \"--install\", \"/bin\"]";
+    let final_stage = final_stage.replace("FROM busybox:stable", shell);
+    project.lab.write(
+        "config/fleet/Dockerfile",
+        format!("FROM scratch AS build\nCOPY out /out\n{final_stage}"),
+    );
+    project.lab.run("cp /bin/busybox .").exits(0);
+
+    let commands = file.lines().filter_map(|line| line.strip_prefix("#   docker compose "));
+    let commands: Vec<_> = commands.map(|command| command.replace("exec", "exec -T")).collect();
+    let [up, status, call, down] = &commands[..] else { panic!("{commands:?}") };
+    project.compose(up).exits(0);
+    let all_answer = || {
+        eventually("all are up", || project.compose(status).out.ends_with("0 of 6 nodes down\n"));
+        eventually("all answer", || project.compose(call).log.contains("3 of 3 nodes succeeded"));
+    };
+    all_answer();
+    project.compose("restart").exits(0);
+    all_answer();
+    project.compose(down).exits(0);
+}
