@@ -18,6 +18,7 @@ mod disks;
 mod examples;
 mod faults;
 mod files;
+mod fleet;
 mod floods;
 mod hosts;
 mod isolation;

@@ -1,5 +1,6 @@
 //! A folder and a block of free ports for each test, and the processes and sockets in it.
 
+mod fleet;
 mod forwarder;
 mod http;
 mod mounted;
@@ -17,6 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub(crate) use fleet::{Core, Fleet};
 pub(crate) use forwarder::Forwarder;
 pub(crate) use http::request;
 pub(crate) use mounted::Mounted;
@@ -166,6 +168,7 @@ impl Lab {
         command
             .env("PATH", path)
             .env("OUTERNET_VIA", self.address(0).to_string())
+            .env_remove("OUTERNET_HOME")
             .env_remove("RUST_LOG");
         command
     }

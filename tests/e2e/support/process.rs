@@ -110,6 +110,10 @@ impl Process {
         }
     }
 
+    pub(crate) fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub(crate) fn stop(self) -> Finished {
         self.signal(Signal::TERM);
         self.wait()
