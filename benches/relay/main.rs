@@ -6,6 +6,7 @@
 
 mod client;
 mod contenders;
+mod fleet;
 mod growth;
 mod mesh;
 mod seals;
@@ -27,7 +28,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 15] = [
+    let parts: [(&str, fn()); 16] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -41,6 +42,7 @@ fn main() {
         ("store", store::all),
         ("file", store::large_file),
         ("mesh", mesh::all),
+        ("fleet", fleet::all),
         ("replay", growth::replay),
         ("growth", growth::tenfold),
     ];
