@@ -8,7 +8,7 @@ use super::{home::Home, plan::Plan, token::Token, view::View};
 use crate::{
     identity::SecretKey,
     network::{Invitation, InvitationState, MOST_NODES, Member, Members, Network},
-    protocol::{Name, PublicKey},
+    protocol::{Name, Port, PublicKey},
     text::{describe, some_of},
 };
 
@@ -48,15 +48,15 @@ impl Members {
             if tokens.iter().any(|token| token.name == *name) {
                 return Err(format!("{name} is named twice"));
             }
-            let before = self.members.get(name).cloned();
-            if before.is_some() && !request.replaces && *name != plan.owner {
+            if self.members.contains_key(name) && !request.replaces && *name != plan.owner {
                 return Err(format!(
                     "{name} is a member; --replace invites it again, and ends its key"
                 ));
             }
-            let groups = choose_groups(name, &request.groups, before.as_ref(), plan)?;
+            let (port, groups) = self.place_of(name).unzip();
+            let groups = choose_groups(name, &request.groups, groups, plan)?;
             self.end(name, &plan.owner)?;
-            let port = before.map(|member| member.port).or_else(|| free_ports.next());
+            let port = port.or_else(|| free_ports.next());
             let invitation = Invitation {
                 name: name.clone(),
                 port: port.ok_or("no port number is free")?,
@@ -73,6 +73,15 @@ impl Members {
             .map_err(|error| error.to_string())?;
         self.invitations.append(&mut new.invitations);
         Ok(tokens)
+    }
+
+    /// The port and the groups that `name` has as a member, or by a token that is not used yet.
+    fn place_of(&self, name: &Name) -> Option<(Port, Vec<Name>)> {
+        let mut open = self.invitations.values().filter(|it| it.state == InvitationState::Open);
+        match self.members.get(name) {
+            Some(member) => Some((member.port, member.groups.clone())),
+            None => open.find(|it| it.name == *name).map(|it| (it.port, it.groups.clone())),
+        }
     }
 
     /// Ends the key of `name`, and withdraws its invitations. Tells whether it had either.
@@ -162,7 +171,7 @@ impl Members {
 fn choose_groups(
     name: &Name,
     asked: &[Name],
-    before: Option<&Member>,
+    before: Option<Vec<Name>>,
     plan: &Plan,
 ) -> Result<Vec<Name>, String> {
     let known = &plan.applied.rehearsal.groups;
@@ -173,7 +182,7 @@ fn choose_groups(
     }
     match before {
         _ if !asked.is_empty() => Ok(asked.into()),
-        Some(member) => Ok(member.groups.clone()),
+        Some(groups) => Ok(groups),
         None if plan.applied.has_table(name) => Ok(Vec::new()),
         None if known.len() == 1 => Ok(known.keys().cloned().collect()),
         None if known.is_empty() => Err(format!(
