@@ -7,6 +7,7 @@ use toml::Spanned;
 
 use super::{
     build::{Draft, Drafts, PortDraft},
+    listeners::DEFAULT_ADDRESS,
     model::Network,
     roster::{Own, Roster},
     spec::{Dials, Neighbour, PeerSpec},
@@ -152,8 +153,8 @@ impl Drafts<'_> {
         let port_to = |node: usize| -> Port { roster.members.members[&self.nodes[node].name].port };
         let (port, far_port) = (port_to(far), port_to(near));
         let far = &self.nodes[far];
-        // An end that is not public is never dialled.
-        let address = far.public_address().unwrap_or(far.address()).clone();
+        // An end that is not public is never dialled, so its `address` is no part of the link.
+        let address = far.public_address().unwrap_or(DEFAULT_ADDRESS).clone();
         let own = roster.own.filter(|own| *own.name == self.nodes[near].name);
         let former = own.iter().flat_map(|own| &own.former.dials);
         let former = former.filter(|old| old.name == far.name && old.address != address);

@@ -11,7 +11,7 @@ use super::{
 use crate::protocol::{Endpoint, Host, Name, Port};
 
 /// Of a node that has no `address`, because none of its links listens.
-const DEFAULT_ADDRESS: &Endpoint = &Endpoint { host: Host::LOOPBACK, port: 7100 };
+pub(super) const DEFAULT_ADDRESS: &Endpoint = &Endpoint { host: Host::LOOPBACK, port: 7100 };
 
 impl Draft<'_> {
     pub(super) fn address(&self) -> &Endpoint {
