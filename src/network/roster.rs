@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
@@ -85,6 +86,14 @@ pub(super) fn check_with_owner(
     }
     for name in file.nodes.keys() {
         short_name(name.get_ref()).map_err(|cause| fault(at(name), cause))?;
+    }
+    let mut publics = HashMap::default();
+    for (name, public) in
+        file.nodes.iter().filter_map(|(name, it)| Some((name, it.public.as_ref()?)))
+    {
+        if let Some(other) = publics.insert(public.get_ref(), name.get_ref()) {
+            return Err(fault(at(public), format!("{other} has this `public` address too")));
+        }
     }
     let nodes = file.nodes.iter().map(|(name, table)| (at(name), table));
     for (offset, table) in nodes.chain(file.groups.iter().map(|(name, table)| (at(name), table))) {
