@@ -8,7 +8,7 @@ use crate::{
     ClientError, Code, Hop, Receipt, Reply,
     cli::{Failure, many::named, output},
     engine::Verdict,
-    protocol::FailureKind,
+    protocol::{FailureKind, Reason},
     text::quoted,
 };
 
@@ -35,6 +35,7 @@ impl Reporter<'_> {
 
     fn advice(&self, receipt: &Receipt) -> String {
         let refusal = refusal_in(receipt);
+        let reason = refusal.and_then(Reply::typed_reason);
         match refusal.map(Reply::code) {
             _ if refusal.is_some_and(|refusal| refusal.kind == Some(FailureKind::Unknown)) => {
                 "It may have been delivered, and it will not be run again under this id.".into()
@@ -45,6 +46,7 @@ impl Reporter<'_> {
             _ if receipt.may_have_arrived() => {
                 "It may have been delivered, so sending it again could deliver it twice.".into()
             }
+            _ if reason == Some(Reason::NoMainApplication) => "It was not delivered.".into(),
             Some(Code::NoRoute | Code::SamePort | Code::Loop) => format!(
                 "It was not delivered. No route leads to {}, so check that and the network file.",
                 quoted(&self.0.destination)
