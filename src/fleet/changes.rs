@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use foldhash::HashSet;
 use toml::{Table, Value};
 
 use super::plan::Plan;
@@ -67,16 +68,41 @@ fn settings(plan: &Plan, name: &Name) -> Table {
     settings
 }
 
+/// Why the step from `old` to `new` needs force, if it does.
+pub(crate) fn check_stranding(old: &Plan, new: &Plan, members: &Members) -> Result<(), String> {
+    let stranded = stranded(old, new, members);
+    if stranded.is_empty() {
+        return Ok(());
+    }
+    let mut groups = stranded.iter().flat_map(|name| &new.members.members[*name].groups);
+    let advice = match groups.find(|group| !new.applied.rehearsal.groups.contains_key(*group)) {
+        Some(group) => {
+            format!("It was invited into [groups.{group}], which the file no longer has.")
+        }
+        None => {
+            "Add or move one relay at a time, and take an old one away when every node has that."
+                .into()
+        }
+    };
+    Err(format!(
+        "this would strand {}, by taking away every relay that it knows, or its path to {}\n\
+         {advice} Or give --force.",
+        listed(stranded, &old.network.groups),
+        old.owner
+    ))
+}
+
 /// The members that `new` would cut off: it gives them no path to the owner, or takes away every
 /// relay that they are known to dial, as `members` has that.
-pub(crate) fn stranded<'a>(old: &Plan, new: &'a Plan, members: &Members) -> Vec<&'a Name> {
+pub(super) fn stranded<'a>(old: &Plan, new: &'a Plan, members: &Members) -> Vec<&'a Name> {
     let (before, after) = (old.network.joined_to_owner(), new.network.joined_to_owner());
-    let is_there = |known: &Relay| {
-        after.contains(&known.name) && new.applied.relays().any(|relay| relay == *known)
+    let leads_to_owner = |plan: &Plan, joined: &HashSet<&Name>, known: &Relay| {
+        joined.contains(&known.name) && plan.applied.relays().any(|relay| relay == *known)
     };
     let is_stranded = |name: &&Name| {
         let knows = members.members.get(*name).map_or(&[][..], |member| &member.knows);
-        let loses_relays = !knows.is_empty() && !knows.iter().any(is_there);
+        let loses_relays = knows.iter().any(|known| leads_to_owner(old, &before, known))
+            && !knows.iter().any(|known| leads_to_owner(new, &after, known));
         before.contains(name) && (!after.contains(name) || loses_relays)
     };
     new.others().filter(is_stranded).collect()

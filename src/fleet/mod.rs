@@ -12,7 +12,7 @@ mod tests;
 mod token;
 mod view;
 
-pub(crate) use changes::{describe_changes, listed, stranded};
+pub(crate) use changes::{check_stranding, describe_changes, listed};
 pub(crate) use former::relays_dialled;
 pub(crate) use home::{Home, HomeLock, Membership};
 pub(crate) use plan::{Applied, Plan};

@@ -50,12 +50,25 @@ impl Applied {
         self.rehearsal.nodes.iter().filter_map(|node| Some((&node.name, node.public.as_ref()?)))
     }
 
-    pub(super) fn relays(&self) -> impl Iterator<Item = Relay> {
+    pub(crate) fn relays(&self) -> impl Iterator<Item = Relay> {
         let relay = |(name, public): (&Name, &Public)| Relay {
             name: name.clone(),
             address: public.address.clone(),
         };
         self.public_nodes().map(relay)
+    }
+
+    /// Those of the relays that a member has `claimed` to dial which are in the file, or which it
+    /// was `known` to dial. So it cannot fill the owner's disk with its own words.
+    pub(crate) fn credible(&self, claimed: &[Relay], known: &[Relay]) -> Vec<Relay> {
+        let mut credible = Vec::new();
+        for relay in claimed {
+            let is_real = known.contains(relay) || self.relays().any(|it| it == *relay);
+            if is_real && !credible.contains(relay) {
+                credible.push(relay.clone());
+            }
+        }
+        credible
     }
 
     pub(super) fn has_table(&self, name: &Name) -> bool {

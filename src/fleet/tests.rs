@@ -3,7 +3,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use super::*;
 use crate::{
     identity::SecretKey,
-    network::{Former, Members},
+    network::{Former, Members, Relay},
     protocol::{Name, PublicKey},
     text::Source,
 };
@@ -176,8 +176,12 @@ fn a_change_strands_those_that_it_leaves_no_known_relay_or_no_path() {
     old.members.members.get_mut("a").unwrap().knows = relays_dialled(&old.network, &name("a"));
     let after = |file: String| {
         let new = plan(applied(&file), old.members.clone(), None);
-        listed(stranded(&old, &new, &old.members), &Default::default())
+        listed(changes::stranded(&old, &new, &old.members), &Default::default())
     };
+    let false_relay = Relay { name: name("R1"), address: "made.up:1".parse().unwrap() };
+    let knows = &old.members.members["a"].knows;
+    let claimed = [knows.clone(), knows.clone(), vec![false_relay]].concat();
+    assert_eq!(&old.applied.credible(&claimed, &[]), knows);
     assert_eq!(after(FILE.replace("r1:443", "typo:443")), "");
     assert_eq!(after(FILE.replace(":443", ":444")), "a");
     assert_eq!(after(FILE.replace("dials = ['R2', 'R1']", "")), "a");

@@ -129,6 +129,18 @@ impl Content {
         Network::of_fleet(source, home.path(), Roster { members: &members, own }).map_err(too_old)
     }
 
+    /// The same, but `name` has its links and nothing else.
+    pub(crate) fn with_links_only(mut self, name: &Name) -> Self {
+        const OF_LINKS: [&str; 5] = ["public", "dials", "bind", "allow", "transit"];
+        let mut file: toml::Table = self.network.parse().unwrap_or_default();
+        let own = file.get_mut("nodes").and_then(|nodes| nodes.get_mut(name.as_str()));
+        if let Some(own) = own.and_then(toml::Value::as_table_mut) {
+            own.retain(|key, _| OF_LINKS.contains(&key));
+            self.network = file.to_string();
+        }
+        self
+    }
+
     pub(crate) fn key_of(&self, name: &Name) -> Option<PublicKey> {
         self.members.get(name).map(|member| member.key)
     }

@@ -207,12 +207,17 @@ impl Applicant {
         };
         if is_guest {
             // One that finds no room tries again.
-            self.node.receive(Visitor::Guest(stream));
+            self.node.receive(Visitor::Guest(key, stream));
             return;
         }
         let Some(port) = keyring.name_of(key).and_then(|name| config.port_to(name)) else {
             return self.log(Topic::Handshake, "its key is good only for joining");
         };
+        if let (Some(fleet), Some(reception)) = (&config.network.fleet, self.node.reception.get())
+            && keyring.name_of(key) == Some(&fleet.owner)
+        {
+            *reception.owner_seen_at.lock() = self.from.map(|from| from.ip());
+        }
         self.port = port;
         self.await_first_line(screening, stream).await;
     }

@@ -98,11 +98,12 @@ impl Office {
             let mut state: State = hear(&mut stream, SMALL).await?;
             if self.needs_its_view(name, &state) {
                 say(&mut stream, &Order::Show).await?;
-                self.merge(name, key, hear(&mut stream, LARGE).await?).await?;
+                self.merge(name, hear(&mut stream, LARGE).await?).await?;
+                self.note(key, |entry| entry.has_shown = true);
             }
             let plan = self.plan();
             let is_behind =
-                plan.key_of(name) == Some(key) && plan.digest(name) != Some(&state.digest);
+                plan.key_of(name) == Some(key) && plan.digest(name) != state.digest.as_deref();
             if is_behind && self.ledger.borrow().has_merged {
                 say(&mut stream, &Order::Take(plan.signed_view(name, &self.own.key))).await?;
                 state = hear(&mut stream, SMALL).await?;
@@ -120,16 +121,14 @@ impl Office {
         let (plan, ledger) = (self.plan(), self.ledger.borrow());
         let has_shown = ledger.entry(&plan, name).is_some_and(|entry| entry.has_shown);
         let is_other =
-            state.number == plan.members.serial && plan.digest(name) != Some(&state.digest);
+            state.number == plan.members.serial && plan.digest(name) != state.digest.as_deref();
         (plan.is_relay(name) && !has_shown) || state.number > plan.members.serial || is_other
     }
 
-    async fn merge(&self, name: &Name, key: PublicKey, text: String) -> io::Result<()> {
+    pub(super) async fn merge(&self, name: &Name, text: String) -> io::Result<()> {
         let view = View::open(text, self.own.key.public(), name).map_err(io::Error::other)?;
         let merged = self.change(|done| Change::Merge { name: name.clone(), view, done }).await?;
-        merged.map_err(io::Error::other)?;
-        self.note(key, |entry| entry.has_shown = true);
-        Ok(())
+        merged.map_err(io::Error::other)
     }
 
     fn note_state(&self, plan: &Plan, name: &Name, key: PublicKey, state: State) {

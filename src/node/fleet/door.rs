@@ -30,7 +30,7 @@ impl Office {
     pub(super) async fn receive(self: Arc<Self>, visitor: Visitor) {
         _ = in_time(async {
             match visitor {
-                Visitor::Guest(mut stream) => {
+                Visitor::Guest(_, mut stream) => {
                     admit(&mut stream).await?;
                     self.receive_guest(stream, None).await
                 }

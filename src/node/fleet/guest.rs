@@ -50,6 +50,14 @@ impl Party {
         )
     }
 
+    /// Shakes hands with the `relay` as its guest.
+    pub(super) async fn visit(&self, relay: &Name, stream: Stream) -> io::Result<Stream> {
+        let mut config = self.key.client(KnownKeys::Any);
+        config.alpn_protocols = vec![GUEST_ALPN.into()];
+        let ends = Ends::with_keys(self.name.as_str(), relay.as_str());
+        Ok(connect_with_key(config, relay, ends, stream).await?.stream)
+    }
+
     pub(super) async fn accept(&self, keys: KnownKeys, stream: Stream) -> io::Result<KeyHolder> {
         let mut config = self.key.server(keys);
         config.alpn_protocols = vec![OWNER_ALPN.into()];
@@ -114,10 +122,7 @@ impl Guest {
             format!("cannot be reached ({}): {advice}", describe_failure(&error))
         })?;
         let ask = async {
-            let mut config = self.own.key.client(KnownKeys::Any);
-            config.alpn_protocols = vec![GUEST_ALPN.into()];
-            let ends = Ends::with_keys(self.own.name.as_str(), name.as_str());
-            let mut stream = connect_with_key(config, name, ends, Box::new(dialled)).await?.stream;
+            let mut stream = self.own.visit(name, Box::new(dialled)).await?;
             Ok((hear::<Result<(), String>>(&mut stream, SMALL).await?, stream))
         };
         let (passage, stream) = within(STEP, "no answer", ask).await.map_err(|error| {

@@ -15,6 +15,10 @@ pub(super) struct Ledger {
     /// The owner may sign. It cannot know that it was not restored from a backup, so it first
     /// merges what its relays know.
     pub(super) has_merged: bool,
+    /// It has tried the relays whose keys it lacks.
+    pub(super) has_asked: bool,
+    /// A member has shown a later view than the home knew of, and no `apply` has followed.
+    pub(super) was_restored: bool,
 }
 
 #[derive(Default)]
@@ -46,7 +50,7 @@ impl Ledger {
             return Standing::Pending;
         };
         match (state, failure) {
-            (Some(state), _) if state.digest == wanted => Standing::Applied,
+            (Some(state), _) if state.digest.as_deref() == Some(wanted) => Standing::Applied,
             (_, Some(why)) => Standing::Off(why),
             (Some(State { refusal: Some(refusal), .. }), _) if refusal.digest == wanted => {
                 Standing::Refused(&refusal.reason)
@@ -71,7 +75,8 @@ impl Ledger {
         let is_any_shown = entries.iter().flatten().any(|entry| entry.has_shown);
         let is_tried =
             |entry: &Option<&Entry>| entry.is_some_and(|it| it.has_shown || it.failure.is_some());
-        self.has_merged |= entries.is_empty() || (is_any_shown && entries.iter().all(is_tried));
+        let has_heard = entries.is_empty() || (is_any_shown && entries.iter().all(is_tried));
+        self.has_merged |= self.has_asked && has_heard;
     }
 
     /// Whether every member runs its view, and dials no former address.
@@ -79,7 +84,7 @@ impl Ledger {
         plan.others().all(|name| {
             let state = self.entry(plan, name).and_then(|entry| entry.state.as_ref());
             state.is_some_and(|state| {
-                Some(&*state.digest) == plan.digest(name) && !state.has_former_dials
+                state.digest.as_deref() == plan.digest(name) && !state.has_former_dials
             })
         })
     }

@@ -14,13 +14,15 @@ use super::{
     former::{Proof, has_link, still_needed},
     guest::{Guest, Party, pass_on},
     on_disk, receive_visitors,
+    restore::show_view,
     talk::{LARGE, Opening, Order, Refusal, SMALL, State, call, hear, in_time, say},
 };
 use crate::{
     engine::Backoff,
     fleet::{Home, Membership, View, relays_dialled},
-    network::{Former, Relay},
+    network::{Former, Network, Relay},
     node::{Daemon, Node, StartError, reception::Visitor},
+    protocol::Report,
     text::FileError,
     transport::Stream,
 };
@@ -29,6 +31,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// How often a member looks whether it has lost all its links.
 const WATCH: Duration = Duration::from_secs(1);
+
+const LINKS_ONLY: &str = "; it runs only its links until that is mended";
 
 pub(super) struct Member {
     home: Home,
@@ -39,6 +43,8 @@ pub(super) struct Member {
     node: Arc<Node>,
     guest: Guest,
     refusal: Arc<Mutex<Option<Refusal>>>,
+    /// It could not start on its view, and runs no more of that than it needs to get another.
+    has_links_only: bool,
     /// The owner's calls.
     calls: mpsc::Receiver<Stream>,
     _visitors: JoinSet<()>,
@@ -52,6 +58,27 @@ enum Contact {
     NewLink,
     FormerLink,
     AsGuest,
+}
+
+/// What serves a member's visitors.
+#[derive(Clone)]
+struct Host {
+    node: Arc<Node>,
+    home: Home,
+    guest: Guest,
+    caller: mpsc::Sender<Stream>,
+}
+
+impl Host {
+    async fn receive(self, visitor: Visitor) {
+        let Self { node, home, guest, caller } = self;
+        match visitor {
+            Visitor::Guest(key, stream) if key == guest.owner_key => show_view(&home, stream).await,
+            Visitor::Guest(_, stream) => pass_on(node, guest.owner, stream).await,
+            Visitor::Member(name, stream) if name == guest.owner => _ = caller.try_send(stream),
+            Visitor::Member(..) => {}
+        }
+    }
 }
 
 impl Member {
@@ -71,36 +98,35 @@ impl Member {
         }
         let owner = network.fleet.as_ref().expect("a view has an owner").owner.clone();
         let own = Party { name: launch.name.clone(), key: launch.key.clone() };
-        let guest = Guest { own, owner: owner.clone(), owner_key: membership.owner };
-        let daemon = launch.start(network.into()).await?;
+        let guest = Guest { own, owner, owner_key: membership.owner };
+        let relays = content.relays.clone();
+        let (daemon, refusal) = match launch.start(network.into()).await {
+            Ok(daemon) => (daemon, None),
+            Err(error) => {
+                let links = content.with_links_only(&launch.name).network(&home, &membership);
+                let Ok(links) = links else { return Err(error) };
+                let daemon = launch.start(links.into()).await?;
+                let reason = cause_of(error) + LINKS_ONLY;
+                tracing::error!(node = %launch.name, "{reason}");
+                (daemon, Some(Refusal { digest: view.digest(), reason }))
+            }
+        };
         let node = daemon.first_node();
 
-        let refusal = Arc::<Mutex<Option<Refusal>>>::default();
-        let (alarm, host) = (refusal.clone(), node.clone());
+        let has_links_only = refusal.is_some();
+        let refusal = Arc::new(Mutex::new(refusal));
         let (caller, calls) = mpsc::channel(4);
+        let alarm = refusal.clone();
+        let annotate = move |report: &mut Report| {
+            let refusal = alarm.lock().clone();
+            report
+                .alarms
+                .extend(refusal.map(|it| format!("it keeps its last view: {}", it.reason)));
+        };
+        let host = Host { node: node.clone(), home: home.clone(), guest: guest.clone(), caller };
         let mut visitors = JoinSet::new();
-        visitors.spawn(receive_visitors(
-            &node,
-            move |report| {
-                let refusal = alarm.lock().clone();
-                report
-                    .alarms
-                    .extend(refusal.map(|it| format!("it keeps its last view: {}", it.reason)));
-            },
-            move |visitor| {
-                let (node, owner, caller) = (host.clone(), owner.clone(), caller.clone());
-                async move {
-                    match visitor {
-                        Visitor::Guest(stream) => pass_on(node, owner, stream).await,
-                        Visitor::Member(name, stream) if name == owner => {
-                            _ = caller.try_send(stream)
-                        }
-                        Visitor::Member(..) => {}
-                    }
-                }
-            },
-        ));
-        let relays = content.relays;
+        visitors
+            .spawn(receive_visitors(&node, annotate, move |visitor| host.clone().receive(visitor)));
         let member = Self {
             home,
             membership,
@@ -109,6 +135,7 @@ impl Member {
             node,
             guest,
             refusal,
+            has_links_only,
             calls,
             _visitors: visitors,
         };
@@ -121,6 +148,9 @@ impl Member {
         // `None` while the owner knows how this node is, and can reach it.
         let mut pause = Some(Duration::ZERO);
         loop {
+            if self.has_links_only && self.run_whole_view(daemon).await.is_ok() {
+                *self.refusal.lock() = None;
+            }
             let relays = self.known_relays();
             let found = tokio::select! {
                 Some(stream) = self.calls.recv() => Some((stream, Contact::OwnersCall)),
@@ -138,7 +168,8 @@ impl Member {
                     Proof { has_new_link: contact == Contact::NewLink && is_same_view, is_settled };
             }
             let has_news = self.drop_former(daemon, proof).await;
-            let is_done = is_in_touch && !has_news && self.membership.former == Former::default();
+            let is_whole = !self.has_links_only && self.membership.former == Former::default();
+            let is_done = is_in_touch && !has_news && is_whole;
             if is_done || has_news || number != self.view.number {
                 pauses = Backoff::up_to(LONGEST_PAUSE);
             }
@@ -155,10 +186,11 @@ impl Member {
         let Membership { name, former, .. } = &self.membership;
         let mut knows = relays_dialled(&self.node.config().network, name);
         knows.extend(former.dials.iter().cloned());
+        let refusal = self.refusal.lock().clone();
         State {
             number: self.view.number,
-            digest: self.view.digest(),
-            refusal: self.refusal.lock().clone(),
+            digest: refusal.is_none().then(|| self.view.digest()),
+            refusal,
             knows,
             has_former_dials: !former.dials.is_empty(),
         }
@@ -206,7 +238,8 @@ impl Member {
                 self.run_last_view(daemon, membership).await;
             }
         }
-        *self.refusal.lock() = outcome.err().map(|reason| Refusal { digest, reason });
+        let state = if self.has_links_only { LINKS_ONLY } else { "" };
+        *self.refusal.lock() = outcome.err().map(|why| Refusal { digest, reason: why + state });
         Ok(())
     }
 
@@ -226,7 +259,8 @@ impl Member {
             membership.former = former;
             network = content.network(&self.home, &membership)?;
         }
-        daemon.reload(network).await.map_err(|error| error.to_string())?;
+        self.check_owner_is_allowed(&network)?;
+        daemon.reload(network).await.map_err(cause_of)?;
         let has_changed = membership != self.membership;
         let saved = on_disk(&self.home, move |home| {
             // First, since a view without the links that it replaces could strand the node.
@@ -236,18 +270,41 @@ impl Member {
             home.save_view(&view).map(|()| (view, membership))
         });
         (self.view, self.membership) = saved.await.map_err(|error| error.to_string())?;
-        self.relays = content.relays;
+        (self.relays, self.has_links_only) = (content.relays, false);
         Ok(())
+    }
+
+    /// No later view could reach a relay that has shut the owner out.
+    fn check_owner_is_allowed(&self, network: &Network) -> Result<(), String> {
+        let seen_at = self.node.reception.get().and_then(|it| *it.owner_seen_at.lock());
+        match (seen_at, network.node(self.membership.name.as_str())) {
+            (Some(address), Ok(spec)) if !spec.allows(address) => Err(format!(
+                "its `allow` would shut out {}, which dials it from {}",
+                self.guest.owner,
+                address.to_canonical()
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    async fn run_whole_view(&mut self, daemon: &mut Daemon) -> Result<(), String> {
+        let network = self.view.content()?.network(&self.home, &self.membership)?;
+        daemon.reload(network).await.map_err(cause_of)?;
+        self.has_links_only = false;
+        Ok(())
+    }
+
+    async fn run_links(&self, daemon: &mut Daemon) -> Result<(), String> {
+        let content = self.view.content()?.with_links_only(&self.membership.name);
+        daemon.reload(content.network(&self.home, &self.membership)?).await.map_err(cause_of)
     }
 
     /// Runs the view that it has under another `membership`, even if that cannot be saved.
     async fn run_last_view(&mut self, daemon: &mut Daemon, membership: Membership) {
         self.membership = membership.clone();
-        let network =
-            self.view.content().and_then(|content| content.network(&self.home, &membership));
-        let reloaded = match network {
-            Ok(network) => daemon.reload(network).await.map_err(|error| error.to_string()),
-            Err(why) => Err(why),
+        let reloaded = match self.has_links_only {
+            true => self.run_links(daemon).await,
+            false => self.run_whole_view(daemon).await,
         };
         let saved = on_disk(&self.home, move |home| home.save_membership(&membership)).await;
         if let Err(why) = reloaded.and(saved.map_err(|error| error.to_string())) {
@@ -263,6 +320,14 @@ impl Member {
         }
         self.run_last_view(daemon, Membership { former, ..self.membership.clone() }).await;
         true
+    }
+}
+
+/// Without the node's name, so that equal refusals by many nodes are listed as one.
+fn cause_of(error: StartError) -> String {
+    match error {
+        StartError::Application { cause, .. } => cause.to_string(),
+        error => error.to_string(),
     }
 }
 
@@ -287,10 +352,7 @@ async fn seek_owner(
         let is_new = node.config().spec.peer(port).is_some_and(|link| !link.is_standby);
         return Some((stream, if is_new { Contact::NewLink } else { Contact::FormerLink }));
     }
-    if has_link(node, true) {
-        return None;
-    }
-    // Its relays may have new keys, which only the owner can tell it.
+    // Its relays may have new keys, or the one that it has a link to may have been removed.
     let (mut stream, _) = guest.reach_owner(relays).await.ok()?;
     in_time(say(&mut stream, &Opening::Member)).await.ok()?;
     Some((stream, Contact::AsGuest))

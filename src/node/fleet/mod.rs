@@ -13,6 +13,7 @@ mod join;
 mod ledger;
 mod member;
 mod owner;
+mod restore;
 mod talk;
 
 use std::{
@@ -109,9 +110,9 @@ struct Launch {
 }
 
 impl Launch {
-    async fn start(self, network: Arc<Network>) -> Result<Daemon, StartError> {
+    async fn start(&self, network: Arc<Network>) -> Result<Daemon, StartError> {
         let builder = Daemon::builder_of(network).node(self.name.as_str());
-        builder.with_key(self.key).with_telemetry(self.telemetry).start().await
+        builder.with_key(self.key.clone()).with_telemetry(self.telemetry.clone()).start().await
     }
 }
 
@@ -122,7 +123,8 @@ fn receive_visitors<F: Future<Output = ()> + Send + 'static>(
     serve: impl Fn(Visitor) -> F + Send + 'static,
 ) -> impl Future<Output = ()> + Send + 'static {
     let (visitors, mut waiting) = mpsc::channel(MOST_VISITORS);
-    _ = node.reception.set(Reception { visitors, annotate: Box::new(annotate) });
+    let annotate = Box::new(annotate);
+    _ = node.reception.set(Reception { visitors, annotate, owner_seen_at: None.into() });
     async move {
         let mut serving = JoinSet::new();
         loop {

@@ -26,8 +26,8 @@ use super::{
 };
 use crate::{
     fleet::{
-        Applied, Enrolment, Home, Membership, Plan, View, describe_changes, listed, relays_dialled,
-        stranded,
+        Applied, Enrolment, Home, Membership, Plan, View, check_stranding, describe_changes,
+        relays_dialled,
     },
     identity::unix_now,
     network::{Former, InvitationState, Members, Network},
@@ -38,6 +38,9 @@ use crate::{
 
 /// How often the owner records what members dial, and looks at its own former links.
 const TICK: Duration = Duration::from_secs(1);
+
+const RESTORED: &str = "this home is from a backup, so the fleet gets the backup's settings; \
+    bring network.toml up to date, and run `outernet apply`";
 
 /// What the owner's tasks share.
 pub(super) struct Office {
@@ -106,6 +109,9 @@ impl Office {
         if !ledger.has_merged {
             report.warnings.push(self.why_not_signing());
         }
+        if ledger.was_restored {
+            report.warnings.push(RESTORED.into());
+        }
     }
 
     pub(super) fn why_not_signing(&self) -> String {
@@ -159,15 +165,13 @@ impl Owner {
             on_disk(&home, move |home| home.save_applied(&applied.source)).await?;
         }
 
-        let mut ledger = Ledger::default();
-        ledger.check_merged(&plan);
         let members = plan.members.clone();
         let (sender, changes) = mpsc::channel(16);
         let office = Arc::new(Office {
             node: daemon.first_node(),
             own,
             plan: watch::Sender::new(plan.into()),
-            ledger: watch::Sender::new(ledger),
+            ledger: watch::Sender::default(),
             retry: Notify::new(),
             has_former_dials: (!membership.former.dials.is_empty()).into(),
             changes: sender,
@@ -182,6 +186,7 @@ impl Owner {
         tasks.spawn(receive_visitors(&office.node, annotate, move |visitor| {
             host.clone().receive(visitor)
         }));
+        tasks.spawn(office.clone().ask_relays());
         tasks.spawn(office.clone().deliver_views());
         tasks.spawn(office.clone().dial_invited_relays());
         tasks.spawn(office.clone().take_commands(control));
@@ -261,19 +266,14 @@ impl Owner {
         }
         // A member whose relay is invited again asks the owner for its new key.
         if !request.is_forced && !matches!(request.command, Command::Invite(_)) {
-            let stranded = stranded(&old, &new, &self.members);
-            if !stranded.is_empty() {
-                return Err(Denial::Refused(format!(
-                    "this would strand {}, by taking away every relay that it knows, or its path to {}\n\
-                     Add the new relay first, and take the old one away when every node has that. Or give --force.",
-                    listed(stranded, &old.network.groups),
-                    old.owner
-                )));
-            }
+            check_stranding(&old, &new, &self.members).map_err(Denial::Refused)?;
         }
         if !request.command.is_dry_run() {
             self.commit(daemon, new, former).await?;
-            self.office.ledger.send_modify(|ledger| ledger.has_merged = true);
+            self.office.ledger.send_modify(|ledger| {
+                ledger.has_merged = true;
+                ledger.was_restored &= !matches!(request.command, Command::Apply { .. });
+            });
         }
         Ok(done)
     }
@@ -308,6 +308,10 @@ impl Owner {
 
     async fn merge(&mut self, daemon: &mut Daemon, name: &Name, view: &View) -> Result<(), Denial> {
         let (plan, mut members) = (self.office.plan(), self.members.clone());
+        if view.number > members.serial && !self.office.ledger.borrow().was_restored {
+            tracing::warn!(node = %plan.owner, "{RESTORED}");
+            self.office.ledger.send_modify(|ledger| ledger.was_restored = true);
+        }
         members.merge(view);
         let remember = plan.network.limits.remember;
         members.forget_invitations(unix_now(), remember);
@@ -389,13 +393,14 @@ impl Owner {
 
     /// `apply` must know that for a member that is off, even after a restart.
     async fn record_what_members_know(&mut self) {
-        let mut has_news = false;
+        let (plan, mut has_news) = (self.office.plan(), false);
         for member in self.members.members.values_mut() {
             let ledger = self.office.ledger.borrow();
             let state = ledger.entries.get(&member.key).and_then(|entry| entry.state.as_ref());
             if let Some(state) = state.filter(|state| state.knows != member.knows) {
-                member.knows = state.knows.clone();
-                has_news = true;
+                let knows = plan.applied.credible(&state.knows, &member.knows);
+                has_news |= knows != member.knows;
+                member.knows = knows;
             }
         }
         if has_news {

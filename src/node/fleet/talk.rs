@@ -36,9 +36,10 @@ pub(super) enum Opening {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct State {
-    /// The number and digest of the view that it runs.
+    /// Of the view that it has.
     pub(super) number: u64,
-    pub(super) digest: String,
+    /// Of that view. There is none after a refusal, so that the owner sends a view until one is taken.
+    pub(super) digest: Option<String>,
     pub(super) refusal: Option<Refusal>,
     /// Each relay that it dials.
     pub(super) knows: Vec<Relay>,

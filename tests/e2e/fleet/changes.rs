@@ -193,6 +193,13 @@ fn a_node_that_cannot_use_its_view_keeps_the_last_and_still_drops_a_removed_key(
     );
     assert!(fleet.answers("a/true"));
 
+    // Taking the edit back ends the alarm.
+    fleet.edit(|file| file.replace("apps.in.inbox = 'in'\n", ""));
+    fleet.at_hq("apply").exits(0);
+    fleet.at_hq("status").exits(0);
+    fleet.edit(|file| file + "apps.in.inbox = 'in'\n");
+    fleet.at_hq("apply").exits(1);
+
     // Its refusal of the new application is only for now.
     lab.write("note", "hello");
     fleet.at_hq("send --queue a/in note").exits(0);
@@ -248,4 +255,132 @@ fn a_new_device_wakes_no_other_and_a_cloned_one_is_named() {
     eventually("status names it", || {
         fleet.at_hq("status").out.contains("two processes run as first")
     });
+}
+
+#[test]
+fn a_backup_from_before_any_relay_joined_recovers_the_fleet() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    fleet.found("").stop().exits(0);
+    lab.run("cp -a HQ backup").exits(0);
+    let hq = fleet.up("HQ");
+    let _members = ["R1", "R2", "a", "gone"].map(|name| fleet.add(name));
+    fleet.at_hq("remove gone").exits(0);
+    drop(hq);
+
+    lab.run("rm -r HQ && mv backup HQ").exits(0);
+    let _hq = fleet.up("HQ");
+    fleet.at_hq("invite a").fails(2, &["a is a member"]);
+    fleet.wait_until_it_answers("a/true");
+    assert!(fleet.status_of("gone").is_null());
+    let warns = || fleet.at_hq("status").out.contains("this home is from a backup");
+    assert!(warns());
+    fleet.at_hq("apply").exits(0);
+    assert!(!warns());
+}
+
+#[test]
+fn a_backup_that_has_a_relays_old_key_recovers_the_fleet() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let (hq, old) = (fleet.found(""), fleet.add("R1"));
+    hq.stop().exits(0);
+    lab.run("cp -a HQ backup").exits(0);
+    let hq = fleet.up("HQ");
+    fleet.settle();
+    drop(old);
+    let _running = [fleet.join("R1", &fleet.token("--replace R1")), fleet.add("a")];
+    drop(hq);
+
+    lab.run("rm -r HQ && mv backup HQ").exits(0);
+    let _hq = fleet.up("HQ");
+    fleet.wait_until_it_answers("a/true");
+}
+
+#[test]
+fn a_relay_refuses_to_shut_the_owner_out() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let _running = [fleet.found(""), fleet.add("R1"), fleet.add("a")];
+    fleet.edit(|file| file.replace("[nodes.R1]", "[nodes.R1]\nallow = ['10.0.0.0/8']"));
+    let refused = fleet.at_hq("apply").exits(1);
+    assert!(refused.contains("would shut out HQ, which dials it from 127.0.0.1"), "{refused}");
+    fleet.edit(|file| file.replace("10.0.0.0/8", "127.0.0.0/8"));
+    fleet.at_hq("apply").exits(0);
+    assert!(fleet.answers("a/true"));
+}
+
+#[test]
+fn a_removed_relay_that_still_runs_does_not_hold_a_device() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let Core { hq: _hq, r1: _removed, r2 } = fleet.with_relays("");
+    let device = fleet.add("a");
+    fleet.settle();
+    drop((device, r2));
+    let _r2 = fleet.join("R2", &fleet.token("--replace R2"));
+    fleet.at_hq("remove R1").exits(0);
+    let _device = fleet.up("a");
+    fleet.wait_until_it_answers("a/true");
+}
+
+#[test]
+fn a_member_that_cannot_start_on_its_view_is_mended_from_either_end() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let _core = [fleet.found("apps.in.inbox = 'in'"), fleet.add("R1")];
+    let _devices = ["a", "b"].map(|name| {
+        drop(fleet.add(name));
+        lab.run(&format!("rm -r {name}/in && touch {name}/in")).exits(0);
+        fleet.up(name)
+    });
+    eventually("status says why", || {
+        ["a", "b"]
+            .iter()
+            .all(|name| fleet.status_of(name).to_string().contains("runs only its links"))
+    });
+    assert!(!fleet.answers("a/true"));
+
+    fs::remove_file(lab.path("a/in")).unwrap();
+    fleet.wait_until_it_answers("a/true");
+    fleet.edit(|file| file.replace("apps.in.inbox = 'in'", ""));
+    fleet.at_hq("apply").exits(0);
+    assert!(fleet.answers("b/true"));
+    fleet.settle();
+}
+
+#[test]
+fn a_devices_own_address_is_no_part_of_its_links() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let [_hq, relay, _device] =
+        [fleet.found("apps.count.tcp = '@50'"), fleet.add("R1"), fleet.add("a")];
+    let [_server, tunnel] = count_through_tunnel(&fleet, "a");
+    fleet.edit(|file| file + "address = '@5'\n");
+    assert!(fleet.at_hq("apply").exits(0).ends_with("applied by R1, a\n"));
+    tunnel.out.wait_for_nth(tunnel.out.so_far().matches("\nn").count() + 20, "\nn");
+    assert!(!relay.log.so_far().contains("no longer allows"));
+}
+
+#[test]
+fn a_name_that_is_invited_again_keeps_its_port_and_groups() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let _core = [fleet.found("[groups.lab]\ndials = ['R1']"), fleet.add("R1")];
+    fleet.token("--group lab first");
+    drop(fleet.join("a", &fleet.token("--group lab a")));
+    fleet.at_hq("remove first").exits(0);
+    let place = || {
+        let members: toml::Table = lab.read("HQ/members.toml").parse().unwrap();
+        ["port", "groups"].map(|key| members["members"]["a"][key].clone())
+    };
+    let before = place();
+    fleet.token("--replace a");
+    let _device = fleet.join("a", &fleet.token("--replace a"));
+    assert_eq!(place(), before);
+
+    fleet.edit(|file| file.replace("groups.lab", "groups.other"));
+    fleet.at_hq("apply").fails(1, &["would strand a", "[groups.lab]"]);
+    fleet.edit(|file| file.replace(&fleet.relays[1], &fleet.relays[0]));
+    fleet.at_hq("apply").fails(2, &["R1 has this `public` address too"]);
 }
