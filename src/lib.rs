@@ -21,6 +21,7 @@ mod client;
 mod engine;
 #[cfg(feature = "cli")]
 mod fleet;
+mod folder;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 #[cfg(all(test, not(fuzzing)))]

@@ -1,6 +1,6 @@
 //! The links and keys of a file with an `owner`.
 
-use std::{net::Ipv6Addr, path::PathBuf};
+use std::{ffi::OsStr, net::Ipv6Addr, path::PathBuf};
 
 use foldhash::{HashMap, HashSet};
 use toml::Spanned;
@@ -19,6 +19,26 @@ pub(super) const STORE: &str = "store";
 
 /// The Unix socket that is port 0, in a home.
 pub(crate) const SOCKET: &str = "socket";
+
+/// Whether `name` is one that a node keeps for itself in its home. Its drafts start with a dot.
+pub(crate) fn is_file_of_home(name: &OsStr) -> bool {
+    const OWN: [&str; 10] = [
+        "key",
+        "view",
+        "lock",
+        "control",
+        SOCKET,
+        STORE,
+        "node.toml",
+        "network.toml",
+        "applied.toml",
+        "members.toml",
+    ];
+    let name = name.to_string_lossy().to_lowercase();
+    OWN.contains(&&*name)
+        || name.starts_with("key-for-")
+        || (name.starts_with('.') && name.ends_with(".new"))
+}
 
 /// What a network with an owner has beyond its nodes.
 #[derive(Debug)]
