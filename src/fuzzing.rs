@@ -66,6 +66,11 @@ pub fn resume(script: &[u8]) {
     crate::engine::exercise_resumable(script);
 }
 
+/// No name in a folder's list leads anywhere but one step down.
+pub fn list(input: &[u8]) {
+    crate::folder::exercise_list(input);
+}
+
 /// The next node reads the words of `WITH` as this one did, and a client sets none of the nodes' own.
 pub fn with(words: &[u8]) {
     for caller in [Caller::Client, Caller::Neighbour] {
@@ -346,4 +351,12 @@ fn what_a_fleet_keeps_and_sends_passes_the_checks_when_damaged_at_any_byte() {
         "offers": { "HQ": ["files"] }, "relays": [], "invitations": {}, "removals": 0,
     });
     check_damaged(view, content.to_string().as_bytes());
+}
+
+#[test]
+fn a_list_that_is_damaged_at_any_byte_passes_the_checks() {
+    check_damaged(
+        list,
+        b"(\x02a.\x01\x02\x03f\x01b\x01\x02\x03\x04\x00l\x02.c\x01\x02\x03\x01/x\x01d\x02no\x01))",
+    );
 }
