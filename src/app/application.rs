@@ -4,6 +4,7 @@ use std::{collections::HashMap, io, sync::Arc};
 
 use super::{
     exec::Exec,
+    folder::Folder,
     inbox::Inbox,
     mailbox::MailboxSender,
     once::Once,
@@ -12,7 +13,7 @@ use super::{
     terminal::Terminal,
 };
 use crate::{
-    network::{AppSpec, Limits},
+    network::{AppSpec, Network, NodeSpec},
     protocol::{Endpoint, Name, Reply},
 };
 
@@ -32,6 +33,8 @@ pub(crate) enum App {
     Terminal(Arc<Terminal>),
     /// It takes streams, which the node joins to this address.
     Tcp(Endpoint),
+    /// It takes streams, and queued pushes.
+    Folder(Arc<Folder>),
 }
 
 /// The applications of one node.
@@ -56,10 +59,11 @@ impl App {
     /// Makes `spec` ready. Work that runs `before` a reload stays counted by the same app.
     pub(crate) async fn prepare(
         spec: &AppSpec,
-        node: &Name,
-        limits: &Limits,
+        node: &NodeSpec,
+        network: &Network,
         before: Option<&Self>,
     ) -> io::Result<Self> {
+        let limits = &network.limits;
         Ok(match (spec, before) {
             (AppSpec::Print, _) => Self::Print,
             (AppSpec::Discard, _) => Self::Discard,
@@ -67,9 +71,16 @@ impl App {
             (&AppSpec::Inbox { ref folder, keeps_names }, before) => {
                 let inbox = match before {
                     Some(Self::Inbox { inbox, .. }) if inbox.folder() == folder => inbox.clone(),
-                    _ => Inbox::open(folder.clone(), node.clone()).await?,
+                    _ => Inbox::open(folder.clone(), node.name.clone()).await?,
                 };
                 Self::Inbox { inbox, keeps_names }
+            }
+            (AppSpec::Folder { root, is_writable }, before) => {
+                let before =
+                    if let Some(Self::Folder(before)) = before { Some(&**before) } else { None };
+                Self::Folder(
+                    Folder::open((root.clone(), *is_writable), node, network, before).await?,
+                )
             }
             (AppSpec::Exec(program), Some(Self::Exec(before))) => {
                 Self::Exec(Arc::new(Exec::new(program.clone(), limits, Some(before))))
@@ -94,7 +105,7 @@ impl App {
             Self::Exec(exec) => exec.begin(context),
             Self::Mailbox(mailbox) => mailbox.begin(context),
             Self::Terminal(terminal) => terminal.begin(context)?,
-            Self::Tcp(_) => return Err(failed("it takes no messages")),
+            Self::Tcp(_) | Self::Folder(_) => return Err(failed("it takes no messages")),
         })
     }
 }

@@ -10,6 +10,7 @@ mod budget;
 mod console;
 mod deliveries;
 mod exec;
+mod folder;
 mod held;
 mod inbox;
 mod mailbox;

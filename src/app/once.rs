@@ -255,6 +255,9 @@ impl Once {
             return Ok(());
         };
 
+        if let App::Folder(folder) = app {
+            return folder.clone().unpack(&context, self.origin.to_string(), content).await;
+        }
         let mut context = context;
         Arc::make_mut(&mut context).envelope.label = Some(label);
         let (sink, mut content) = self.fill(app, &context, content).await?;

@@ -26,7 +26,7 @@ impl Trace {
         let mut client = self.node.client();
         let reply = client.trace(&self.destination).await?;
         let mode = match reply.typed_reason() {
-            Some(Reason::OnlyStreams) => Mode::Stream,
+            Some(Reason::OnlyStreams | Reason::OnlyTransfers) => Mode::Stream,
             // The node itself is there all the same.
             Some(Reason::NoMainApplication) => Mode::Status,
             _ => return Ok(reply),

@@ -11,8 +11,8 @@ use super::{
 };
 use crate::{
     protocol::{
-        Code, DownLinks, FailureKind, Hop, Mode, Name, Origin, Port, Reply, SEAL_APPLICATION, Via,
-        With,
+        Code, DownLinks, FailureKind, Hop, Mode, Name, Origin, PUSHES_APPLICATION, Port, Reply,
+        SEAL_APPLICATION, Via, With,
     },
     routing::{Destination, split_application},
 };
@@ -39,6 +39,12 @@ impl Route {
     pub(crate) fn is_seal_path(&self) -> bool {
         self.with.mode == Mode::Stream
             && split_application(&self.destination).1 == Some(SEAL_APPLICATION)
+    }
+
+    /// Whether this is a client's question about the order of its pushes.
+    pub(crate) fn is_for_pushes(&self) -> bool {
+        self.with.mode == Mode::Stream
+            && split_application(&self.destination).1 == Some(PUSHES_APPLICATION)
     }
 
     /// For people, to whom the names of the node's own applications say nothing.

@@ -9,6 +9,10 @@ pub(crate) enum Ability {
     /// Messages, with its output for those who ask.
     Answers,
     Streams,
+    /// Streams, and if it is writable, messages with ids, which are queued pushes.
+    Folder {
+        is_writable: bool,
+    },
     /// It is another node's, and a view does not say.
     Unknown,
 }
@@ -67,7 +71,8 @@ impl Terms<'_> {
         match (with.mode, self.ability) {
             (Mode::Messages | Mode::Once | Mode::Hold, Ability::Messages | Ability::Answers)
             | (Mode::Answer, Ability::Answers)
-            | (Mode::Stream, Ability::Streams)
+            | (Mode::Stream, Ability::Streams | Ability::Folder { .. })
+            | (Mode::Once | Mode::Hold, Ability::Folder { is_writable: true })
             | (Mode::Status, _)
             | (_, Ability::Unknown) => Ok(()),
             (Mode::Messages, Ability::Streams) => {
@@ -75,6 +80,12 @@ impl Terms<'_> {
             }
             (Mode::Once | Mode::Hold, Ability::Streams) => {
                 Err(Reply::from(Code::Unsupported).because(Reason::OnlyStreams))
+            }
+            (Mode::Messages, Ability::Folder { .. }) => {
+                Err(Reply::from(Code::ApplicationFailed).because(Reason::OnlyTransfers))
+            }
+            (Mode::Once | Mode::Hold, Ability::Folder { .. }) => {
+                refuse(Code::Forbidden, "the folder has no `writable = true`")
             }
             (Mode::Answer, _) => {
                 refuse(Code::Unsupported, "only a program with `answer = true` gives an answer")

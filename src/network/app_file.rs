@@ -11,13 +11,14 @@ use toml::Spanned;
 use super::file::Sender;
 use crate::{protocol::Endpoint, text::quoted};
 
-const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] } or { tcp = "HOST:PORT" }"#;
+const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] }, { folder = "DIR" } or { tcp = "HOST:PORT" }"#;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct AppFile {
     pub(super) kind: Kind,
     pub(super) answer: bool,
     pub(super) keep_names: bool,
+    pub(super) writable: bool,
     pub(super) from: Option<Vec<Spanned<Sender>>>,
 }
 
@@ -28,6 +29,7 @@ pub(super) enum Kind {
     Inbox(PathBuf),
     Exec(Vec<String>),
     Tcp(Endpoint),
+    Folder(PathBuf),
 }
 
 /// Read by hand, because a derived enum says only that it "wanted exactly 1 element".
@@ -54,17 +56,18 @@ impl<'de> Visitor<'de> for Forms {
                 return Err(E::custom(format_args!("{} is no `app`: write {FORMS}", quoted(word))));
             }
         };
-        Ok(AppFile { kind, answer: false, keep_names: false, from: None })
+        Ok(AppFile { kind, answer: false, keep_names: false, writable: false, from: None })
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<AppFile, A::Error> {
         let (mut found, mut answer, mut from) = (None::<(Key, Kind)>, false, None);
-        let mut keep_names = false;
+        let (mut keep_names, mut writable) = (false, false);
         while let Some(key) = table.next_key::<Key>()? {
             let kind = match key {
                 Key::Inbox => Kind::Inbox(table.next_value()?),
                 Key::Exec => Kind::Exec(table.next_value()?),
                 Key::Tcp => Kind::Tcp(table.next_value()?),
+                Key::Folder => Kind::Folder(table.next_value()?),
                 Key::Print => table.next_value::<Nothing>().map(|_| Kind::Print)?,
                 Key::Discard => table.next_value::<Nothing>().map(|_| Kind::Discard)?,
                 Key::Answer => {
@@ -73,6 +76,10 @@ impl<'de> Visitor<'de> for Forms {
                 }
                 Key::KeepNames => {
                     keep_names = table.next_value()?;
+                    continue;
+                }
+                Key::Writable => {
+                    writable = table.next_value()?;
                     continue;
                 }
                 Key::From => {
@@ -95,7 +102,10 @@ impl<'de> Visitor<'de> for Forms {
             Some((_, kind)) if keep_names && !matches!(kind, Kind::Inbox(_)) => {
                 Err(A::Error::custom("only `inbox` makes files, so only it takes `keep_names`"))
             }
-            Some((_, kind)) => Ok(AppFile { kind, answer, keep_names, from }),
+            Some((_, kind)) if writable && !matches!(kind, Kind::Folder(_)) => {
+                Err(A::Error::custom("only `folder` takes pushes, so only it takes `writable`"))
+            }
+            Some((_, kind)) => Ok(AppFile { kind, answer, keep_names, writable, from }),
         }
     }
 }
@@ -111,6 +121,8 @@ enum Key {
     Answer,
     From,
     KeepNames,
+    Folder,
+    Writable,
 }
 
 /// The `{}` or `[]` of `{ print = {} }`.

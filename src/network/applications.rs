@@ -50,7 +50,7 @@ impl Drafts<'_> {
         app: &Spanned<AppFile>,
         context: &mut Context,
     ) -> Result<Application, Fault> {
-        let AppFile { kind, answer, keep_names, from } = app.get_ref();
+        let AppFile { kind, answer, keep_names, writable, from } = app.get_ref();
         let spec = match kind {
             Kind::Print => AppSpec::Print,
             Kind::Discard => AppSpec::Discard,
@@ -65,6 +65,15 @@ impl Drafts<'_> {
             }
             Kind::Inbox(path) => {
                 AppSpec::Inbox { folder: context.locate(path, at(app)), keeps_names: *keep_names }
+            }
+            Kind::Folder(path) if path.as_os_str().is_empty() => {
+                return Err(fault(at(app), "`folder` needs a path"));
+            }
+            Kind::Folder(_) if from.is_none() && self.owner.is_none() => {
+                return Err(fault(at(app), "`folder` needs `from`, to say who may use its files"));
+            }
+            Kind::Folder(path) => {
+                AppSpec::Folder { root: context.locate(path, at(app)), is_writable: *writable }
             }
             Kind::Exec(words) => match words.split_first() {
                 Some((name, arguments)) if !name.is_empty() => AppSpec::Exec(Program {

@@ -107,8 +107,10 @@ impl Network {
             return reply;
         }
         let taken = node.terms(name).and_then(|terms| {
-            let suiting =
-                if terms.ability == Ability::Streams { Mode::Stream } else { Mode::Messages };
+            let suiting = match terms.ability {
+                Ability::Streams | Ability::Folder { .. } => Mode::Stream,
+                _ => Mode::Messages,
+            };
             let origin = Some(Origin { node: self.nodes[start].name.clone(), port: Port::LOCAL });
             terms.check(&With { mode: mode.unwrap_or(suiting), origin, ..With::default() })
         });

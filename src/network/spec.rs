@@ -274,6 +274,7 @@ impl Application {
         let ability = match &self.spec {
             AppSpec::Exec(program) if program.answers => Ability::Answers,
             AppSpec::Tcp(_) => Ability::Streams,
+            &AppSpec::Folder { is_writable, .. } => Ability::Folder { is_writable },
             _ => Ability::Messages,
         };
         Terms { ability, from: self.from.as_ref().map(|from| &from.origins[..]) }
@@ -294,6 +295,14 @@ impl fmt::Display for Application {
             AppSpec::Exec(Program { name, answers: true, .. }) => write!(f, "exec {name}, answers"),
             AppSpec::Exec(Program { name, .. }) => write!(f, "exec {name}"),
             AppSpec::Tcp(target) => write!(f, "tcp {target}"),
+            AppSpec::Folder { root, is_writable } => {
+                write!(
+                    f,
+                    "folder {}{}",
+                    root.display(),
+                    if *is_writable { ", writable" } else { "" }
+                )
+            }
         }?;
         match self.from.as_deref() {
             None => Ok(()),
@@ -357,6 +366,11 @@ pub(crate) enum AppSpec {
     Exec(Program),
     /// Joins each stream to a new connection to this address.
     Tcp(Endpoint),
+    /// For `push` and `pull`.
+    Folder {
+        root: PathBuf,
+        is_writable: bool,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

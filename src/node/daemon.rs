@@ -313,7 +313,7 @@ impl Daemon {
             let name = &spec.name;
             let credentials = self.load_credentials(network, &spec).await?;
             let before = configs.get(name).map(|config| &config.apps);
-            let apps = self.prepare_apps(&spec, &network.limits, before).await;
+            let apps = self.prepare_apps(&spec, network, before).await;
             let apps =
                 apps.map_err(|cause| StartError::Application { node: name.to_string(), cause })?;
             let before = configs.get(name).and_then(|config| config.store.as_ref());
@@ -329,12 +329,11 @@ impl Daemon {
     async fn prepare_apps(
         &self,
         spec: &NodeSpec,
-        limits: &Limits,
+        network: &Network,
         before: Option<&Apps>,
     ) -> io::Result<Apps> {
         let prepare = async |name: Option<&str>, app: &Application| {
-            App::prepare(&app.spec, &spec.name, limits, before.and_then(|apps| apps.get(name)))
-                .await
+            App::prepare(&app.spec, spec, network, before.and_then(|apps| apps.get(name))).await
         };
         let mut apps = Apps::from(match (self.mailboxes.get(spec.name.as_str()), &spec.app) {
             (Some(sender), _) => App::Mailbox(sender.clone()),

@@ -46,5 +46,7 @@ pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{FailureKind, MalformedReply};
 pub(crate) use report::{LinkReport, QueueSummary, Report, SealSummary};
 pub(crate) use scan::SIMD_LEVEL;
-pub(crate) use seal::{Ack, FLEET_APPLICATION, Hello, SEAL_APPLICATION, Segment, UnknownSegment};
+pub(crate) use seal::{
+    Ack, FLEET_APPLICATION, Hello, PUSHES_APPLICATION, SEAL_APPLICATION, Segment, UnknownSegment,
+};
 pub(crate) use with::{Caller, Custody, Mode, With};

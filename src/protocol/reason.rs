@@ -7,6 +7,7 @@ use super::name::Name;
 const SHUTTING_DOWN: &str = "shutting down";
 const ONLY_STREAMS: &str = "a `tcp` application takes streams, not messages";
 const NO_MAIN_APPLICATION: &str = "it has no main application; name one, as in NODE/APP";
+const ONLY_TRANSFERS: &str = "a `folder` takes only `outernet push` and `outernet pull`";
 const SEALED: &str = "sealed";
 const NEXT_HOP: &str = " (next hop ";
 
@@ -15,6 +16,7 @@ const NEXT_HOP: &str = " (next hop ";
 pub(crate) enum Reason<'a> {
     ShuttingDown,
     OnlyStreams,
+    OnlyTransfers,
     NoMainApplication,
     /// With the first node's acceptance of a `TO`.
     Sealed,
@@ -34,6 +36,7 @@ impl<'a> Reason<'a> {
             (SEALED, _) => Self::Sealed,
             (NO_MAIN_APPLICATION, _) => Self::NoMainApplication,
             (ONLY_STREAMS, _) => Self::OnlyStreams,
+            (ONLY_TRANSFERS, _) => Self::OnlyTransfers,
             (_, Some((cause, neighbour))) if Name::is_valid(neighbour.as_bytes()) => {
                 Self::AtNextHop { cause, neighbour }
             }
@@ -47,6 +50,7 @@ impl fmt::Display for Reason<'_> {
         match self {
             Self::ShuttingDown => f.write_str(SHUTTING_DOWN),
             Self::OnlyStreams => f.write_str(ONLY_STREAMS),
+            Self::OnlyTransfers => f.write_str(ONLY_TRANSFERS),
             Self::NoMainApplication => f.write_str(NO_MAIN_APPLICATION),
             Self::Sealed => f.write_str(SEALED),
             Self::AtNextHop { cause, neighbour } => write!(f, "{cause}{NEXT_HOP}{neighbour})"),

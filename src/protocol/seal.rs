@@ -15,6 +15,11 @@ pub(crate) const SEAL_APPLICATION: &str =
 pub(crate) const FLEET_APPLICATION: &str =
     "talk-between-the-owner-of-a-fleet-and-one-of-its-members-version-01";
 
+/// The application at which a node's own clients put their pushes in order.
+pub(crate) const PUSHES_APPLICATION: &str =
+    "order-of-the-pushes-that-start-at-this-node-or-wait-there-version-01";
+
+const _: () = assert!(PUSHES_APPLICATION.len() > Name::LONGEST);
 const _: () = assert!(SEAL_APPLICATION.len() > Name::LONGEST);
 const _: () = assert!(FLEET_APPLICATION.len() > Name::LONGEST);
 

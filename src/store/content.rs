@@ -59,6 +59,28 @@ impl Content {
             }
         }
     }
+
+    /// Reading it blocks.
+    pub(crate) fn reader(&self) -> Box<dyn io::BufRead + '_> {
+        match self {
+            Self::Bytes(bytes) => Box::new(&bytes[..]),
+            Self::File(part) => Box::new(io::BufReader::with_capacity(
+                PIECE,
+                InOrder { file: part.file(), offset: 0 },
+            )),
+        }
+    }
+}
+
+struct InOrder<'a> {
+    file: &'a dyn StoreFile,
+    offset: u64,
+}
+
+impl io::Read for InOrder<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.file.read_from(self.offset, buffer).inspect(|length| self.offset += *length as u64)
+    }
 }
 
 pub(super) fn read_in_pieces(

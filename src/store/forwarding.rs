@@ -273,6 +273,38 @@ impl Store {
         Ok(())
     }
 
+    /// Of the waiting messages whose ids start with `series`, leaves only the one with the highest
+    /// id in each queue of `origin`. Gives the number that it has dropped.
+    pub(crate) async fn drop_replaced(
+        self: &Arc<Self>,
+        origin: &Origin,
+        series: &str,
+    ) -> Result<u64, StoreError> {
+        let mut count = 0;
+        loop {
+            let values = (origin.to_string(), series.as_bytes().to_vec(), self.reserve.step());
+            let dropped = self.transact(move |db| {
+                let mut delete = db.prepare_cached(
+                    "DELETE FROM messages WHERE seq IN (
+                         SELECT seq FROM (
+                             SELECT seq, row_number() OVER (PARTITION BY queue ORDER BY id DESC) AS place
+                             FROM queues CROSS JOIN messages USING (queue)
+                             WHERE origin = ?1 AND state = 0 AND substr(id, 1, length(?2)) = ?2
+                         ) WHERE place > 1 LIMIT ?3
+                     ) RETURNING file",
+                )?;
+                delete.query_map(values.clone(), |row| row.get(0))?.collect::<Result<Vec<Option<String>>, _>>()
+            });
+            let files = dropped.await?;
+            if files.is_empty() {
+                return Ok(count);
+            }
+            count += files.len() as u64;
+            self.remove_bodies(files.into_iter().flatten().collect()).await;
+            self.changed.notify_one();
+        }
+    }
+
     /// Many share a commit, unless the log of a full disk has to hold it.
     fn rows_in_a_drop(&self) -> usize {
         let is_sound = self.condition.lock().obstacle.is_none();

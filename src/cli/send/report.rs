@@ -46,7 +46,9 @@ impl Reporter<'_> {
             _ if receipt.may_have_arrived() => {
                 "It may have been delivered, so sending it again could deliver it twice.".into()
             }
-            _ if reason == Some(Reason::NoMainApplication) => "It was not delivered.".into(),
+            _ if matches!(reason, Some(Reason::NoMainApplication | Reason::OnlyTransfers)) => {
+                "It was not delivered.".into()
+            }
             Some(Code::NoRoute | Code::SamePort | Code::Loop) => format!(
                 "It was not delivered. No route leads to {}, so check that and the network file.",
                 quoted(&self.0.destination)

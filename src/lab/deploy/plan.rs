@@ -144,10 +144,14 @@ fn doubts(spec: &NodeSpec) -> impl Iterator<Item = String> {
         )
     });
     let allow = spec.allow.is_some().then(|| format!("the `allow` of {name} is replaced by the private ranges, where containers have their addresses"));
+    let has_folder = spec.applications().any(|(_, app)| matches!(app.spec, AppSpec::Folder { .. }));
+    let folders =
+        has_folder.then(|| format!("{name} has a `folder`, which needs a volume at its path"));
     let local = outside(spec).filter(|address| address.host.is_loopback());
     local
         .map(move |address| format!("{name} dials {address}, which will be its own container"))
         .chain(programs)
+        .chain(folders)
         .chain(allow)
 }
 

@@ -10,6 +10,7 @@ mod driver;
 mod forward;
 mod opener;
 mod outlet;
+mod pushes;
 mod seal;
 #[cfg(test)]
 mod tests;

@@ -161,11 +161,18 @@ impl Opener {
             }
             None if route.is_seal_path() => return self.accept_seal_path(route),
             None if route.is_for_fleet() => return self.receive_member(route),
+            None if route.is_for_pushes() => return self.order_pushes(route),
             None if mode == Mode::Status => return Ok(Box::pin(self.report(route)).await),
             None => self.application(route).map_err(|refusal| self.log_refusal(route, refusal))?,
         };
         match app {
             App::Tcp(target) => Box::pin(self.dial_target(&target, route)).await,
+            App::Folder(folder) => {
+                let origin =
+                    route.with.origin.as_ref().map(ToString::to_string).unwrap_or_default();
+                let stream = folder.accept(origin, self.node.context.log.clone())?;
+                Ok(raw_end(self.node.context.metered(Port::LOCAL, BufferedStream::new(stream))))
+            }
             app => self.deliver_to(app, route, after_quit).await,
         }
     }
@@ -271,7 +278,7 @@ impl Opener {
 }
 
 /// A stream of this node's own, at which a tunnel ends.
-fn raw_end(stream: BufferedStream) -> Accepted<Outlet> {
+pub(super) fn raw_end(stream: BufferedStream) -> Accepted<Outlet> {
     let upstream = Box::new(Upstream::new(stream, Capabilities::PLAIN));
     Accepted { reply: Code::Delivered.into(), over: Outlet::Upstream(upstream) }
 }

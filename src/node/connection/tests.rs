@@ -33,7 +33,7 @@ async fn node_with(app: &str) -> (Running, mpsc::UnboundedReceiver<MemoryStream>
     let network = Arc::new(Network::parse(&file).unwrap());
     let (spec, limits) = (network.nodes[0].clone(), network.limits.clone());
     let apps = Apps::from(
-        App::prepare(&spec.app.as_ref().unwrap().spec, &spec.name, &limits, None).await.unwrap(),
+        App::prepare(&spec.app.as_ref().unwrap().spec, &spec, &network, None).await.unwrap(),
     );
     let setup = Setup { spec, network, limits, apps, credentials: None, store: None };
     let (dials, targets) = mpsc::unbounded_channel();

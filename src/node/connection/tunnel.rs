@@ -220,6 +220,7 @@ impl Tunnel {
             true => {
                 self.route.with.mode == Mode::Status
                     || self.route.is_for_fleet()
+                    || self.route.is_for_pushes()
                     || config.application(&self.route).is_ok()
             }
             false => goes_sealed || config.keeps_outlet(&before, self.route.port),
