@@ -6,10 +6,13 @@ use std::{
     fs::{File, Metadata},
     io::{self, BufRead, BufReader, IsTerminal, Read, Seek, SeekFrom},
     ops::ControlFlow,
-    os::{fd::AsFd, unix::ffi::OsStrExt},
+    os::{
+        fd::AsFd,
+        unix::{ffi::OsStrExt, fs::MetadataExt},
+    },
     path::{Path, PathBuf},
     pin::Pin,
-    sync::OnceLock,
+    sync::{Once, OnceLock},
 };
 
 use bytesize::ByteSize;
@@ -61,7 +64,9 @@ pub(super) fn measure(
             for entry in walk(path) {
                 match entry {
                     Ok(entry) if entry.file_type().is_file() => {
-                        add(Some(entry.metadata().map_or(0, |details| details.len())));
+                        let details = entry.path().symlink_metadata().ok();
+                        details.iter().for_each(note_lost_mode);
+                        add(Some(details.map_or(0, |details| details.len())));
                     }
                     Ok(entry) => output::note(format_args!(
                         "{}: left out, since it is no regular file",
@@ -75,6 +80,14 @@ pub(super) fn measure(
         }
     }
     Ok((count, total))
+}
+
+/// Says once that a file which is private, or can be run, will not arrive so.
+fn note_lost_mode(details: &Metadata) {
+    static NOTED: Once = Once::new();
+    if details.mode() & 0o104 != 0o004 {
+        NOTED.call_once(|| output::note("`send -r` carries no file modes; `outernet push` does"));
+    }
 }
 
 /// Ids are made of names, so two files or folders of one name would pass for copies.
