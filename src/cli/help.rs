@@ -28,6 +28,8 @@ const GROUPS: [(&str, &[(&str, &str)]); 6] = [
         "Send through it",
         &[
             ("send", "--queue -r LAB/files photos"),
+            ("push", "site @devices/conf --delete --queue"),
+            ("pull", "@devices/logs logs"),
             ("call", "LAB/report request.json"),
             ("connect", "LAB/ssh"),
             ("queue", "net.toml HQ --retry all"),

@@ -34,6 +34,7 @@ mod status;
 mod status_of_fleet;
 mod test;
 mod trace;
+mod transfer;
 mod up;
 
 use std::{env, fmt, io, path::Path, process::ExitCode, time::Duration};
@@ -77,6 +78,10 @@ enum Command {
     Replay(replay::Replay),
     /// Send files or standard input, and wait until the far end confirms them
     Send(send::Send),
+    /// Make a node's folder like one on this machine
+    Push(transfer::Push),
+    /// Make a folder on this machine like a node's
+    Pull(transfer::Pull),
     /// List, retry, drop or save what a node's store holds
     Queue(queue::Queue),
     /// Send one message to a program, and get its output and exit status back
@@ -131,6 +136,8 @@ pub fn run_command_line() -> ExitCode {
         Command::Remove(remove) => block_on(Builder::new_current_thread(), remove.run()),
         Command::Replay(replay) => replay.run(),
         Command::Send(send) => block_on(Builder::new_current_thread(), send.run()),
+        Command::Push(push) => block_on(Builder::new_current_thread(), push.run()),
+        Command::Pull(pull) => block_on(Builder::new_current_thread(), pull.run()),
         Command::Queue(queue) => queue.run(),
         Command::Call(call) => block_on(Builder::new_current_thread(), call.run()),
         Command::Connect(connect) => connect.run(),

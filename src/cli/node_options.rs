@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    path::PathBuf,
     time::Duration,
 };
 
@@ -35,6 +36,11 @@ impl NodeOptions {
             self.via = self.home.existing()?.map(|home| Address::Socket(home.socket()));
         }
         Ok(())
+    }
+
+    /// That of this machine's node in a fleet.
+    pub(super) fn home_path(&self) -> Option<PathBuf> {
+        Some(self.home.existing().ok()??.path().into())
     }
 
     fn address(&self) -> Address {

@@ -6,6 +6,7 @@ mod error;
 mod file_reader;
 mod message;
 mod pipeline;
+mod pushes;
 mod send_all;
 mod survey;
 mod two_way;
@@ -83,6 +84,10 @@ impl Client {
     /// Sets the longest wait for a reply, or for the node to read. The default is 11 minutes.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     /// Asks where `destination` leads, and sends nothing there. A failure to route is a [`Reply`].
