@@ -20,6 +20,7 @@ mod faults;
 mod files;
 mod fleet;
 mod floods;
+mod folders;
 mod hosts;
 mod isolation;
 mod kill;

@@ -6,9 +6,10 @@ mod stored;
 use std::{collections::BTreeSet, path::Path, sync::LazyLock};
 
 use crate::{
+    folders::FOLDERS,
     sealed::{self, exchange_during, wait_for_links},
     streams::joined,
-    support::{LAST_COMMIT, Lab, Process, build_released, eventually},
+    support::{LAST_COMMIT, Lab, Process, build_released, chain, eventually},
 };
 
 /// The binary of the release that has only ordinary messages.
@@ -170,4 +171,21 @@ fn a_relay_of_the_last_release_carries_seals_and_cannot_end_one() {
     assert_eq!(lab.run("echo 'echo $OUTERNET_FROM' | outernet call C/run").exits(0), "A\n");
     lab.run("echo no | outernet send R1").fails(1, &["it cannot open a seal; upgrade it", "(400)"]);
     exchange_during(&mut joined(&lab, &lab.mock(50)), || drop(first));
+}
+
+#[test]
+#[ignore = "needs the git history; run with --ignored"]
+fn a_relay_of_the_last_release_carries_pushes_and_pulls() {
+    let stores = "nodes.A.store = 'a'\nnodes.C.store = 'c'";
+    let lab = Lab::chain(3, stores);
+    let _relay = up_with(&lab, &LAST_RELEASE, "--node B");
+    lab.set_network(&chain(3, &format!("{FOLDERS}{stores}")));
+    let _first = lab.up_node("A");
+    lab.run("mkdir site && head -c 3000000 /dev/urandom > site/big").exits(0);
+    assert!(lab.run("outernet push site C/conf --queue").exits(0).contains("queued"));
+    let _last = lab.up_node("C");
+    eventually("it arrives", || lab.run("diff -r site conf").status == Some(0));
+    lab.run("echo more >> site/big && outernet push site C/conf && outernet pull C/read back")
+        .exits(0);
+    lab.run("diff -r site back").exits(0);
 }
