@@ -7,6 +7,7 @@
 mod client;
 mod contenders;
 mod fleet;
+mod folders;
 mod growth;
 mod mesh;
 mod seals;
@@ -28,7 +29,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 16] = [
+    let parts: [(&str, fn()); 17] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -43,6 +44,7 @@ fn main() {
         ("file", store::large_file),
         ("mesh", mesh::all),
         ("fleet", fleet::all),
+        ("folder", folders::all),
         ("replay", growth::replay),
         ("growth", growth::tenfold),
     ];

@@ -200,11 +200,20 @@ pub(crate) struct Bastion {
 impl Bastion {
     /// The round trip is between the sender and the bastion.
     pub(crate) fn start(round_trip: Duration) -> Self {
+        Self::with(round_trip, "nodes.C.app = { inbox = 'in', keep_names = true }\n")
+    }
+
+    pub(crate) fn has_rsync(&self) -> bool {
+        self.servers.is_some()
+    }
+
+    /// `more` is lines of the network file.
+    pub(crate) fn with(round_trip: Duration, more: &str) -> Self {
         let is_far = !round_trip.is_zero();
         let lab = Lab::chain(
             3,
             &format!(
-                "tls.dir = 'certs'\nnodes.C.store = 'c'\nnodes.C.app = {{ inbox = 'in', keep_names = true }}\n{}",
+                "tls.dir = 'certs'\nnodes.C.store = 'c'\n{more}{}",
                 if is_far { "nodes.A.ports.2.peer = '@50'" } else { "" }
             ),
         );
@@ -223,7 +232,8 @@ impl Bastion {
             );
         }
         lab.run("outernet certs net.toml").exits(0);
-        let _nodes = ["A", "B", "C"].map(|name| lab.up_node(name));
+        let first = lab.start("exec outernet up net.toml --node A --admin @80");
+        let _nodes = [first, lab.up_node("B"), lab.up_node("C")];
         eventually("C can be reached", || lab.run("outernet trace C").status == Some(0));
         Self { _nodes, servers, lab }
     }
