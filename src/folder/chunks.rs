@@ -7,6 +7,7 @@ use std::{
     io::{self, Read, Write},
     ops::Range,
     os::unix::fs::{FileExt, MetadataExt},
+    thread,
 };
 
 use fastcdc::v2020::FastCDC;
@@ -31,6 +32,8 @@ pub(super) const LARGEST_PIECE: usize = SPREAD << AVERAGES[1];
 
 /// Bounds the memory at both sides. What lies beyond so many chunks is not compared.
 const MOST_CHUNKS: usize = 1 << 18;
+
+const WORTH_TWO_THREADS: u64 = 4 << 20;
 
 const READ_SIZE: usize = 1 << 20;
 
@@ -138,6 +141,26 @@ fn id_of(chunk: &[u8]) -> ChunkId {
     *blake3::hash(chunk).as_bytes().first_chunk().expect("a hash has 32 bytes")
 }
 
+/// The chunks in `range`, as far as they can be read, and at most half of all that are allowed.
+fn chunks_in(
+    file: &File,
+    range: Range<u64>,
+    average: usize,
+    buffer: &mut Vec<u8>,
+) -> Vec<(Range<u64>, ChunkId)> {
+    let (mut chunks, mut place) = (Vec::new(), range.start);
+    let Ok(mut pieces) = Pieces::new(file, range, Some(average), buffer) else { return chunks };
+    while chunks.len() < MOST_CHUNKS / 2
+        && let Ok(Some(piece)) = pieces.next()
+    {
+        if let Piece::Data(chunk) = piece {
+            chunks.push((place..place + piece.length(), id_of(chunk)));
+        }
+        place += piece.length();
+    }
+    chunks
+}
+
 /// The receiver's old version of a file, and where each chunk that it has told of is.
 pub(super) struct Base {
     file: Option<File>,
@@ -154,21 +177,20 @@ impl Base {
         let size =
             file.as_ref().and_then(|file| file.metadata().ok()).map_or(0, |details| details.len());
         let power = (size >> 16).next_power_of_two().ilog2().clamp(AVERAGES[0], AVERAGES[1]);
-        let (mut chunks, mut ids, mut place) = (Vec::new(), Vec::new(), 0);
-        if let Some(Ok(mut pieces)) =
-            file.as_ref().map(|file| Pieces::new(file, 0..size, Some(1 << power), buffer))
-        {
-            while let (true, Ok(Some(piece))) = (chunks.len() < MOST_CHUNKS, pieces.next()) {
-                match piece {
-                    Piece::Hole(length) => place += length,
-                    Piece::Data(chunk) => {
-                        chunks.push(place..place + chunk.len() as u64);
-                        ids.push(id_of(chunk));
-                        place += chunk.len() as u64;
-                    }
-                }
-            }
+        let (chunks, ids): (Vec<_>, Vec<_>) = match &file {
+            None => Vec::new(),
+            Some(file) if size < WORTH_TWO_THREADS => chunks_in(file, 0..size, 1 << power, buffer),
+            // The sender waits meanwhile. A few chunks after the middle, both cut at the same places again.
+            Some(file) => thread::scope(|scope| {
+                let back = thread::Builder::new().spawn_scoped(scope, || {
+                    chunks_in(file, size / 2..size, 1 << power, &mut Vec::new())
+                })?;
+                let front = chunks_in(file, 0..size / 2, 1 << power, buffer);
+                io::Result::Ok([front, back.join().unwrap_or_default()].concat())
+            })?,
         }
+        .into_iter()
+        .unzip();
         output.put_tag(SIGNATURE)?;
         output.put_number(power.into())?;
         output.put_number(ids.len() as u64)?;

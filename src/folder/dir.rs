@@ -110,6 +110,13 @@ fn set_mode(file: &File, mode: u32) -> io::Result<()> {
     Ok(at::fchmod(file, Mode::from_bits_truncate(mode as _))?)
 }
 
+/// Lets the disk work beside the transfer, so that the sync at its end finds little to do.
+pub(super) fn start_writing_back(file: &File) {
+    // It is only advice.
+    #[cfg(target_os = "linux")]
+    let _ = at::fadvise(file, 0, None, at::Advice::DontNeed);
+}
+
 /// What is at one name.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Found {

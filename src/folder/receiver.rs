@@ -16,7 +16,7 @@ use super::{
     commit::is_disk_full,
     compare::{Comparison, Findings, Target},
     digest::Digester,
-    dir::{Attributes, Dir},
+    dir::{Attributes, Dir, start_writing_back},
     list::Head,
     report::{NOT_ALL_COPIED, Report},
     request::Options,
@@ -28,6 +28,9 @@ use super::{
 
 /// Of a path that has as many steps as a request and a list together can give it.
 const LONGEST_PATH: usize = 128 * 1024;
+
+/// So much of a large file gathers in memory, before the disk starts on it.
+const WRITE_BEHIND: u64 = 8 << 20;
 
 pub(super) struct Receiver<'a> {
     pub(super) target: Target<'a>,
@@ -201,6 +204,9 @@ impl Arriving {
         }
         if let (Some(file), Piece::Data(bytes)) = (&self.file, piece) {
             file.write_all_at(bytes, place)?;
+            if place / WRITE_BEHIND != (place + length) / WRITE_BEHIND {
+                start_writing_back(file);
+            }
         }
         self.ends_in_hole = matches!(piece, Piece::Hole(_));
         self.digester.add(piece);
