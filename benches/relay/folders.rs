@@ -20,10 +20,13 @@ const NAMES: [&str; 2] = ["`push`", "rsync"];
 const TREE: &str = "mkdir site && (cd /usr && find include share -type f -readable -size -1024k | sort | \
     head -n 20000 | tar -c --hard-dereference --verbatim-files-from -T -) | tar -C site -x";
 
-pub(crate) fn all() {
+pub(crate) fn trees() {
     for milliseconds in [0, 40] {
         tree(milliseconds);
     }
+}
+
+pub(crate) fn others() {
     large_file();
     twenty_devices();
     many_files();

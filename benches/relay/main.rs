@@ -29,7 +29,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 17] = [
+    let parts: [(&str, fn()); 18] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -44,7 +44,8 @@ fn main() {
         ("file", store::large_file),
         ("mesh", mesh::all),
         ("fleet", fleet::all),
-        ("folder", folders::all),
+        ("tree", folders::trees),
+        ("folder", folders::others),
         ("replay", growth::replay),
         ("growth", growth::tenfold),
     ];

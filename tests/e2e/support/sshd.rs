@@ -72,7 +72,7 @@ impl Sshd {
         let settings = format!(
             "ListenAddress {address}\nHostKey {home}ssh/{name}\nPidFile none\n\
              AuthorizedKeysFile {home}ssh/user.pub\nAuthenticationMethods publickey\n\
-             StrictModes no\nPermitUserRC no\nPermitOpen {host}:*\nSetEnv HOME={home}\n"
+             StrictModes no\nMaxStartups 100\nPermitUserRC no\nPermitOpen {host}:*\nSetEnv HOME={home}\n"
         );
         lab.write(&format!("ssh/{name}.conf"), settings);
         let process =
