@@ -240,8 +240,11 @@ impl Applicant {
             Some(Err(_closed)) => {}
             Some(Ok(Err(garbled))) => self.refuse(stream, &garbled.to_string()),
             Some(Ok(Ok(Some(greeting)))) => {
-                // If what let it in no longer holds, it will dial again.
-                let Some(link) = self.link() else { return };
+                // After a reload, it dials again. But a fleet's relay reloads at each join, so there it
+                // stays if what let it in still holds.
+                let is_overtaken = self.config.network.fleet.is_none()
+                    && self.node.config_after(&self.config).is_some();
+                let Some(link) = self.link().filter(|_| !is_overtaken) else { return };
                 if let Err((stream, why)) = serve_greeting(link, &greeting, stream) {
                     self.refuse(*stream, &why);
                 }
