@@ -1,4 +1,4 @@
-//! A dishonest far end, played by hand. `tests/e2e/folders` has the honest ones.
+//! A dishonest far end, and files that change at one exact moment. `tests/e2e/folders` has the rest.
 
 use std::{
     collections::BTreeMap,
@@ -281,5 +281,40 @@ fn a_link_that_appears_meanwhile_is_not_followed() {
         let mut input = io::BufReader::with_capacity(1, Swapping(&world, &push));
         world.served().unpack("A", &mut input).unwrap();
         assert_eq!(world.guarded(), before);
+    }
+}
+
+/// Takes a packed push, and has `change` called as each try of the file `log` goes by.
+struct Meddling<F>(Vec<u8>, F);
+
+impl<F: FnMut()> Write for Meddling<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if bytes.starts_with(b"log ") {
+            (self.1)();
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[test]
+fn a_file_that_grows_goes_as_it_was_and_one_that_is_rewritten_is_tried_three_times() {
+    for (versions, wanted) in [
+        (&["log one, and more"][..], Some("log one")),
+        (&["log second"], Some("log second")),
+        (&["log second", "log 3rd", "log the fourth"], None),
+    ] {
+        let (world, mut rest) = (World::new(), versions.iter());
+        world.write("source/log", "log one");
+        let change = || rest.next().into_iter().for_each(|next| world.write("source/log", next));
+        let (mut packed, own) = (Meddling(Vec::new(), change), OwnFiles::default());
+        as_client(&world.path("source"), &own, &request("site"), |local| local.pack(&mut packed))
+            .unwrap();
+        let report = world.served().unpack("A", &mut &packed.0[..]).unwrap();
+        assert_eq!(fs::read_to_string(world.path("root/site/log")).ok().as_deref(), wanted);
+        assert_eq!(report.failures, u64::from(wanted.is_none()), "{report:?}");
     }
 }
