@@ -270,8 +270,8 @@ fn a_backup_from_before_any_relay_joined_recovers_the_fleet() {
 
     lab.run("rm -r HQ && mv backup HQ").exits(0);
     let _hq = fleet.up("HQ");
-    fleet.at_hq("invite a").fails(2, &["a is a member"]);
     fleet.wait_until_it_answers("a/true");
+    fleet.at_hq("invite a").fails(2, &["a is a member"]);
     assert!(fleet.status_of("gone").is_null());
     let warns = || fleet.at_hq("status").out.contains("this home is from a backup");
     assert!(warns());
