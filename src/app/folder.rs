@@ -17,7 +17,7 @@ use crate::{
     folder::{BUFFER, GREETING, OwnFiles, PushNumbers, Report, Served, Wire},
     network::{Network, NodeSpec},
     protocol::{Code, FailureKind, Port, Reply},
-    store::{Content, Disk, DiskError, DropOnDisk, NOT_ANSWERING},
+    store::{Content, Disk, DropOnDisk},
     telemetry::{RateLimitedLog, Topic},
     text::{describe, printable},
     transport::{LocalStream, Stream},
@@ -144,10 +144,7 @@ impl Folder {
             content.discard();
             Ok(outcome)
         });
-        unpacked.await.unwrap_or_else(|error| match error {
-            DiskError::Failed(error) => Err(failed_for_now(describe(&error))),
-            DiskError::NotStarted | DiskError::Unfinished => Err(failed_for_now(NOT_ANSWERING)),
-        })
+        unpacked.await.map_err(|error| failed_for_now(describe(&error.into())))?
     }
 
     fn log(&self, log: &RateLimitedLog, what: &str, origin: &str, report: &Report) {
