@@ -287,12 +287,12 @@ impl Deliveries {
 }
 
 #[inline]
-fn log(SinkContext { envelope, .. }: &SinkContext, size: u64, answer: &Answer) {
+fn log(SinkContext { heading, .. }: &SinkContext, size: u64, answer: &Answer) {
     let outcome: &dyn std::fmt::Display = match answer {
         Answer::Confirmed(_) => &"delivered",
         Answer::Stored(reply) if reply.code == Code::Queued => &"queued",
         Answer::Stored(_) => return,
         Answer::Refused(refusal) => refusal,
     };
-    log_delivery(&envelope.node, envelope.origin.as_ref(), &envelope.destination, size, outcome);
+    log_delivery(&heading.node, heading.origin.as_ref(), &heading.destination, size, outcome);
 }

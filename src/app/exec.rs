@@ -108,7 +108,7 @@ impl Exec {
 
         let (exec, context, name) = (self.clone(), context.clone(), &self.program.name);
         let started = self.disk.run(wait, move || {
-            Running::start(&exec.program, &context.envelope, message.into_inner(), slot)
+            Running::start(&exec.program, &context.heading, message.into_inner(), slot)
         });
         started.await.map_err(|error| match error {
             DiskError::Failed(error) => {

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use super::{
     batch::Whole,
-    sink::{Envelope, Outcome, Sink, SinkContext, unconfirmed},
+    sink::{Heading, Outcome, Sink, SinkContext, unconfirmed},
     spool::{Spool, Spooler, not_stored, spooled},
     unfinished::{Unfinished, sweep},
 };
@@ -98,7 +98,7 @@ impl Inbox {
         spools: Vec<Spool<Self>>,
     ) -> Vec<Result<(), Reply>> {
         let (disk, wait, count) = (self.disk.clone(), context.delivery_timeout(), spools.len());
-        match disk.run(wait, move || self.commit(&context.envelope, spools)).await {
+        match disk.run(wait, move || self.commit(&context.heading, spools)).await {
             Ok(stored) => stored
                 .into_iter()
                 .map(|one| one.map_err(|error| not_stored(DiskError::Failed(error))))
@@ -111,7 +111,7 @@ impl Inbox {
     /// Each file is synced before it gets its name, and the folder once for them all.
     fn commit(
         &self,
-        envelope: &Envelope,
+        heading: &Heading,
         spools: Vec<Spool<Self>>,
     ) -> io::Result<Vec<io::Result<()>>> {
         let (mut spools, mut names) = (spools.into_iter(), Vec::new());
@@ -124,7 +124,7 @@ impl Inbox {
             names.extend(files.into_iter().map(|file| {
                 let file = file?;
                 synced.next().expect("each file has an outcome")?;
-                self.publish(file, envelope)
+                self.publish(file, heading)
             }));
         }
         if names.iter().any(Result::is_ok)
@@ -137,9 +137,9 @@ impl Inbox {
         Ok(names.into_iter().map(|name| name.map(drop)).collect())
     }
 
-    fn publish(&self, mut file: Unfinished, envelope: &Envelope) -> io::Result<String> {
+    fn publish(&self, mut file: Unfinished, heading: &Heading) -> io::Result<String> {
         loop {
-            let name = self.next_name(envelope);
+            let name = self.next_name(heading);
             match file.publish(&self.folder, &name) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 published => return published.map(|()| name),
@@ -148,8 +148,8 @@ impl Inbox {
     }
 
     /// This blocks while the folder is being opened.
-    pub(super) fn next_name(&self, envelope: &Envelope) -> String {
-        file_name(self.next_arrival(), envelope)
+    pub(super) fn next_name(&self, heading: &Heading) -> String {
+        file_name(self.next_arrival(), heading)
     }
 
     fn next_arrival(&self) -> SystemTime {
@@ -189,13 +189,13 @@ fn is_full(error: &io::Error) -> bool {
 /// `20261225T093000.000000Z-RED-BLUE`: the arrival, the first node and the destination.
 ///
 /// Only those three are parted by hyphens. It has at most 188 bytes.
-fn file_name(arrival: SystemTime, envelope: &Envelope) -> String {
+fn file_name(arrival: SystemTime, heading: &Heading) -> String {
     let stamp = humantime::format_rfc3339_micros(arrival).to_string().replace(['-', ':'], "");
-    let first = envelope.first_node();
+    let first = heading.first_node();
     let harmless =
         |c: char| if c.is_ascii_alphanumeric() || matches!(c, '.' | '=') { c } else { '_' };
     let part = |text: &str, longest| text.chars().take(longest).map(harmless).collect::<String>();
-    format!("{stamp}-{}-{}", part(first, Name::LONGEST), part(&envelope.destination, 100))
+    format!("{stamp}-{}-{}", part(first, Name::LONGEST), part(&heading.destination, 100))
 }
 
 fn arrival_in(file_name: &str) -> Option<SystemTime> {
@@ -216,14 +216,14 @@ mod tests {
     #[test]
     fn a_name_is_harmless_and_gives_back_its_time() {
         let arrival = humantime::parse_rfc3339("2026-12-25T09:30:01.000250Z").unwrap();
-        let envelope = Envelope {
+        let heading = Heading {
             node: Name::parse(b"BLUE").unwrap(),
             destination: "/C=../O=a b/".into(),
             path: Via::parse(b"RED BLUE").unwrap(),
             origin: None,
             label: None,
         };
-        let name = file_name(arrival, &envelope);
+        let name = file_name(arrival, &heading);
         assert_eq!(name, "20261225T093001.000250Z-RED-_C=.._O=a_b_");
         assert_eq!(arrival_in(&name), Some(arrival));
         assert_eq!(arrival_in("notes-for-me.txt"), None);
@@ -231,7 +231,7 @@ mod tests {
         let long = "a-".repeat(500);
         let path = Via::parse(long.as_bytes()).unwrap();
         let name =
-            file_name(arrival, &Envelope { destination: long.as_str().into(), path, ..envelope });
+            file_name(arrival, &Heading { destination: long.as_str().into(), path, ..heading });
         assert_eq!(name.split('-').map(str::len).collect::<Vec<_>>(), [23, 63, 100]);
     }
 }

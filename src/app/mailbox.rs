@@ -10,7 +10,7 @@ use tokio::{
 use super::{
     answer::AnswerSender,
     held::{Form, HeldBody, held},
-    sink::{Envelope, Outcome, Sink, SinkContext, failed, failed_for_now, unconfirmed},
+    sink::{Heading, Outcome, Sink, SinkContext, failed, failed_for_now, unconfirmed},
 };
 use crate::protocol::{AnswerFrame, Origin, Reply};
 
@@ -33,7 +33,7 @@ impl Mailbox {
 #[derive(Debug)]
 #[must_use = "the sender gets 402 unless the message is accepted"]
 pub struct Delivery {
-    envelope: Envelope,
+    heading: Heading,
     body: HeldBody,
     answer: Option<AnswerSender>,
     verdict: oneshot::Sender<Result<(), Reply>>,
@@ -47,28 +47,28 @@ impl Delivery {
 
     /// What the sender wrote after `TO:`.
     pub fn destination(&self) -> &str {
-        &self.envelope.destination
+        &self.heading.destination
     }
 
     /// The nodes that the message passed, this one last.
     pub fn path(&self) -> impl Iterator<Item = &str> {
-        self.envelope.path.nodes()
+        self.heading.path.nodes()
     }
 
     /// Where the message entered the network, as `NODE` or `NODE:PORT`, if that is known.
     pub fn origin(&self) -> Option<String> {
-        self.envelope.origin.as_ref().map(Origin::to_string)
+        self.heading.origin.as_ref().map(Origin::to_string)
     }
 
     /// The id of a message that came with one. No other message with it is handed over, unless this
     /// one is rejected.
     pub fn id(&self) -> Option<&[u8]> {
-        self.envelope.id()
+        self.heading.id()
     }
 
     /// The name that its sender gave it. It is any text, and no safe path.
     pub fn name(&self) -> Option<&[u8]> {
-        self.envelope.name()
+        self.heading.name()
     }
 
     /// Whether the sender is waiting for an [`answer`](Self::answer).
@@ -121,8 +121,8 @@ impl MailboxSender {
             return Err(failed_for_now("the program is not taking messages"));
         };
         let (verdict, outcome) = oneshot::channel();
-        let (envelope, answer) = (context.envelope.clone(), context.answer.clone());
-        slot.send(Delivery { envelope, body, answer, verdict });
+        let (heading, answer) = (context.heading.clone(), context.answer.clone());
+        slot.send(Delivery { heading, body, answer, verdict });
         let accepted = async {
             outcome.await.unwrap_or_else(|_| Err(failed("the program dropped the message")))?;
             if let Some(answer) = &context.answer {

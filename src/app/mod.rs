@@ -35,5 +35,5 @@ pub(crate) use mailbox::MailboxSender;
 pub use mailbox::{Delivery, Mailbox};
 pub(crate) use once::{Once, QueueTarget, Target};
 pub(crate) use program_output::{ErrorLine, format_error_lines};
-pub(crate) use sink::{Envelope, SinkContext};
+pub(crate) use sink::{Heading, SinkContext};
 pub(crate) use terminal::{Receiver, Terminal};

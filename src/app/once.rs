@@ -92,7 +92,7 @@ impl Once {
         }
         let is_resumable = label.id.is_some();
         let id = label.id.get_or_insert_with(|| new_id().into());
-        let key = Key::new(&self.origin, &context.envelope.destination, id);
+        let key = Key::new(&self.origin, &context.heading.destination, id);
         let message = Arc::new(Incoming {
             once: self.clone(),
             label: label.into(),
@@ -192,7 +192,7 @@ impl Once {
                 .hold
                 .unwrap_or(longest)
                 .min(time_left(age, context.limits.remember).unwrap_or_default());
-            let history = history(&context.envelope.node, now, [asked, longest], holders);
+            let history = history(&context.heading.node, now, [asked, longest], holders);
             NewMessage {
                 id: id.unwrap_or_default(),
                 name,
@@ -225,7 +225,7 @@ impl Once {
             NewFile { key, hash: digest.hash, content, name: name.map(|name| origin.join(name)) }
         };
         let (folder, files) = (inbox.folder().into(), arrived.into_iter().map(file).collect());
-        self.store.deliver_files(folder, files, move || inbox.next_name(&context.envelope)).await
+        self.store.deliver_files(folder, files, move || inbox.next_name(&context.heading)).await
     }
 
     /// For the other targets.
@@ -259,7 +259,7 @@ impl Once {
             return folder.clone().unpack(&context, self.origin.to_string(), content).await;
         }
         let mut context = context;
-        Arc::make_mut(&mut context).envelope.label = Some(label);
+        Arc::make_mut(&mut context).heading.label = Some(label);
         let (sink, mut content) = self.fill(app, &context, content).await?;
         let outcome = self.run_once(&context, key, digest, sink).await;
         if outcome

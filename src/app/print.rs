@@ -5,7 +5,7 @@ use std::{io::IsTerminal, sync::Arc};
 use super::{
     console::with_stdout,
     held::{Form, HeldBody, held},
-    sink::{Envelope, Outcome, Sink, SinkContext},
+    sink::{Heading, Outcome, Sink, SinkContext},
 };
 use crate::{
     protocol::Reply,
@@ -20,11 +20,11 @@ pub(super) fn begin(context: &Arc<SinkContext>) -> Box<dyn Sink> {
 }
 
 async fn print(context: Arc<SinkContext>, body: HeldBody) -> Result<(), Reply> {
-    let (Envelope { node, destination, path, .. }, HeldBody { bytes: body, share }) =
-        (&context.envelope, body);
+    let (Heading { node, destination, path, .. }, HeldBody { bytes: body, share }) =
+        (&context.heading, body);
     let wait = context.delivery_timeout().min(context.limits.stall_timeout);
     // A client can put any names before the origin's.
-    let first = context.envelope.first_node();
+    let first = context.heading.first_node();
     let from =
         if path.nodes().next() == Some(first) { "".into() } else { format!(" from {first}") };
     let heading = format!(

@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::{offspring::Offspring, sink::Envelope};
+use super::{offspring::Offspring, sink::Heading};
 use crate::{network::Program, protocol::Origin, transport::original_descriptor_limit};
 
 /// The time between SIGTERM and SIGKILL.
@@ -42,7 +42,7 @@ impl Running {
     /// This blocks until the program's file has been read.
     pub(super) fn start(
         program: &Program,
-        envelope: &Envelope,
+        heading: &Heading,
         message: File,
         slot: OwnedSemaphorePermit,
     ) -> io::Result<Self> {
@@ -52,15 +52,15 @@ impl Running {
         command
             .args(arguments)
             .current_dir(folder)
-            .env("OUTERNET_TO", &*envelope.destination)
-            .env("OUTERNET_NODE", envelope.node.as_str())
-            .env("OUTERNET_PATH", envelope.path.as_str())
+            .env("OUTERNET_TO", &*heading.destination)
+            .env("OUTERNET_NODE", heading.node.as_str())
+            .env("OUTERNET_PATH", heading.path.as_str())
             .env(
                 "OUTERNET_FROM",
-                envelope.origin.as_ref().map(Origin::to_string).unwrap_or_default(),
+                heading.origin.as_ref().map(Origin::to_string).unwrap_or_default(),
             )
-            .env("OUTERNET_ID", OsStr::from_bytes(envelope.id().unwrap_or_default()))
-            .env("OUTERNET_NAME", OsStr::from_bytes(envelope.name().unwrap_or_default()))
+            .env("OUTERNET_ID", OsStr::from_bytes(heading.id().unwrap_or_default()))
+            .env("OUTERNET_NAME", OsStr::from_bytes(heading.name().unwrap_or_default()))
             // Only the node speaks to its service manager.
             .env_remove("NOTIFY_SOCKET")
             .stdin(message)

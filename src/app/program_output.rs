@@ -165,7 +165,7 @@ impl<P: AsyncRead + AsFd + Unpin + Send + 'static> Output<P> {
             piece.extend((!piece.ends_with(b"\n")).then_some(b'\n'));
             return piece;
         };
-        let (node, program) = (self.context.envelope.node.as_str(), &*self.program);
+        let (node, program) = (self.context.heading.node.as_str(), &*self.program);
         let text = String::from_utf8_lossy(&piece);
         let lines = text.lines().filter(|text| !text.is_empty());
         lines

@@ -47,7 +47,7 @@ impl Outcome {
 
 /// Whom a session's messages are for, and how they came.
 #[derive(Clone, Debug)]
-pub(crate) struct Envelope {
+pub(crate) struct Heading {
     pub(crate) node: Name,
     pub(crate) destination: Box<str>,
     /// Every node that they passed, this one last.
@@ -58,7 +58,7 @@ pub(crate) struct Envelope {
     pub(crate) label: Option<Arc<Label>>,
 }
 
-impl Envelope {
+impl Heading {
     pub(super) fn id(&self) -> Option<&[u8]> {
         self.label.as_ref()?.id.as_deref()
     }
@@ -77,7 +77,7 @@ impl Envelope {
 /// What the sinks of one session share.
 #[derive(Clone)]
 pub(crate) struct SinkContext {
-    pub(crate) envelope: Envelope,
+    pub(crate) heading: Heading,
     pub(crate) port: Port,
     pub(crate) limits: Arc<Limits>,
     /// The node's held bodies that are not yet whole.
@@ -94,7 +94,7 @@ pub(crate) struct SinkContext {
 impl SinkContext {
     /// This node's share of `timeout`.
     pub(super) fn share_of(&self, timeout: Duration) -> Duration {
-        hop_timeout(timeout, self.envelope.path.hops() - 1)
+        hop_timeout(timeout, self.heading.path.hops() - 1)
     }
 
     /// How long a whole message may take to be delivered.

@@ -93,7 +93,7 @@ impl Terminal {
     }
 
     pub(super) async fn open(&self, context: &SinkContext, after_quit: bool) -> Result<(), Reply> {
-        let destination = context.envelope.destination.clone();
+        let destination = context.heading.destination.clone();
         let wait = context.share_of(context.limits.answer_timeout);
         let written = self.write(TerminalCommand::To { destination, after_quit }, None, wait).await;
         written.map_err(|why| {
@@ -118,7 +118,7 @@ impl Terminal {
     }
 
     async fn deliver(&self, context: &SinkContext, body: HeldBody) -> Result<(), Reply> {
-        let destination = context.envelope.destination.clone();
+        let destination = context.heading.destination.clone();
         let command = TerminalCommand::Data { destination, body: body.bytes };
         let written = self.write(command, Some(body.share), context.delivery_timeout()).await;
         written.map_err(|why| match why {

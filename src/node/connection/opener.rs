@@ -9,7 +9,7 @@ use tokio::{
 
 use super::{Admitted, Arrival, outlet::Outlet};
 use crate::{
-    app::{App, Deliveries, Envelope, SinkContext},
+    app::{App, Deliveries, Heading, SinkContext},
     engine::{
         Accepted, Bearer, Failover, Failure, Offered, Passage, Route, Session, only_messages,
         patience,
@@ -255,7 +255,7 @@ impl Opener {
         let Self { node, config, .. } = self;
         let name = config.name();
         let context = SinkContext {
-            envelope: Envelope {
+            heading: Heading {
                 node: name.clone(),
                 destination: route.destination.clone(),
                 path: route.via.through(name),
