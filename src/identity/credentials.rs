@@ -26,6 +26,11 @@ impl Credentials {
         if let Self::Certified(certified) = self { Some(certified) } else { None }
     }
 
+    /// `None` outside a fleet.
+    pub(crate) fn keyring(&self) -> Option<&Keyring> {
+        if let Self::Keys(keyring) = self { Some(keyring) } else { None }
+    }
+
     /// Why neighbours would refuse this node's own certificate now.
     pub(crate) fn flaw(&self) -> Option<String> {
         self.certified()?.flaw()

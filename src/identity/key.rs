@@ -70,6 +70,12 @@ impl SecretKey {
         self.pair.sign(message).as_ref().into()
     }
 
+    /// A word that stands for `text`, and that tells nobody else anything about it.
+    pub(crate) fn pseudonym(&self, text: &str) -> String {
+        let key = blake3::derive_key("outernet pseudonym 1", &self.seed);
+        blake3::keyed_hash(&key, text.as_bytes()).to_hex()[..16].into()
+    }
+
     /// For dialling one of the `servers`.
     pub(crate) fn client(&self, servers: KnownKeys) -> ClientConfig {
         let own = AlwaysResolvesClientRawPublicKeys::new(self.for_tls.clone());

@@ -16,7 +16,8 @@ pub(crate) const GUEST_ALPN: &[u8] = b"outernet-guest/1";
 
 pub(crate) struct Keyring {
     name: Name,
-    pub(super) own: SecretKey,
+    pub(crate) owner: Name,
+    pub(crate) own: SecretKey,
     keys: HashMap<Name, PublicKey>,
     names: HashMap<PublicKey, Name>,
     public: Arc<ServerConfig>,
@@ -27,10 +28,17 @@ impl Keyring {
         let mut public = own.server(fleet.keys.values().chain(&fleet.guests).copied().collect());
         public.alpn_protocols = vec![GUEST_ALPN.into()];
         let names = fleet.keys.iter().map(|(name, key)| (*key, name.clone())).collect();
-        Self { name, own, keys: fleet.keys.clone(), names, public: public.into() }
+        Self {
+            name,
+            owner: fleet.owner.clone(),
+            own,
+            keys: fleet.keys.clone(),
+            names,
+            public: public.into(),
+        }
     }
 
-    pub(super) fn key_of(&self, node: &Name) -> Option<PublicKey> {
+    pub(crate) fn key_of(&self, node: &Name) -> Option<PublicKey> {
         self.keys.get(node).copied()
     }
 

@@ -7,6 +7,7 @@ mod certified;
 mod credentials;
 #[cfg(feature = "certs")]
 mod der;
+mod encryption;
 mod expiry;
 #[cfg(feature = "certs")]
 mod issuing;
@@ -21,6 +22,7 @@ pub(crate) use audit::audit;
 pub(crate) use certificates::{Folder, subject_name};
 pub(crate) use certified::Certified;
 pub(crate) use credentials::{Credentials, SEAL_ALPN};
+pub(crate) use encryption::{Decrypter, Encrypter};
 pub(crate) use expiry::{Expiry, unix_now};
 pub(crate) use key::{SecretKey, is_signed_by};
 pub(crate) use keyring::{GUEST_ALPN, Keyring};
