@@ -38,6 +38,8 @@ pub(crate) struct Label {
     pub(crate) age: Option<Duration>,
     /// Believed only in a holder's session.
     pub(crate) history: Option<History>,
+    /// Of a message that may be in an envelope too. No copy with this number runs after a refusal.
+    pub(crate) attempt: Option<i64>,
 }
 
 /// What the first store has fixed for a queued message.
@@ -76,6 +78,7 @@ impl Label {
             ("hash", Some(hash)) => self.hash = Some(hash.parse().ok()?),
             ("held", Some(history)) => self.history = Some(History::parse(history)?),
             ("age", Some(ms)) => self.age = Some(Duration::from_millis(ms.parse().ok()?)),
+            ("try", Some(number)) => self.attempt = Some(number.parse().ok()?),
             ("again", None) => self.is_repeat = true,
             ("ask", None) => self.verb = Verb::Ask,
             ("dropped", None) => self.verb = Verb::Dropped,
@@ -125,6 +128,9 @@ impl fmt::Display for Label {
             write!(f, " held={first_store},{since},{expires}")?;
         }
         self.age.iter().try_for_each(|age| write!(f, " age={}", age.as_millis()))?;
+        if let Some(attempt) = self.attempt {
+            write!(f, " try={attempt}")?;
+        }
         f.write_str(if self.is_repeat { " again" } else { "" })?;
         f.write_str(match self.verb {
             Verb::Deliver => "",
@@ -160,7 +166,7 @@ mod tests {
         fn a_label_comes_back_from_its_words(id in vec(1u8.., 1..40), name in vec(1u8.., 1..40), offset: u64) {
             let history = History::parse("RED,1,2");
             let (hash, id, name) = (Some(blake3::hash(&id)), Some(id), Some(name));
-            let label = Label { verb: Verb::Ask, id, name, offset, hash, is_repeat: true, age: Some(Duration::from_secs(1)), history };
+            let label = Label { verb: Verb::Ask, id, name, offset, hash, is_repeat: true, age: Some(Duration::from_secs(1)), history, attempt: Some(7) };
             let words = label.to_string();
             prop_assert!(words.is_ascii() && Label::is_text(words.as_bytes()));
             prop_assert_eq!(Label::parse(words.as_bytes()), Ok(label));

@@ -11,8 +11,10 @@ mod control;
 mod down;
 mod encoder;
 mod endpoint;
+mod envelope;
 mod foreign;
 mod key;
+mod kind;
 mod label;
 mod name;
 mod notice;
@@ -35,8 +37,13 @@ pub(crate) use control::{ControlLine, Greeting, Purpose, Selector};
 pub(crate) use down::DownLinks;
 pub(crate) use encoder::{FrameEncoder, write_chunk, write_command, write_data, write_line};
 pub(crate) use endpoint::{Endpoint, Host};
+pub(crate) use envelope::{
+    CallAnswer, CallOutput, EnvelopeReceipt, Fate, Finding, Item, Manifest, from_postcard,
+    to_postcard,
+};
 pub(crate) use foreign::Foreign;
 pub(crate) use key::PublicKey;
+pub(crate) use kind::MessageKind;
 pub(crate) use label::{History, Label, Timestamp, Verb};
 pub(crate) use name::{Name, Port, Via};
 pub(crate) use notice::Notice;

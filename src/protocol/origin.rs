@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
+
 use super::{
     name::{Name, Port},
     reply::Hop,
@@ -27,5 +29,17 @@ impl fmt::Display for Origin {
             true => self.node.fmt(f),
             false => write!(f, "{}:{}", self.node, self.port),
         }
+    }
+}
+
+impl Serialize for Origin {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Origin {
+    fn deserialize<D: Deserializer<'de>>(value: D) -> Result<Self, D::Error> {
+        Self::parse(&String::deserialize(value)?).ok_or_else(|| D::Error::custom("no origin"))
     }
 }

@@ -3,6 +3,7 @@
 //! A session reads and writes a [`SealedStream`]. Its [`Seal`] holds the bytes, and a task of the
 //! node exchanges them over one [`Path`] after another.
 
+pub(crate) mod envelope;
 mod path;
 mod seals;
 mod stream;
