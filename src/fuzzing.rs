@@ -11,8 +11,8 @@ use crate::{
     Batch, Network, ReplayError,
     network::check,
     protocol::{
-        Caller, Capabilities, Codec, Command, ControlLine, Frame, Greeting, Label, Selector, With,
-        escape, unescape,
+        CallAnswer, Caller, Capabilities, Codec, Command, ControlLine, EnvelopeReceipt, Frame,
+        Greeting, Label, MessageKind, Selector, With, escape, from_postcard, to_postcard, unescape,
     },
     replay::Format,
     text::{Source, is_control},
@@ -24,6 +24,17 @@ use crate::{
     network::Members,
     protocol::Name,
 };
+
+/// No envelope opens that its origin has not signed, and no body of a receipt or an answer does harm.
+pub fn envelope(input: &[u8]) {
+    crate::seal::envelope::exercise_envelope(input);
+    if let Some(receipt) = from_postcard::<EnvelopeReceipt>(input) {
+        assert_eq!(from_postcard(&to_postcard(&receipt)), Some(receipt));
+    }
+    if let Some(answer) = from_postcard::<CallAnswer>(input) {
+        assert_eq!(to_postcard(&answer.output)[0], answer.output.status);
+    }
+}
 
 /// The codec gives the same frames however `input` is cut, and `input` survives escaping.
 pub fn codec(input: &[u8]) {
@@ -84,7 +95,8 @@ pub fn with(words: &[u8]) {
         let (custody, written) = (with.custody(), with.to_string());
         if caller == Caller::Client {
             assert!(with.origin.is_none() && with.within.is_none() && with.down.is_empty());
-            assert!(custody.end.is_none() && custody.holder.is_none() && !custody.is_report);
+            assert!(custody.end.is_none() && custody.holder.is_none());
+            assert!(matches!(custody.kind, MessageKind::Message | MessageKind::Call));
         }
         assert_harmless(&written);
         // A time to hold is passed on in whole milliseconds, so the words are compared.
@@ -359,4 +371,10 @@ fn a_list_that_is_damaged_at_any_byte_passes_the_checks() {
         list,
         b"(\x02a.\x01\x02\x03f\x01b\x01\x02\x03\x04\x00l\x02.c\x01\x02\x03\x01/x\x01d\x02no\x01))",
     );
+}
+
+#[test]
+fn an_envelope_that_is_damaged_at_any_byte_passes_the_checks() {
+    let manifest = to_postcard(&crate::seal::envelope::tests::manifest_for(b"body"));
+    check_damaged(envelope, &[&manifest[..], b"body"].concat());
 }

@@ -118,7 +118,7 @@ impl Folder {
         _ = io::copy(&mut input.take(MOST_DROPPED), &mut io::sink());
     }
 
-    /// Takes a queued push. Doing that again does no harm, so its id need not be remembered.
+    /// Takes a queued push.
     pub(super) async fn unpack(
         self: Arc<Self>,
         context: &SinkContext,

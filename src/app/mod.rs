@@ -5,6 +5,7 @@
 
 mod answer;
 mod application;
+mod arrived;
 mod batch;
 mod budget;
 mod console;
@@ -16,9 +17,11 @@ mod inbox;
 mod mailbox;
 mod offspring;
 mod once;
+mod opened;
 mod print;
 mod program;
 mod program_output;
+mod queued_calls;
 mod sink;
 mod spool;
 mod terminal;

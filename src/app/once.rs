@@ -1,33 +1,24 @@
 //! A session with ids, where it ends or is queued. Each body is whole and hashed before anything
 //! else happens to it.
 
-use std::{future::poll_fn, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
-use bytes::BytesMut;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::{
     application::App,
+    arrived::Arrived,
     batch::Whole,
     budget::{Budget, Share},
     held::{check_held_size, check_size},
-    inbox::Inbox,
     sink::{Outcome, Sink, SinkContext, failed_for_now},
     spool::{Spool, Spooler, not_stored, spooled},
 };
 use crate::{
-    engine::{
-        Answer, after, bad_message, check_no_body, history, noted, on_own_clock, queue_full,
-        read_label, relative_path, time_left,
-    },
-    protocol::{Bounce, Code, FailureKind, Label, Origin, Reply, Timestamp, Verb, Via, escape},
-    store::{
-        Content, Digest, Disk, DiskError, DropOnDisk, Key, NewFile, NewMessage, Part, QueueKey,
-        Store, new_id,
-    },
-    telemetry::Topic,
-    text::quoted,
+    engine::{Answer, bad_message, check_no_body, noted, queue_full, read_label},
+    protocol::{Code, FailureKind, Label, Origin, Reply, Timestamp, Verb, Via},
+    store::{Content, Digest, Disk, DiskError, DropOnDisk, Key, Part, QueueKey, Store, new_id},
     transport::BoxFuture,
 };
 
@@ -42,9 +33,29 @@ pub(crate) struct Once {
 
 pub(crate) enum Target {
     App(App),
+    /// A program, whose answers are queued for the caller.
+    Call(App),
     Queue(QueueTarget),
     /// The store itself, for what later stores report.
     Reports,
+    /// The same, for the answers to its calls.
+    Answers,
+    /// The node, which opens each and delivers its messages.
+    Envelopes(Box<TakeEnvelope>),
+}
+
+type TakeEnvelope =
+    dyn Fn(DropOnDisk<Content>, Digest) -> BoxFuture<Result<(), Reply>> + Send + Sync;
+
+impl Target {
+    /// Whether many messages share their syncs.
+    pub(super) fn takes_batches(&self) -> bool {
+        matches!(self, Self::Queue(_) | Self::App(App::Inbox { .. } | App::Discard))
+    }
+
+    pub(super) fn keeps_names(&self) -> bool {
+        matches!(self, Self::App(App::Inbox { keeps_names: true, .. }))
+    }
 }
 
 pub(crate) struct QueueTarget {
@@ -71,21 +82,13 @@ pub(super) struct Incoming {
     share: Mutex<Option<Share>>,
 }
 
-/// A message whose body is whole.
-struct Arrived {
-    label: Arc<Label>,
-    key: Key,
-    content: Content,
-    digest: Digest,
-}
-
 impl Once {
     pub(super) fn begin(
         self: &Arc<Self>,
         context: &Arc<SinkContext>,
         words: &[u8],
     ) -> Result<Box<dyn Sink>, Reply> {
-        let keeps_names = matches!(self.target, Target::App(App::Inbox { keeps_names: true, .. }));
+        let keeps_names = self.target.keeps_names();
         let mut label = read_label(words, self.makes_ids, keeps_names, context.limits.remember)?;
         if label.verb == Verb::Dropped {
             return Ok(Box::new(NoMessage(Box::pin(self.clone().end_handover()))));
@@ -151,81 +154,13 @@ impl Once {
             Ok((arrived, refusal)) => (arrived.into_inner(), refusal),
             Err(refusal) => (Vec::new(), Some(refusal)),
         };
-        let outcomes = match &self.target {
-            _ if arrived.is_empty() => Vec::new(),
-            Target::Queue(queue) => self.enqueue(&context, queue, arrived).await,
-            Target::App(App::Inbox { inbox, keeps_names }) => {
-                self.file(context, inbox.clone(), *keeps_names, arrived).await
-            }
-            Target::App(_) | Target::Reports => {
-                let mut arrived = self.store.disk.guard(arrived);
-                arrived.iter_mut().for_each(|message| message.content.discard());
-                self.store
-                    .note_delivered(
-                        arrived.iter().map(|message| (message.key, message.digest.hash)).collect(),
-                    )
-                    .await
-            }
-        };
+        let outcomes = self.deliver_together(context, arrived).await;
         let refusal = refusal.filter(|_| outcomes.iter().all(Result::is_ok));
         let answer = |outcome| match (outcome, &self.target) {
             (Ok(()), Target::Queue(_)) => Answer::Stored(Code::Queued.into()),
             (outcome, _) => outcome.into(),
         };
         outcomes.into_iter().chain(refusal.map(Err)).map(answer).collect()
-    }
-
-    async fn enqueue(
-        &self,
-        context: &SinkContext,
-        queue: &QueueTarget,
-        arrived: Vec<Arrived>,
-    ) -> Vec<Result<(), Reply>> {
-        let (now, longest) = (self.store.wall_time(), context.limits.hold);
-        let holders_now = queue.holders_clock.map_or(now, |(clock, at)| after(clock, at.elapsed()));
-        let message = |Arrived { label, content, digest, .. }| {
-            let Label { id, name, is_repeat, age, history: holders, .. } =
-                Arc::unwrap_or_clone(label);
-            let holders = holders.filter(|_| queue.handover.is_some());
-            let holders = holders.map(|history| on_own_clock(history, holders_now, now));
-            let asked = queue
-                .hold
-                .unwrap_or(longest)
-                .min(time_left(age, context.limits.remember).unwrap_or_default());
-            let history = history(&context.heading.node, now, [asked, longest], holders);
-            NewMessage {
-                id: id.unwrap_or_default(),
-                name,
-                history,
-                is_repeat,
-                digest,
-                body: content,
-            }
-        };
-        let messages = arrived.into_iter().map(message).collect();
-        self.store
-            .enqueue(queue.key.clone(), queue.via.clone(), queue.handover, now, messages)
-            .await
-    }
-
-    async fn file(
-        &self,
-        context: Arc<SinkContext>,
-        inbox: Arc<Inbox>,
-        keeps_names: bool,
-        arrived: Vec<Arrived>,
-    ) -> Vec<Result<(), Reply>> {
-        let origin = PathBuf::from(self.origin.to_string());
-        let file = |Arrived { label, key, content, digest }| {
-            let name = label
-                .name
-                .as_deref()
-                .filter(|_| keeps_names)
-                .and_then(|name| relative_path(name).ok());
-            NewFile { key, hash: digest.hash, content, name: name.map(|name| origin.join(name)) }
-        };
-        let (folder, files) = (inbox.folder().into(), arrived.into_iter().map(file).collect());
-        self.store.deliver_files(folder, files, move || inbox.next_name(&context.heading)).await
     }
 
     /// For the other targets.
@@ -235,101 +170,9 @@ impl Once {
         message: (Arc<Incoming>, Spool<Incoming>),
     ) -> Result<(), Reply> {
         let (mut arrived, refusal) = self.collect(&context, vec![message]).await?;
-        let Some(Arrived { label, key, content, digest }) = arrived.pop() else {
-            return refusal.map_or(Ok(()), Err);
-        };
-        let mut content = self.store.disk.guard(content);
-        let Target::App(app) = &self.target else {
-            content.discard();
-            let bounce =
-                if let Content::Bytes(body) = &*content { Bounce::parse(body) } else { None };
-            let bounce = bounce.ok_or_else(|| bad_message("this is no report"))?;
-            let event = format!(
-                "the message {} for {} is undeliverable: {}",
-                quoted(&bounce.id),
-                quoted(&bounce.destination),
-                bounce.verdict
-            );
-            self.store.take_report(key, digest, bounce).await?;
-            context.log.warn(Topic::Undeliverable, context.port, event);
-            return Ok(());
-        };
-
-        if let App::Folder(folder) = app {
-            return folder.clone().unpack(&context, self.origin.to_string(), content).await;
-        }
-        let mut context = context;
-        Arc::make_mut(&mut context).heading.label = Some(label);
-        let (sink, mut content) = self.fill(app, &context, content).await?;
-        let outcome = self.run_once(&context, key, digest, sink).await;
-        if outcome
-            .as_ref()
-            .err()
-            .is_none_or(|refusal| refusal.failure_kind() != FailureKind::Temporary)
-        {
-            content.discard();
-        }
-        outcome
-    }
-
-    /// A sink of `app` that has all of the body, and has yet to deliver it.
-    async fn fill(
-        &self,
-        app: &App,
-        context: &Arc<SinkContext>,
-        mut content: DropOnDisk<Content>,
-    ) -> Result<(Box<dyn Sink>, DropOnDisk<Content>), Reply> {
-        let (mut sink, mut size, mut chunk) = (app.begin(context, None)?, 0, BytesMut::new());
-        loop {
-            let reading = self
-                .store
-                .disk
-                .run(context.limits.stall_timeout, move || Ok((content.piece(size)?, content)));
-            let piece;
-            (piece, content) = reading.await.map_err(not_stored)?;
-            if piece.is_empty() {
-                return Ok((sink, content));
-            }
-            size += piece.len() as u64;
-            chunk.clear();
-            escape(&piece, &mut chunk);
-            sink.write(&chunk, size)?;
-            poll_fn(|cx| sink.poll_ready(cx)).await?;
-        }
-    }
-
-    /// An outcome that is never noted leaves the id as started, and then nothing runs again.
-    async fn run_once(
-        &self,
-        context: &SinkContext,
-        key: Key,
-        digest: Digest,
-        sink: Box<dyn Sink>,
-    ) -> Result<(), Reply> {
-        let _claim = self.store.claim(vec![key]).await?;
-        let memory = self.store.note_start(key, digest.hash).await;
-        if let Some(outcome) = memory.map_err(|error| error.refusal())?.outcome() {
-            return outcome;
-        }
-        let outcome = match sink.finish() {
-            Outcome::Known(outcome) => outcome,
-            Outcome::Pending(delivery) => match delivery.await {
-                Answer::Refused(refusal) => Err(refusal),
-                Answer::Confirmed(_) | Answer::Stored(_) => Ok(()),
-            },
-            Outcome::Batched(_) => unreachable!("an inbox takes messages with ids in batches"),
-        };
-        match outcome {
-            Err(refusal) if refusal.code == Code::Unconfirmed => {
-                Err(refusal.of_kind(FailureKind::Unknown))
-            }
-            outcome => {
-                if let Err(error) = self.store.note_outcome(key, outcome.is_ok()).await {
-                    let event = format!("cannot note what became of a message: {error}");
-                    context.log.warn(Topic::Store, context.port, event);
-                }
-                outcome
-            }
+        match arrived.pop() {
+            Some(message) => self.deliver_alone(context, message).await,
+            None => refusal.map_or(Ok(()), Err),
         }
     }
 }
@@ -371,10 +214,14 @@ impl Incoming {
     async fn ask(self: Arc<Self>, context: Arc<SinkContext>) -> Answer {
         let asking = async {
             self.wait_for_writer(&context).await?;
-            if let (Target::App(_), Some(hash)) = (&self.once.target, self.label.hash)
+            if let (Target::App(_) | Target::Call(_), Some(hash)) =
+                (&self.once.target, self.label.hash)
                 && let Some(outcome) = self.once.store.recall(self.key, hash).await?.outcome()
             {
                 return outcome.map(|()| Answer::Confirmed(1));
+            }
+            if self.is_queued_envelope().await? {
+                return Ok(Answer::Stored(Code::Queued.into()));
             }
             let (parts, key) = (self.once.store.parts.clone(), self.key);
             let length =
@@ -382,6 +229,18 @@ impl Incoming {
             length.await.map(noted).map_err(not_stored)
         };
         asking.await.unwrap_or_else(Answer::Refused)
+    }
+
+    /// An envelope's origin asks again and again whether this store still has it.
+    async fn is_queued_envelope(&self) -> Result<bool, Reply> {
+        let (Target::Queue(queue), Some(id)) = (&self.once.target, &self.label.id) else {
+            return Ok(false);
+        };
+        if !queue.key.kind.is_encrypted() {
+            return Ok(false);
+        }
+        let hash = self.once.store.waiting_hash(queue.key.clone(), id.clone()).await;
+        Ok(hash.map_err(|error| error.refusal())? == self.label.hash)
     }
 
     /// Another copy that is still coming in may finish. One that stands still has lost its link.
@@ -425,7 +284,7 @@ impl Spooler for Incoming {
                     .then_some(())
                     .ok_or_else(|| queue_full(size, limits.queue))
             }
-            Target::App(_) | Target::Queue(_) => Ok(()),
+            _ => Ok(()),
         }
     }
 
@@ -437,14 +296,10 @@ impl Spooler for Incoming {
     }
 
     fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {
-        match self.once.target {
-            Target::Queue(_) | Target::App(App::Inbox { .. } | App::Discard) => {
-                Outcome::Batched(Whole::WithId(self, spool))
-            }
-            Target::App(_) | Target::Reports => Outcome::later(async move {
-                self.once.clone().deliver_one(context, (self, spool)).await
-            }),
+        if self.once.target.takes_batches() {
+            return Outcome::Batched(Whole::WithId(self, spool));
         }
+        Outcome::later(async move { self.once.clone().deliver_one(context, (self, spool)).await })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{
     ffi::OsString,
-    io::Read,
+    io::{self, Read, Write},
     os::unix::ffi::OsStrExt,
     path::PathBuf,
     sync::Arc,
@@ -16,7 +16,7 @@ use super::{Failure, home_option::HomeOption, output};
 use crate::{
     engine::{after, is_refusal_by_application},
     network::Limits,
-    protocol::Timestamp,
+    protocol::{CallOutput, FarSummary, MessageKind, Timestamp, from_postcard},
     store::{Entry, FileSystem, Operator, Os, Selection, State},
     text::{counted, printable, quoted},
 };
@@ -43,7 +43,7 @@ pub(super) struct Queue {
     /// Remove the message or report with this id, or `all`, the waiting ones too
     #[arg(long, value_name = "ID")]
     drop: Option<OsString>,
-    /// Write the message with this id to standard output
+    /// Write the message with this id to standard output, or the two outputs of an answer
     #[arg(long, value_name = "ID")]
     save: Option<OsString>,
     /// Retry even what the destination may have had and forgotten
@@ -74,13 +74,13 @@ impl Queue {
     }
 
     fn list(&self, store: &Operator) -> Result<(), Failure> {
-        let (mut counts, now) = ([0; 3], Os.now());
+        let (mut counts, now) = ([0; 4], Os.now());
         store.visit(None, |page| {
             page.iter().for_each(|entry| counts[entry.state as usize] += 1);
             let line = |entry| if self.json { to_json(entry) } else { in_words(entry, now) };
             output::result(page.iter().map(line).collect::<String>())
         })?;
-        let [waiting, undeliverable, reports] = counts;
+        let [waiting, undeliverable, reports, _] = counts;
         if !self.json {
             for part in store.parts()? {
                 let size = ByteSize(part.size);
@@ -90,9 +90,10 @@ impl Queue {
                 ))?;
             }
             output::result(format!(
-                "{}: {waiting} waiting, {undeliverable} undeliverable, {}\n",
+                "{}: {waiting} waiting, {undeliverable} undeliverable, {}{}\n",
                 self.node,
-                counted(reports, "report")
+                counted(reports, "report"),
+                store.far_summary()?.map(far_in_words).unwrap_or_default()
             ))?;
         }
         for damage in store.damages()? {
@@ -112,6 +113,7 @@ impl Queue {
         limits: &Limits,
     ) -> Result<(), Failure> {
         let (now, mut retried, mut risky, mut reports) = (Os.now(), 0, 0, 0);
+        let mut answers = 0;
         store.visit(selection, |page| {
             let mut moved = Vec::new();
             for entry in page {
@@ -119,6 +121,7 @@ impl Queue {
                     entry.safe_until(limits).filter(|_| !self.force).unwrap_or(Timestamp::MAX);
                 match entry.state {
                     State::Report => reports += 1,
+                    State::Answer => answers += 1,
                     State::Undeliverable if safe_until <= now => risky += 1,
                     State::Undeliverable => {
                         moved.push((entry, after(now, limits.hold).min(safe_until)))
@@ -130,6 +133,10 @@ impl Queue {
             store.retry(&moved).map_err(Failure::from)
         })?;
         match (selection, retried + risky) {
+            (Some(id), 0) if answers > 0 => Err(Failure::Negative(format!(
+                "the call {} has been answered; `--save` writes its output",
+                quoted(id)
+            ))),
             (Some(id), 0) if reports > 0 => Err(Failure::Negative(format!(
                 "{} is only a report here; retry it at the node that its verdict names",
                 quoted(id)
@@ -184,7 +191,13 @@ impl Queue {
 
     fn save(&self, store: &Operator, id: &[u8]) -> Result<(), Failure> {
         let mut found: Option<Entry> = None;
+        let mut answer = None;
         store.visit(Some(id), |page| {
+            // An answer can overtake the receipt for its call.
+            if let Some(entry) = page.iter().rfind(|entry| entry.state == State::Answer) {
+                answer = Some(entry.clone());
+                return Ok(());
+            }
             let mut messages = page.iter().filter(|entry| entry.state != State::Report);
             match messages
                 .all(|entry| found.get_or_insert_with(|| entry.clone()).hash == entry.hash)
@@ -196,6 +209,9 @@ impl Queue {
                 ))),
             }
         })?;
+        if let Some(answer) = answer {
+            return save_answer(store, &answer);
+        }
         let mut body = store.body(&found.ok_or_else(|| self.not_found(id))?)?;
         let mut piece = vec![0; 256 * 1024];
         while let length @ 1.. = body.read(&mut piece)? {
@@ -209,6 +225,21 @@ impl Queue {
     }
 }
 
+fn save_answer(store: &Operator, answer: &Entry) -> Result<(), Failure> {
+    let mut body = Vec::new();
+    store.body(answer)?.read_to_end(&mut body)?;
+    let unreadable = || Failure::Negative("the answer cannot be read".into());
+    let CallOutput { stdout, stderr, .. } = from_postcard(&body).ok_or_else(unreadable)?;
+    output::result(stdout)?;
+    Ok(io::stderr().write_all(&stderr)?)
+}
+
+/// What follows the counts of a store that deals with envelopes or calls.
+fn far_in_words(FarSummary { carried, confirmed, answers }: FarSummary) -> String {
+    let answers = counted(answers as usize, "answer");
+    format!(", {answers}; {carried} with a relay, {confirmed} confirmed so far")
+}
+
 fn select(id: &OsString) -> Selection<'_> {
     Some(id.as_bytes()).filter(|id| *id != ALL.as_bytes())
 }
@@ -218,6 +249,7 @@ fn word(state: State) -> &'static str {
         State::Waiting => "waiting",
         State::Undeliverable => "undeliverable",
         State::Report => "report",
+        State::Answer => "answer",
     }
 }
 
@@ -226,20 +258,36 @@ fn in_words(entry: &Entry, now: Timestamp) -> String {
     let age = humantime::format_duration(Duration::from_secs(
         (now.saturating_sub(*since) / 1000).max(0) as u64,
     ));
-    let size =
-        if *state == State::Report { String::new() } else { format!("{} ", ByteSize(*size)) };
+    let size = if matches!(state, State::Report | State::Answer) {
+        String::new()
+    } else {
+        format!("{} ", ByteSize(*size))
+    };
     let name =
         name.as_ref().map(|name| format!(", named {}", printable(name, 4096))).unwrap_or_default();
     let (id, to) = (printable(id, 4096), printable(key.destination.as_bytes(), 400));
+    let what = match key.kind {
+        _ if *state == State::Answer => "",
+        MessageKind::Call => ", a call",
+        MessageKind::Answer => ", the answer to a call",
+        MessageKind::Envelope => ", an envelope",
+        _ => "",
+    };
+    let when = if *state == State::Answer { "answered" } else { "queued" };
     let mut line = format!(
-        "{:13}  {id}  {size}from {} to {to}{name}, queued {age} ago\n",
+        "{:13}  {id}  {size}from {} to {to}{what}{name}, {when} {age} ago\n",
         word(*state),
         key.origin
     );
+    if let Some(carrier) = &entry.carrier {
+        let carrier = printable(carrier.as_bytes(), 100);
+        line += &format!("{:15}{carrier} carries it, and {} has yet to confirm it\n", "", key.end);
+    }
     let verdict = verdict.as_ref().map(|verdict| printable(verdict.as_bytes(), 600));
     line += &match (state, verdict, may_have_arrived) {
         (_, None, _) => return line,
         (State::Waiting, Some(why), _) => format!("{:15}last try: {why}\n", ""),
+        (State::Answer, Some(status), _) => format!("{:15}{status}\n", ""),
         (_, Some(why), true) => format!("{:15}{why}; it may have arrived\n", ""),
         (_, Some(why), false) if is_refusal_by_application(&why) => {
             format!("{:15}{why}; it arrived, and was not accepted\n", "")
@@ -255,7 +303,7 @@ fn to_json(entry: &Entry) -> String {
         let since_1970 = Duration::from_millis(time.clamp(0, 253_402_300_799_000) as u64);
         humantime::format_rfc3339_seconds(UNIX_EPOCH + since_1970).to_string()
     };
-    let object = json!({
+    let mut object = json!({
         "id": String::from_utf8_lossy(&entry.id),
         "state": word(entry.state),
         "name": entry.name.as_deref().map(String::from_utf8_lossy),
@@ -267,5 +315,11 @@ fn to_json(entry: &Entry) -> String {
         "verdict": entry.verdict,
         "may_have_arrived": entry.may_have_arrived,
     });
+    if let Some(carrier) = &entry.carrier {
+        object["carrier"] = carrier.as_str().into();
+    }
+    if let Some(status) = entry.status {
+        object["status"] = status.into();
+    }
     output::json_line(&object)
 }

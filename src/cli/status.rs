@@ -97,7 +97,7 @@ fn alarms(node: &NodeStatus) -> impl Iterator<Item = String> {
 
 /// A line for a node that has a store.
 fn queue(node: &NodeStatus) -> Option<String> {
-    let QueueSummary { waiting, undeliverable, reports, bytes, age } = node.report()?.queue?;
+    let QueueSummary { waiting, undeliverable, reports, bytes, age, .. } = node.report()?.queue?;
     let age = humantime::format_duration(Duration::from_secs(age));
     let oldest = if waiting > 0 { format!(" (the oldest for {age})") } else { String::new() };
     let held = match bytes {

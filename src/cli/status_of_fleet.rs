@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::{
     client::NodeStatus,
     fleet::listed,
-    protocol::{Name, QueueSummary, Report, SealSummary},
+    protocol::{FarSummary, Name, QueueSummary, Report, SealSummary},
     text::{counted, some_of},
 };
 
@@ -54,6 +54,11 @@ pub(super) fn in_words(own: &Report, nodes: &[NodeStatus]) -> String {
     for (name, word, rest) in rows {
         text += &format!("{name:width$}  {word:4}  {rest}\n");
     }
+    let behind: Vec<_> =
+        down.iter().copied().filter(|name| own.behind.contains_key(*name)).collect();
+    if !behind.is_empty() {
+        text += &format!("down, and yet to apply a change: {}\n", listed(behind, &own.groups));
+    }
     if !own.invited.is_empty() {
         text += &format!("invited, and yet to join: {}\n", listed(&own.invited, &own.groups));
     }
@@ -64,7 +69,10 @@ fn line<'a>(own: &Report, node: &'a NodeStatus, down: &BTreeSet<&Name>) -> Line<
     let name = &node.name;
     let reached = match &node.found {
         Ok(reached) => reached,
-        Err(why) => return Line { name, state: State::Down, text: why.clone() },
+        Err(why) => {
+            let view = own.behind.get(name).map(|behind| format!("; {behind}")).unwrap_or_default();
+            return Line { name, state: State::Down, text: format!("{why}{view}") };
+        }
     };
     let mut troubles = Vec::new();
     let mut text = format!("{:7.1} ms", reached.time.as_secs_f64() * 1e3);
@@ -83,9 +91,19 @@ fn line<'a>(own: &Report, node: &'a NodeStatus, down: &BTreeSet<&Name>) -> Line<
                 some_of(outages.iter().map(|(name, _)| name))
             )),
         }
-        let QueueSummary { waiting, undeliverable, .. } = report.queue.unwrap_or_default();
+        let QueueSummary { waiting, undeliverable, far, .. } = report.queue.unwrap_or_default();
         if waiting > 0 {
             text += &format!("  {waiting} queued");
+        }
+        let FarSummary { carried, confirmed, answers } = far.unwrap_or_default();
+        if carried > 0 {
+            text += &format!(", {carried} of them with a relay");
+        }
+        if confirmed > 0 {
+            text += &format!("  {confirmed} confirmed");
+        }
+        if answers > 0 {
+            text += &format!("  {}", counted(answers as usize, "answer"));
         }
         if undeliverable > 0 {
             troubles

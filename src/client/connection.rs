@@ -2,12 +2,15 @@
 
 use std::{future::poll_fn, io, time::Duration};
 
+use blake3::Hash;
 use tokio::time::timeout;
 
 use super::{ClientError, LONGEST_REPLY, PathTimeout};
 use crate::{
     peer::poll_reply,
-    protocol::{Capabilities, Code, Command, Mode, Reply, With, write_command},
+    protocol::{
+        Capabilities, Code, Command, Label, Mode, Reply, Verb, With, write_chunk, write_command,
+    },
     transport::{BufferedStream, Stream},
 };
 
@@ -58,6 +61,19 @@ impl Connection {
         }
         let reply = self.ask(Command::To(destination)).await.map_err(ClientError::Connection)?;
         if reply.code.is_accepted() { Ok(reply) } else { Err(ClientError::Refused(reply)) }
+    }
+
+    /// Asks the store that has taken the session whether it has an envelope with this `hash`.
+    pub(crate) async fn holds(&mut self, label: Label, hash: Hash) -> Result<bool, ClientError> {
+        let words = Label { verb: Verb::Ask, hash: Some(hash), ..label }.to_string();
+        write_command(Command::Labelled(words.trim_start()), self.stream.queue());
+        write_chunk(b"", true, self.stream.queue());
+        let reply = self.reply().await.map_err(ClientError::Connection)?;
+        match reply.code {
+            Code::Queued => Ok(true),
+            Code::Noted => Ok(false),
+            _ => Err(ClientError::Refused(reply)),
+        }
     }
 
     pub(super) async fn ask(&mut self, command: Command<&str>) -> io::Result<Reply> {

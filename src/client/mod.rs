@@ -146,8 +146,16 @@ impl Client {
         mode: Mode,
         destination: &str,
     ) -> Result<(Connection, Reply), ClientError> {
+        self.open_with(&With { mode, ..With::default() }, destination).await
+    }
+
+    async fn open_with(
+        &mut self,
+        with: &With,
+        destination: &str,
+    ) -> Result<(Connection, Reply), ClientError> {
         let mut connection = self.take_connection_for(destination).await?;
-        let route = connection.open(&With { mode, ..With::default() }, destination).await?;
+        let route = connection.open(with, destination).await?;
         Ok((connection, route))
     }
 

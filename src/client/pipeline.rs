@@ -89,6 +89,7 @@ pub(crate) struct Window {
     pub(crate) bytes: usize,
 }
 
+#[expect(clippy::large_enum_variant, reason = "a box would cost each message an allocation")]
 pub(crate) enum Step<'a, T> {
     /// So many bytes of this message are on their way.
     Sent(&'a T, u64),

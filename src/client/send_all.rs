@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     engine::Backoff,
-    protocol::{Code, FailureKind, Mode, Reply},
+    protocol::{Code, FailureKind, MessageKind, Mode, Reply, With},
     store::Disk,
 };
 
@@ -29,6 +29,7 @@ pub struct SendOptions {
     pub(crate) retry: Duration,
     /// Where ids cannot be had, the messages go without, one at a time.
     pub(crate) may_drop_ids: bool,
+    pub(crate) kind: MessageKind,
 }
 
 impl SendOptions {
@@ -103,7 +104,9 @@ impl Client {
                 let Some(message) = input.recv().await else { return };
                 pipeline.unanswered.push_back(message);
             }
-            let (error, is_about_message) = match self.open(mode, destination).await {
+            let mut with = With { mode, ..With::default() };
+            with.custody_mut().kind = options.kind;
+            let (error, is_about_message) = match self.open_with(&with, destination).await {
                 Ok((mut connection, route)) => {
                     pipeline.has_labels = mode.has_ids();
                     for message in

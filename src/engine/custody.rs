@@ -7,7 +7,7 @@ use super::{
     walk::{Topology, walk},
 };
 use crate::{
-    protocol::{Code, DownLinks, FailureKind, Hop, Mode, Name, Port, Reply, Via},
+    protocol::{Code, DownLinks, FailureKind, Hop, MessageKind, Mode, Name, Port, Reply, Via},
     routing::{Destination, split_application},
 };
 
@@ -151,6 +151,21 @@ pub(crate) fn check_end(node: &Name, route: &Route) -> Result<(), Reply> {
         ))),
         None => Err(unsupported("no node has fixed where this session ends")),
     }
+}
+
+/// Refuses a client's `call` unless its node will queue it and can trust the answer.
+pub(crate) fn check_call(route: &Route, is_sealed: bool) -> Result<(), Reply> {
+    let custody = route.with.custody();
+    if custody.kind != MessageKind::Call {
+        return Ok(());
+    }
+    if !is_sealed {
+        return Err(unsupported("a call is queued only in a fleet, or in a sealed network"));
+    }
+    if custody.holder.is_none() && (route.with.mode != Mode::Hold || route.port.is_local()) {
+        return Err(unsupported("`call` needs `hold`, and a program at another node"));
+    }
+    Ok(())
 }
 
 pub(crate) fn no_store(node: &Name) -> Reply {

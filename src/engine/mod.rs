@@ -7,6 +7,7 @@
 mod clock;
 mod custody;
 mod downstream;
+mod envelopes;
 mod failover;
 mod failure;
 mod fleet;
@@ -38,9 +39,13 @@ mod walk;
 mod walk_round;
 
 pub(crate) use clock::{Moment, on_own_clock};
-pub(crate) use custody::{Custodian, Takeover, check_end, no_store, unknown_origin};
+pub(crate) use custody::{Custodian, Takeover, check_call, check_end, no_store, unknown_origin};
 pub(crate) use downstream::{
     Action, ClientCheck, Decoded, Downstream, Event, Output, Phase, Run, shutting_down,
+};
+pub(crate) use envelopes::{
+    FOR_THE_RECEIPT, has_expired, is_for_later, is_overdue, is_refused_before, needs_envelope,
+    not_now, outdates_envelopes, refused_before,
 };
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;

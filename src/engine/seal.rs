@@ -69,6 +69,7 @@ impl Route {
                 Err(Reply::from(Code::Unreachable)
                     .because("a sealed session must end here, and this node's routes lead it on"))
             }
+            Bearer::Neighbour | Bearer::ThisNode if self.is_for_envelopes() => Ok(Passage::AsItIs),
             Bearer::Neighbour if !goes_on && !self.is_seal_path() => {
                 // Temporary, so that queues outlast the time in which only some nodes seal.
                 Err(Reply::from(Code::Forbidden)

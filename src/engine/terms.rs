@@ -1,6 +1,6 @@
 //! Which sessions an application takes.
 
-use crate::protocol::{Code, Mode, Origin, Reason, Reply, With};
+use crate::protocol::{Code, MessageKind, Mode, Origin, Reason, Reply, With};
 
 /// What an application can do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +68,8 @@ impl Terms<'_> {
             }
             _ => {}
         }
-        match (with.mode, self.ability) {
+        let is_call = with.custody().kind == MessageKind::Call;
+        match (if is_call { Mode::Answer } else { with.mode }, self.ability) {
             (Mode::Messages | Mode::Once | Mode::Hold, Ability::Messages | Ability::Answers)
             | (Mode::Answer, Ability::Answers)
             | (Mode::Stream, Ability::Streams | Ability::Folder { .. })

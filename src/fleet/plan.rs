@@ -190,7 +190,7 @@ impl Plan {
         let member = |name: &&Name| {
             let Member { key, port, .. } = self.members.members[*name];
             let groups = self.network.groups_of(name).cloned().collect();
-            ((*name).clone(), Member { key, port, groups, knows: Vec::new() })
+            ((*name).clone(), Member::new(key, port, groups))
         };
         let content = Content {
             version: FormatVersion,

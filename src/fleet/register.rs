@@ -134,7 +134,7 @@ impl Members {
             return Err("this token's name, its port or this machine's key is taken".into());
         }
         *state = InvitationState::UsedBy(key);
-        let member = Member { key, port: *port, groups: groups.clone(), knows: Vec::new() };
+        let member = Member::new(key, *port, groups.clone());
         self.members.insert(name.clone(), member);
         Ok(Enrolment::New(name.clone()))
     }

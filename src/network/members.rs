@@ -49,6 +49,16 @@ pub(crate) struct Member {
     /// The relays that it dials, as it last told the owner.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) knows: Vec<Relay>,
+    /// The digest of its newest view, if it is known to run that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) runs: Option<String>,
+}
+
+impl Member {
+    /// One that has not been heard from.
+    pub(crate) fn new(key: PublicKey, port: Port, groups: Vec<Name>) -> Self {
+        Self { key, port, groups, knows: Vec::new(), runs: None }
+    }
 }
 
 /// A `public` node, and an address at which it is or was.
@@ -121,7 +131,7 @@ impl Members {
     /// A fleet that has just been founded.
     pub(crate) fn of_owner(name: Name, key: PublicKey) -> Self {
         let port = Port::new(FIRST_MEMBER_PORT).expect("it is a port");
-        let owner = Member { key, port, groups: Vec::new(), knows: Vec::new() };
+        let owner = Member::new(key, port, Vec::new());
         Self { members: [(name, owner)].into(), ..Self::default() }
     }
 

@@ -150,7 +150,7 @@ pub(super) fn with_stand_ins(
 ) -> Members {
     let mut all = members.clone();
     for ((name, groups), port) in names.into_iter().zip(members.free_ports()) {
-        let stand_in = Member { key: PublicKey::default(), port, groups, knows: Vec::new() };
+        let stand_in = Member::new(PublicKey::default(), port, groups);
         all.members.entry(name).or_insert(stand_in);
     }
     all

@@ -13,7 +13,7 @@ use super::{
     state::Node,
 };
 use crate::{
-    identity::{Credentials, is_certificate_refusal},
+    identity::is_certificate_refusal,
     network::Listen,
     protocol::{Code, Foreign, Greeting, Port, Reply, Selector},
     telemetry::Topic,
@@ -197,7 +197,7 @@ impl Applicant {
 
     async fn screen_public(mut self, screening: Screening, stream: Stream) {
         let config = self.config.clone();
-        let Some(Credentials::Keys(keyring)) = config.credentials.as_deref() else { return };
+        let Some(keyring) = config.keyring() else { return };
         let handshake =
             accept_with_key(keyring.public_config(), keyring.ends("the caller"), stream);
         let proved = within(config.limits.connect_timeout, "no TLS handshake", Box::pin(handshake));

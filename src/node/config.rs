@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 use crate::{
     app::{App, Apps, Budget, Terminal},
     engine::{Ability, Custodian, Ingress, Mesh, Route, Router, Terms, Topology},
-    identity::Credentials,
+    identity::{Credentials, Keyring},
     network::{Limits, Network, NodeSpec, PortSpec, Role},
     peer::{NodeContext, Peer, PeerConfig, PoolKey},
-    protocol::{Caller, Capabilities, Code, Name, Port, Reply},
-    routing::split_application,
-    store::Store,
+    protocol::{Caller, Capabilities, Code, Mode, Name, Port, Reply, With},
+    routing::{Destination, split_application},
+    store::{QueueKey, Store},
     transport::{BufferedStream, ReadBudget},
 };
 
@@ -146,6 +146,11 @@ impl RuntimeConfig {
         self.network.is_sealed && self.credentials.is_some()
     }
 
+    /// Only a fleet's nodes have one, and only they know envelopes.
+    pub(super) fn keyring(&self) -> Option<&Keyring> {
+        self.credentials.as_ref()?.keyring()
+    }
+
     pub(super) fn last_node(&self, route: &Route) -> Result<Name, Reply> {
         route.last_node(&*self.network, self.position)
     }
@@ -185,6 +190,20 @@ impl RuntimeConfig {
         let (_, name) = split_application(&route.destination);
         let last = self.network.fleet.as_ref().and_then(|_| self.network.node(last.as_str()).ok());
         last.is_some_and(|last| last.terms(name).and_then(|terms| terms.check(&route.with)).is_ok())
+    }
+
+    /// The refusal that this node's file has in store for a queue, at the node where that ends.
+    pub(super) fn check_terms_at(&self, queue: &QueueKey) -> Result<(), Reply> {
+        let Ok(end) = self.network.node(queue.end.as_str()) else { return Ok(()) };
+        let mut with =
+            With { mode: Mode::Once, origin: Some(queue.origin.clone()), ..With::default() };
+        with.custody_mut().kind = queue.kind;
+        end.terms(split_application(&queue.destination).1)?.check(&with)
+    }
+
+    /// The port that the table has for the node `name`.
+    pub(super) fn first_port_to(&self, name: &Name) -> Option<Port> {
+        self.spec.table.lookup(Destination::Name(name.as_str())).map(|(port, _)| port)
     }
 
     pub(super) fn behind(&self, port: Port) -> Option<&PortTarget> {

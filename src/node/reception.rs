@@ -1,12 +1,12 @@
-//! Where a node hands over the streams that are about its fleet, and not for an application.
+//! Where a node hands over what is about its fleet, and not for an application.
 
 use std::net::IpAddr;
 
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    protocol::{Name, PublicKey, Report},
+    protocol::{Finding, Name, PublicKey, Report},
     transport::Stream,
 };
 
@@ -15,6 +15,10 @@ pub(super) enum Visitor {
     Member(Name, Stream),
     /// At the `public` address. It may only talk to the owner.
     Guest(PublicKey, Stream),
+    /// Out of an envelope of the owner's. The error says why the node does not run it.
+    View(String, oneshot::Sender<Result<(), String>>),
+    /// What that member has made of a view that was carried to it.
+    ViewReceipt(Name, Finding),
 }
 
 pub(super) struct Reception {

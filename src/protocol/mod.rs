@@ -51,7 +51,7 @@ pub(crate) use origin::Origin;
 pub(crate) use reason::Reason;
 pub use reply::{Code, Hop, Reply};
 pub(crate) use reply::{FailureKind, MalformedReply};
-pub(crate) use report::{LinkReport, QueueSummary, Report, SealSummary};
+pub(crate) use report::{FarSummary, LinkReport, QueueSummary, Report, SealSummary};
 pub(crate) use scan::SIMD_LEVEL;
 pub(crate) use seal::{
     Ack, FLEET_APPLICATION, Hello, PUSHES_APPLICATION, SEAL_APPLICATION, Segment, UnknownSegment,

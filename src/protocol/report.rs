@@ -49,19 +49,38 @@ pub(crate) struct QueueSummary {
     pub(crate) bytes: u64,
     /// How long the oldest waiting message has been queued, in seconds.
     pub(crate) age: u64,
+    /// `None` outside a fleet, unless a queued call has been answered.
+    pub(crate) far: Option<FarSummary>,
+}
+
+/// What a store knows of its messages beyond its own node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct FarSummary {
+    /// Those of the waiting ones that a relay has in an envelope.
+    pub(crate) carried: u64,
+    /// All that their destinations have confirmed so far.
+    pub(crate) confirmed: u64,
+    /// The answers to queued calls that it holds.
+    pub(crate) answers: u64,
 }
 
 impl QueueSummary {
     #[cfg(feature = "cli")]
     pub(crate) fn to_json(self) -> serde_json::Value {
-        let Self { waiting, undeliverable, reports, bytes, age } = self;
-        serde_json::json!({
+        let Self { waiting, undeliverable, reports, bytes, age, far } = self;
+        let mut object = serde_json::json!({
             "waiting": waiting,
             "undeliverable": undeliverable,
             "reports": reports,
             "bytes": bytes,
             "age_seconds": age,
-        })
+        });
+        if let Some(FarSummary { carried, confirmed, answers }) = far {
+            object["carried"] = carried.into();
+            object["confirmed"] = confirmed.into();
+            object["answers"] = answers.into();
+        }
+        object
     }
 
     fn parse(text: &str) -> Option<Self> {
@@ -73,6 +92,11 @@ impl QueueSummary {
             reports: next()?,
             bytes: next()?,
             age: next()?,
+            far: next().zip(next()).zip(next()).map(|((carried, confirmed), answers)| FarSummary {
+                carried,
+                confirmed,
+                answers,
+            }),
         })
     }
 }
@@ -179,8 +203,13 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "name {}\nversion {}\nfile {}", self.name, self.version, self.file)?;
         self.certificate.iter().try_for_each(|expiry| writeln!(f, "certificate {expiry}"))?;
-        if let Some(QueueSummary { waiting, undeliverable, reports, bytes, age }) = self.queue {
-            writeln!(f, "queue {waiting} {undeliverable} {reports} {bytes} {age}")?;
+        if let Some(QueueSummary { waiting, undeliverable, reports, bytes, age, far }) = self.queue
+        {
+            write!(f, "queue {waiting} {undeliverable} {reports} {bytes} {age}")?;
+            if let Some(FarSummary { carried, confirmed, answers }) = far {
+                write!(f, " {carried} {confirmed} {answers}")?;
+            }
+            writeln!(f)?;
         }
         if let Some(SealSummary { open, waiting, moves }) = self.seals {
             writeln!(f, "seals {open} {waiting} {moves}")?;

@@ -2,7 +2,7 @@
 
 use std::{fmt, mem, time::Duration};
 
-use super::{down::DownLinks, label::Timestamp, name::Name, origin::Origin};
+use super::{down::DownLinks, kind::MessageKind, label::Timestamp, name::Name, origin::Origin};
 use crate::text::quoted;
 
 /// In `WITH` it proposes that both ends leave their link's TLS, and in the reply it agrees.
@@ -80,8 +80,7 @@ pub(crate) struct Custody {
     pub(crate) holder: Option<Name>,
     /// The holder's clock, by which the times in its `DATA` lines are.
     pub(crate) clock: Option<Timestamp>,
-    /// The messages are reports, for the store at the end.
-    pub(crate) is_report: bool,
+    pub(crate) kind: MessageKind,
 }
 
 /// Why a `WITH` line cannot be followed. It reads on from a node's name.
@@ -110,6 +109,9 @@ impl With {
                 let time = humantime::parse_duration(time).ok().filter(|time| !time.is_zero());
                 with.custody_mut().hold = Some(time.ok_or_else(|| BadWord::NoTime(quoted(word)))?);
                 with.set_mode(Mode::Hold)?;
+            } else if MessageKind::Call.word() == Some(text) {
+                with.custody_mut().kind = MessageKind::Call;
+                with.set_mode(Mode::Once)?;
             } else {
                 with.add(text, caller).ok_or_else(unknown)?;
             }
@@ -127,8 +129,13 @@ impl With {
     }
 
     pub(crate) fn custody(&self) -> &Custody {
-        static NONE: Custody =
-            Custody { hold: None, end: None, holder: None, clock: None, is_report: false };
+        static NONE: Custody = Custody {
+            hold: None,
+            end: None,
+            holder: None,
+            clock: None,
+            kind: MessageKind::Message,
+        };
         self.custody.as_deref().unwrap_or(&NONE)
     }
 
@@ -156,7 +163,12 @@ impl With {
             (("end", node), _) => self.custody_mut().end = Some(name(node)?),
             (("holder", node), _) => self.custody_mut().holder = Some(name(node)?),
             (("tls", "off"), _) => self.leaves_tls = true,
-            (("for", "store"), _) => self.custody_mut().is_report = true,
+            (("for", _), _) => {
+                let kind = MessageKind::ALL.into_iter().find(|kind| kind.word() == Some(word));
+                if let Some(kind) = kind {
+                    self.custody_mut().kind = kind;
+                }
+            }
             _ => {}
         }
         Some(())
@@ -168,7 +180,7 @@ impl fmt::Display for With {
         let mut gap = "";
         let mut word =
             |word: fmt::Arguments<'_>| write!(f, "{}{word}", mem::replace(&mut gap, " "));
-        let Custody { hold, end, holder, clock, is_report } = self.custody();
+        let Custody { hold, end, holder, clock, kind } = self.custody();
         match (self.mode, hold) {
             (Mode::Messages, _) => {}
             (Mode::Hold, Some(time)) => {
@@ -181,8 +193,8 @@ impl fmt::Display for With {
         if let Some(clock) = clock {
             word(format_args!("clock={clock}"))?;
         }
-        if *is_report {
-            word(format_args!("for=store"))?;
+        if let Some(kind) = kind.word() {
+            word(format_args!("{kind}"))?;
         }
         if self.leaves_tls {
             word(format_args!("{TLS_OFF}"))?;

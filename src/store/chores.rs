@@ -11,6 +11,7 @@ use super::{
     Store,
     check::check,
     database::FOR_EVER,
+    envelopes::drop_spent_envelopes,
     error::StoreError,
     folder::{BODIES, DATABASE},
     format::configured,
@@ -50,6 +51,7 @@ impl Store {
             Ok(())
         })
         .await?;
+        self.drop_spent_envelopes().await?;
         loop {
             let published = self.take_published();
             let forgotten = self.transact_at(move |db, now| {
@@ -65,6 +67,19 @@ impl Store {
             if forgotten.await? < step as usize {
                 return self.shrink().await;
             }
+        }
+    }
+
+    async fn drop_spent_envelopes(self: &Arc<Self>) -> Result<(), StoreError> {
+        let step = self.reserve.step();
+        loop {
+            let mut files = self.transact(move |db| drop_spent_envelopes(db, step)).await?;
+            files.append(&mut self.discarded.lock());
+            if files.is_empty() {
+                return Ok(());
+            }
+            self.remove_bodies(files).await;
+            self.changed.notify_one();
         }
     }
 
@@ -159,7 +174,7 @@ impl Store {
             let files: Vec<_> =
                 files.iter().map(|(run, rest)| format!("{run}-{rest:016x}")).collect();
             let unused = self.transact(|db| {
-                let mut query = db.prepare_cached("SELECT 1 FROM messages WHERE file = ?")?;
+                let mut query = db.prepare_cached("SELECT 1 FROM messages WHERE file = ?1 UNION ALL SELECT 1 FROM envelopes WHERE file = ?1")?;
                 let mut unused = Vec::new();
                 for file in files {
                     if !query.exists([&file])? {

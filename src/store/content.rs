@@ -1,19 +1,20 @@
 //! A whole body, in memory or in a file, and the check that it is what was stored.
 
 use std::{
-    io::{self, Read},
+    io::{self, BufRead, Read, Write},
     path::{Path, PathBuf},
     sync::Arc,
 };
 
 use blake3::{Hash, Hasher};
+use rusqlite::Row;
 
 use super::{
     file_system::{FileSystem, StoreFile},
-    folder::BODIES,
-    parts::PartFile,
+    folder::{BODIES, Folder},
+    parts::{PartFile, Parts},
 };
-use crate::text::describe;
+use crate::{protocol::Manifest, text::describe};
 
 const PIECE: usize = 256 * 1024;
 
@@ -28,6 +29,16 @@ impl Digest {
     pub(crate) fn of(bytes: &[u8]) -> Self {
         Self { size: bytes.len() as u64, hash: blake3::hash(bytes) }
     }
+
+    /// The id of an envelope.
+    pub(crate) fn short_hash(&self) -> String {
+        self.hash.to_hex()[..32].into()
+    }
+
+    pub(super) fn from_row(row: &Row<'_>) -> rusqlite::Result<Self> {
+        let size = row.get::<_, i64>("size")? as u64;
+        Ok(Self { size, hash: row.get::<_, [u8; 32]>("hash")?.into() })
+    }
 }
 
 /// A body that has arrived. Dropping one that is in a file blocks, and keeps it as a part.
@@ -36,9 +47,38 @@ pub(crate) enum Content {
     File(PartFile),
 }
 
+const _: () = assert!(Manifest::LARGEST_IN_BATCH <= Content::LARGEST_IN_MEMORY as u64);
+
 impl Content {
     /// A larger body is kept in a file.
     pub(crate) const LARGEST_IN_MEMORY: usize = 64 * 1024;
+
+    /// Takes all of `input`, which has at most `size` bytes. This blocks.
+    pub(crate) fn read(
+        parts: &Arc<Parts>,
+        size: u64,
+        input: &mut dyn BufRead,
+    ) -> io::Result<(Self, Digest)> {
+        if size <= Self::LARGEST_IN_MEMORY as u64 {
+            let mut bytes = Vec::with_capacity(size as usize);
+            input.read_to_end(&mut bytes)?;
+            let digest = Digest::of(&bytes);
+            return Ok((Self::Bytes(bytes), digest));
+        }
+        let mut part = parts.create(None)?;
+        while let bytes @ [_, ..] = input.fill_buf()? {
+            let length = part.write(bytes)?;
+            input.consume(length);
+        }
+        part.finish()
+    }
+
+    /// Its first bytes, up to `limit`. This blocks.
+    pub(crate) fn to_bytes(&self, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.reader().take(limit).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
 
     /// Its message will not be sent again as it is, so no part need stay.
     pub(crate) fn discard(&mut self) {
@@ -61,7 +101,7 @@ impl Content {
     }
 
     /// Reading it blocks.
-    pub(crate) fn reader(&self) -> Box<dyn io::BufRead + '_> {
+    pub(crate) fn reader(&self) -> Box<dyn BufRead + '_> {
         match self {
             Self::Bytes(bytes) => Box::new(&bytes[..]),
             Self::File(part) => Box::new(io::BufReader::with_capacity(
@@ -97,12 +137,16 @@ pub(super) fn read_in_pieces(
 
 /// A file in `bodies`.
 pub(crate) struct QueuedBody {
-    pub(super) files: Arc<dyn FileSystem>,
-    pub(super) path: PathBuf,
+    files: Arc<dyn FileSystem>,
+    path: PathBuf,
     pub(crate) digest: Digest,
 }
 
 impl QueuedBody {
+    pub(super) fn new(folder: &Folder, file: String, digest: Digest) -> Self {
+        Self { files: folder.files.clone(), path: folder.join(BODIES).join(file), digest }
+    }
+
     /// Reading blocks. Damage is an error of the kind `InvalidData`, at the latest at the end, and
     /// names the file. Only a reader that starts at 0 can check the hash.
     pub(crate) fn read_from(&self, offset: u64) -> io::Result<impl Read + Send + use<>> {

@@ -1,28 +1,33 @@
 //! What the forwarder asks of a store: the next messages of a queue, and what became of them.
 
-use std::{io, path::Path, sync::Arc};
+use std::{
+    io::{self, Read},
+    path::Path,
+    sync::Arc,
+};
 
 use rusqlite::{Connection, OptionalExtension, Row};
 
 use super::{
     Store,
     content::{Digest, QueuedBody, damaged},
+    correspondents::count_confirmed,
     error::StoreError,
-    folder::{BODIES, DATABASE, Folder},
+    folder::{DATABASE, Folder},
     queue::{Filing, NewMessage, Place, QueueId, QueueKey, find_or_add, insert, parsed},
     record::{corrupt, verify},
     reports::{note_handed_on, pair_of},
 };
 use crate::{
     engine::{Moment, history},
-    protocol::{Bounce, History, Label, Name, Origin, Port, Timestamp, Via},
+    protocol::{Bounce, History, Label, Manifest, MessageKind, Name, Origin, Port, Timestamp, Via},
     telemetry::Topic,
     text::quoted,
 };
 
 /// The bodies in one call of [`Store::next_messages`] stop at this size.
 const BATCH_BYTES: usize = 256 * 1024;
-const BATCH_MESSAGES: i64 = 1000;
+const BATCH_MESSAGES: i64 = Manifest::MOST_ITEMS as i64;
 
 /// Whether the waiting message in a row of `messages JOIN queues` may have arrived.
 pub(super) const MAY_HAVE_ARRIVED: &str =
@@ -31,12 +36,14 @@ pub(super) const MAY_HAVE_ARRIVED: &str =
 /// A queue that has waiting messages, before a try.
 #[derive(Clone)]
 pub(crate) struct Head {
-    queue: QueueId,
+    pub(super) queue: QueueId,
     pub(crate) key: QueueKey,
     /// Of the oldest message. One session carries only those that came the same way.
     pub(crate) via: Via,
     /// The messages up to this one may have arrived in an earlier try.
     offered: i64,
+    /// When the oldest message was queued.
+    pub(crate) since: Timestamp,
     pub(crate) next_expiry: Timestamp,
     /// The times of one session are all by the machine's clock as it was set at this moment.
     pub(crate) moment: Moment,
@@ -55,8 +62,20 @@ pub(crate) struct Confirmed {
 pub(crate) struct Queued {
     /// Its place in the queue.
     pub(crate) seq: i64,
+    /// By the store's clock.
+    pub(crate) expires: Timestamp,
     pub(crate) label: Label,
     pub(crate) body: Body,
+}
+
+/// What some messages of a queue are to share.
+#[derive(Clone, Copy)]
+pub(crate) enum Batch {
+    Session,
+    /// With none from the place `before` on. A large message has an envelope to itself.
+    Envelope {
+        before: i64,
+    },
 }
 
 pub(crate) enum Body {
@@ -65,18 +84,30 @@ pub(crate) enum Body {
 }
 
 impl Body {
+    pub(crate) fn digest(&self) -> Digest {
+        match self {
+            Self::Bytes(bytes) => Digest::of(bytes),
+            Self::File(file) => file.digest,
+        }
+    }
+
+    /// This blocks, and so does reading it.
+    pub(crate) fn reader(&self) -> io::Result<Box<dyn Read + '_>> {
+        Ok(match self {
+            Self::Bytes(bytes) => Box::new(&bytes[..]),
+            Self::File(file) => Box::new(file.read_from(0)?),
+        })
+    }
+
+    fn is_large(&self) -> bool {
+        !matches!(self, Self::Bytes(bytes) if bytes.len() as u64 <= Manifest::LARGEST_IN_BATCH)
+    }
+
     /// The error is damage, and says where.
     pub(super) fn from_row(row: &Row<'_>, folder: &Folder) -> rusqlite::Result<io::Result<Self>> {
-        let digest = Digest {
-            size: row.get::<_, i64>("size")? as u64,
-            hash: row.get::<_, [u8; 32]>("hash")?.into(),
-        };
+        let digest = Digest::from_row(row)?;
         Ok(match (row.get::<_, Option<String>>("file")?, row.get::<_, Option<Vec<u8>>>("body")?) {
-            (Some(file), _) => Ok(Self::File(QueuedBody {
-                files: folder.files.clone(),
-                path: folder.join(BODIES).join(file),
-                digest,
-            })),
+            (Some(file), _) => Ok(Self::File(QueuedBody::new(folder, file, digest))),
             (None, Some(bytes)) if Digest::of(&bytes) == digest => Ok(Self::Bytes(bytes)),
             (None, _) => Err(damaged(Path::new(DATABASE), "this body is not what was queued")),
         })
@@ -105,6 +136,8 @@ impl Store {
                 "SELECT *,
                     (SELECT via FROM messages INDEXED BY messages_in_order
                      WHERE queue = ?1 AND state = 0 ORDER BY seq LIMIT 1) AS via,
+                    (SELECT since FROM messages INDEXED BY messages_in_order
+                        WHERE queue = ?1 AND state = 0 ORDER BY seq LIMIT 1) AS since,
                     (SELECT min(expires) FROM messages WHERE queue = ?1 AND state = 0) AS expiry
                  FROM queues WHERE queue = ?1 AND waiting > 0",
             )?;
@@ -117,6 +150,7 @@ impl Store {
                     // One that cannot be read is set aside in its turn.
                     via: via_in(row).unwrap_or_default(),
                     offered: row.get("offered")?,
+                    since: row.get("since").unwrap_or_default(),
                     next_expiry: next_expiry.ok_or_else(|| corrupt("its queues do not add up"))?,
                     moment,
                 })
@@ -154,12 +188,13 @@ impl Store {
         }
     }
 
-    /// The messages after the one at `seq`, as far as they can share a session. From here on they
+    /// The messages after the one at `seq`, as far as they can go together. From here on they
     /// count as perhaps arrived, until [`Self::end_try`] knows better.
     pub(crate) async fn next_messages(
         self: &Arc<Self>,
         head: &Head,
         seq: i64,
+        purpose: Batch,
     ) -> Result<Vec<Queued>, StoreError> {
         let (store, head) = (self.clone(), head.clone());
         self.transact_at(move |db, now| {
@@ -180,7 +215,7 @@ impl Store {
                 }
                 let seq = row.get("seq")?;
                 let (label, body) = match (via_in(row), store.message_in(row, seq, &head)) {
-                    (Ok(via), _) if via != head.via => break,
+                    (Ok(via), _) if via != head.via && matches!(purpose, Batch::Session) => break,
                     (Ok(_), Ok(Ok(message))) => message,
                     (_, Ok(Err(error))) => {
                         damage = Some((seq, error));
@@ -194,11 +229,18 @@ impl Store {
                         break;
                     }
                 };
-                if row.get::<_, Timestamp>("expires")? <= now.elapsed {
+                let expires = row.get("expires")?;
+                if expires <= now.elapsed {
                     break;
                 }
-                bytes += if let Body::Bytes(bytes) = &body { bytes.len() } else { 0 };
-                batch.push(Queued { seq, label, body });
+                bytes += match (purpose, &body) {
+                    (Batch::Envelope { before }, _) if seq >= before => break,
+                    (Batch::Envelope { .. }, _) if body.is_large() && !batch.is_empty() => break,
+                    (Batch::Envelope { .. }, _) if body.is_large() => BATCH_BYTES,
+                    (_, Body::Bytes(bytes)) => bytes.len(),
+                    (_, Body::File(_)) => 0,
+                };
+                batch.push(Queued { seq, expires, label, body });
             }
             drop(rows);
             if let Some((seq, error)) = damage {
@@ -243,27 +285,31 @@ impl Store {
         let pair = pair_of(&head.key);
         for some in confirmed.chunks(self.rows_in_a_drop()) {
             let (some, node) = (some.to_vec(), self.folder.node.clone());
-            let has_reports = !head.key.is_report;
+            let QueueKey { kind, end, .. } = head.key.clone();
             let dropped = self.transact_at(move |db, now| {
                 let mut find = db.prepare_cached(
                     "SELECT file, id, expires, first_store = ? FROM messages WHERE seq = ? AND state = 0",
                 )?;
                 let mut delete = db.prepare_cached("DELETE FROM messages WHERE seq = ? AND state = 0")?;
-                let mut files = Vec::new();
+                let (mut files, mut count) = (Vec::new(), 0);
                 for Confirmed { seq, is_handed_on, has_file } in some {
-                    if !is_handed_on && !has_file {
-                        delete.execute([seq])?;
+                    let expects_news = kind == MessageKind::Call || (kind == MessageKind::Message && is_handed_on);
+                    if !expects_news && !has_file {
+                        count += delete.execute([seq])?;
                         continue;
                     }
                     let found = find.query_row((node.as_str(), seq), |row| {
                         <(Option<String>, Vec<u8>, Timestamp, bool)>::try_from(row)
                     });
                     let Some((file, id, expires, is_first)) = found.optional()? else { continue };
-                    delete.execute([seq])?;
+                    count += delete.execute([seq])?;
                     files.extend(file);
-                    if is_handed_on && is_first && has_reports {
+                    if expects_news && is_first {
                         note_handed_on(db, pair, &id, expires.max(now.elapsed))?;
                     }
+                }
+                if !kind.is_expendable() {
+                    count_confirmed(db, &end, count)?;
                 }
                 Ok(files)
             });
@@ -306,7 +352,7 @@ impl Store {
     }
 
     /// Many share a commit, unless the log of a full disk has to hold it.
-    fn rows_in_a_drop(&self) -> usize {
+    pub(super) fn rows_in_a_drop(&self) -> usize {
         let is_sound = self.condition.lock().obstacle.is_none();
         self.reserve.step() as usize * if is_sound { 16 } else { 1 }
     }
@@ -322,6 +368,18 @@ impl Store {
         let values = (in_doubt.max(head.offered), failure, head.queue);
         let statement = "UPDATE queues SET offered = ?1, last_failure = coalesce(?2, last_failure)
                          WHERE queue = ?3 AND (offered != ?1 OR last_failure IS NOT ?2)";
+        self.transact(move |db| db.prepare_cached(statement)?.execute(values).map(drop)).await
+    }
+
+    /// Notes why a queue does not move, after a try in which its messages may have gone out.
+    pub(crate) async fn note_failure(
+        &self,
+        head: &Head,
+        failure: String,
+    ) -> Result<(), StoreError> {
+        let values = (failure, head.queue);
+        let statement =
+            "UPDATE queues SET last_failure = ?1 WHERE queue = ?2 AND last_failure IS NOT ?1";
         self.transact(move |db| db.prepare_cached(statement)?.execute(values).map(drop)).await
     }
 
@@ -353,9 +411,14 @@ impl Store {
         moved.await.inspect(|()| self.changed.notify_one())
     }
 
-    /// Makes a message undeliverable, and queues the report to its first store. Tells whether it
-    /// was still waiting.
-    fn set_aside(&self, db: &Connection, seq: i64, verdict: &str) -> rusqlite::Result<bool> {
+    /// Makes a message undeliverable, and queues the report to its first store. One that is
+    /// expendable is dropped. Tells whether it was still waiting.
+    pub(super) fn set_aside(
+        &self,
+        db: &Connection,
+        seq: i64,
+        verdict: &str,
+    ) -> rusqlite::Result<bool> {
         let now = self.clock.now();
         let mut query = db.prepare_cached(&format!(
             "SELECT queues.*, id, name, first_store, since, expires, {MAY_HAVE_ARRIVED} AS doubt
@@ -376,11 +439,23 @@ impl Store {
                 may_have_arrived: row.get("doubt")?,
             };
             let expires: Timestamp = row.get("expires")?;
-            Ok((bounce, first_store.filter(|_| !key.is_report), pair_of(&key), expires))
+            Ok((bounce, first_store.filter(|_| key.kind != MessageKind::Report), key, expires))
         });
-        let Some((bounce, first_store, pair, expires)) = found.optional()? else {
+        let Some((bounce, first_store, key, expires)) = found.optional()? else {
             return Ok(false);
         };
+        if key.kind.is_expendable() {
+            let mut delete =
+                db.prepare_cached("DELETE FROM messages WHERE seq = ? RETURNING file")?;
+            let file: Option<String> = delete.query_row([seq], |row| row.get(0))?;
+            self.discarded.lock().extend(file);
+            if key.kind == MessageKind::Envelope {
+                let event =
+                    format!("dropped an envelope from {} for {}: {verdict}", key.origin, key.end);
+                self.log.warn(Topic::Undeliverable, Port::LOCAL, event);
+            }
+            return Ok(true);
+        }
         db.prepare_cached(
             "UPDATE messages SET state = 1, verdict = ?, is_repeat = ? WHERE seq = ?",
         )?
@@ -391,7 +466,7 @@ impl Store {
         match first_store {
             Some(first) if first != self.folder.node => self.queue_report(db, first, &bounce)?,
             Some(_) if bounce.may_have_arrived => {
-                note_handed_on(db, pair, &bounce.id, expires.max(now.elapsed))?;
+                note_handed_on(db, pair_of(&key), &bounce.id, expires.max(now.elapsed))?;
             }
             _ => {}
         }
@@ -400,8 +475,7 @@ impl Store {
 
     /// A report is taken even by a full queue. Its message's own cost bounds their number.
     fn queue_report(&self, db: &Connection, end: Name, bounce: &Bounce) -> rusqlite::Result<()> {
-        let origin = Origin { node: self.folder.node.clone(), port: Port::LOCAL };
-        let key = QueueKey { destination: end.to_string(), origin, end, is_report: true };
+        let key = QueueKey::between(&self.folder.node, &end, MessageKind::Report);
         let body = bounce.to_string().into_bytes();
         let report = NewMessage {
             id: format!("report-{}", super::new_id()).into(),

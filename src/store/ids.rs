@@ -35,6 +35,14 @@ impl Key {
         Self { digest, cluster: u32::from_le_bytes(cluster).max(1) }
     }
 
+    /// Stands for one attempt at this id. No origin is empty, so it is the key of no message.
+    pub(crate) fn of_attempt(self, attempt: i64) -> Self {
+        let mut digest = [0; 16];
+        let text = format!("\n{self}\n{attempt}");
+        blake3::Hasher::new().update(text.as_bytes()).finalize_xof().fill(&mut digest);
+        Self { digest, ..self }
+    }
+
     pub(super) fn parse(hexadecimal: &str) -> Option<Self> {
         let digest = u128::from_str_radix(hexadecimal, 16).ok()?.to_be_bytes();
         Some(Self { digest, cluster: 0 })
@@ -163,6 +171,26 @@ impl Store {
             Ok(memory)
         })
         .await
+    }
+
+    /// Forgets the id of a message that was refused for good, and remembers that `attempt` instead.
+    pub(crate) async fn note_refusal(
+        &self,
+        key: Key,
+        attempt: Key,
+        hash: Hash,
+    ) -> Result<(), StoreError> {
+        self.transact_at(move |db, now| {
+            forget_one(db, key)?;
+            forget_one(db, attempt)?;
+            remember(db, attempt, hash, true, now)
+        })
+        .await
+    }
+
+    /// For a key that the caller has claimed, and that no inbox has.
+    pub(crate) async fn memory_of(&self, key: Key, hash: Hash) -> Result<Memory, StoreError> {
+        self.transact(move |db| recall(db, key, hash)).await
     }
 
     /// An id whose message has failed is forgotten, so that it may be tried again.

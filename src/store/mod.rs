@@ -8,9 +8,11 @@ mod check;
 mod chores;
 mod clock;
 mod content;
+mod correspondents;
 mod damage;
 mod database;
 mod disk;
+mod envelopes;
 mod error;
 mod file_system;
 mod folder;
@@ -25,11 +27,14 @@ mod pages;
 mod parts;
 mod publishing;
 mod queue;
+mod receipts;
 mod record;
 mod reports;
 mod reserve;
 mod salvage;
 mod staging;
+mod summary;
+mod watchers;
 mod witness;
 mod writer;
 
@@ -41,11 +46,12 @@ use std::{
 pub(crate) use chores::CheckSchedule;
 pub(crate) use content::{Content, Digest, QueuedBody};
 pub(crate) use disk::{Disk, DiskError, DropOnDisk, NOT_ANSWERING};
+pub(crate) use envelopes::{SealedBatch, Unsent};
 pub(crate) use error::StoreError;
 #[cfg(test)]
 pub(crate) use file_system::{FileId, Lock, Space};
 pub(crate) use file_system::{FileSystem, MOST_OPEN, Os, StoreFile, make_folder, sync_together};
-pub(crate) use forwarding::{Body as StoredBody, Confirmed, Head, Queued};
+pub(crate) use forwarding::{Batch, Body as StoredBody, Confirmed, Head, Queued};
 pub(crate) use ids::Key;
 pub(crate) use naming::{CLAIM, UNFINISHED, create_locked};
 pub(crate) use operator::{Entry, Operator, Selection};
@@ -64,6 +70,7 @@ use self::{
     ids::Claims,
     parts::Parts,
     reserve::Reserve,
+    watchers::Watchers,
     writer::Condition,
 };
 use crate::{
@@ -96,6 +103,9 @@ pub(crate) struct Store {
     recovered: OnceCell<()>,
     /// Staged files that have their final names. Their rows go with a later commit.
     published: Mutex<Vec<Key>>,
+    /// Files in `bodies` whose rows were dropped on the side. They go at the next tidying.
+    discarded: Mutex<Vec<String>>,
+    pub(crate) watchers: Arc<Watchers>,
     /// What the queue holds has changed.
     pub(crate) changed: Notify,
 }

@@ -79,6 +79,8 @@ impl Store {
             inboxes,
             recovered: OnceCell::new(),
             published: Mutex::default(),
+            discarded: Mutex::default(),
+            watchers: Arc::default(),
             changed: Notify::new(),
         })
     }

@@ -13,20 +13,22 @@ use rusqlite::{Connection, Row};
 use super::{
     check::check,
     damage::{Damage, list_damage},
+    envelopes::{CARRIER, drop_envelope},
     error::StoreError,
     file_system::{FileId, FileSystem},
     folder::{BODIES, DATABASE, Folder, LOCK, LOG, LOG_INDEX, PARTS},
     format::{Found, connect},
     forwarding::{Body, MAY_HAVE_ARRIVED},
     parts::parse_name,
-    queue::{QueueKey, State},
+    queue::{IS_SHOWN, QueueId, QueueKey, State},
     reserve::Reserve,
+    summary::far_summary,
     witness::Witness,
 };
 use crate::{
     engine::{Moment, after},
     network::Limits,
-    protocol::{Name, Timestamp},
+    protocol::{FarSummary, MessageKind, Name, Timestamp},
 };
 
 /// The entries that are read at a time.
@@ -40,7 +42,8 @@ pub(crate) struct Operator {
     /// `None` if the node has never run.
     connection: Option<Connection>,
     database_id: Option<FileId>,
-    has_checksums: bool,
+    /// It has the current format, with checksums and envelopes.
+    is_current: bool,
     now: Moment,
 }
 
@@ -53,6 +56,7 @@ pub(crate) struct PartEntry {
 /// A message or a report in a store.
 #[derive(Clone, Debug)]
 pub(crate) struct Entry {
+    queue: QueueId,
     seq: i64,
     file: Option<String>,
     pub(crate) state: State,
@@ -66,6 +70,10 @@ pub(crate) struct Entry {
     /// For a waiting message, why the last try has failed.
     pub(crate) verdict: Option<String>,
     pub(crate) may_have_arrived: bool,
+    /// The node that has a waiting message in an envelope.
+    pub(crate) carrier: Option<String>,
+    /// Of an answer.
+    pub(crate) status: Option<u8>,
 }
 
 /// The entries with this id, or all.
@@ -73,16 +81,19 @@ pub(crate) type Selection<'a> = Option<&'a [u8]>;
 
 impl Entry {
     fn from_row(row: &Row<'_>, now: Moment) -> rusqlite::Result<Self> {
+        let key = QueueKey::from_row(row)?;
         let state = match row.get("state")? {
             0 => State::Waiting,
             1 => State::Undeliverable,
+            _ if key.kind == MessageKind::Call => State::Answer,
             _ => State::Report,
         };
         Ok(Self {
+            queue: row.get("queue")?,
             seq: row.get("seq")?,
             file: row.get("file")?,
             state,
-            key: QueueKey::from_row(row)?,
+            key,
             id: row.get("id")?,
             name: row.get("name")?,
             size: row.get::<_, i64>("size")? as u64,
@@ -91,6 +102,10 @@ impl Entry {
             expires: now.on_wall(row.get("expires")?),
             verdict: row.get(if state == State::Waiting { "last_failure" } else { "verdict" })?,
             may_have_arrived: row.get("doubt")?,
+            carrier: row.get("carrier")?,
+            status: row
+                .get::<_, Option<Vec<u8>>>("status")?
+                .and_then(|bytes| bytes.first().copied()),
         })
     }
 
@@ -129,7 +144,7 @@ impl Operator {
             folder,
             reserve,
             connection,
-            has_checksums: progress.is_some(),
+            is_current: progress.is_some(),
             now: progress.map_or(Moment::first(wall, wall), |last| last.moment.resumed(wall)),
         })
     }
@@ -140,7 +155,7 @@ impl Operator {
 
     /// Looks for damage, unless a running node does that.
     pub(crate) fn check(&self) -> io::Result<()> {
-        let Some(db) = self.connection.as_ref().filter(|_| self.has_checksums) else {
+        let Some(db) = self.connection.as_ref().filter(|_| self.is_current) else {
             return Ok(());
         };
         if is_running(&self.folder)? {
@@ -148,6 +163,11 @@ impl Operator {
         } else {
             check(db).map_err(|error| self.failed(error))
         }
+    }
+
+    pub(crate) fn far_summary(&self) -> io::Result<Option<FarSummary>> {
+        let db = self.connection.as_ref().filter(|_| self.is_current);
+        db.map_or(Ok(None), far_summary).map_err(|error| self.failed(error))
     }
 
     pub(crate) fn damages(&self) -> io::Result<Vec<Damage>> {
@@ -196,11 +216,14 @@ impl Operator {
         let newest =
             db.query_row("SELECT coalesce(max(seq), 0) FROM messages", (), |row| row.get(0));
         let (mut seq, newest): (i64, i64) = (0, newest.map_err(|error| self.failed(error))?);
+        let (carrier, is_shown) =
+            if self.is_current { (CARRIER, IS_SHOWN) } else { ("NULL", "true") };
         let query = format!(
             "SELECT queues.*, seq, file, state, id, name, size, hash, since, expires, verdict,
-                    {MAY_HAVE_ARRIVED} AS doubt
+                    {MAY_HAVE_ARRIVED} AS doubt,
+                {carrier} AS carrier, iif(state = 2, substr(body, 1, 1), NULL) AS status
              FROM messages CROSS JOIN queues USING (queue)
-             WHERE seq > ?1 AND seq <= ?2 AND (?3 IS NULL OR id = ?3) ORDER BY seq LIMIT ?4"
+             WHERE seq > ?1 AND seq <= ?2 AND (?3 IS NULL OR id = ?3) AND {is_shown} ORDER BY seq LIMIT ?4"
         );
         loop {
             let page = db.prepare_cached(&query).and_then(|mut query| {
@@ -265,6 +288,10 @@ impl Operator {
         self.edit(entries, |db, entry| {
             if db.prepare_cached("DELETE FROM messages WHERE seq = ?")?.execute([entry.seq])? > 0 {
                 files.extend(entry.file.clone());
+            }
+            // Its envelope must not be handed over again.
+            if self.is_current {
+                files.extend(drop_envelope(db, entry.queue, entry.seq)?);
             }
             Ok(())
         })?;

@@ -2,6 +2,7 @@
 
 use std::{io, sync::Arc};
 
+use blake3::Hash;
 use rusqlite::{Connection, OptionalExtension, Row, types::Type};
 
 use super::{
@@ -9,16 +10,19 @@ use super::{
     content::{Content, Digest},
     error::StoreError,
     folder::BODIES,
-    record::verify,
+    record::{corrupt, verify},
     reserve::space_for_row,
 };
 use crate::{
-    engine::{Moment, QueueCount, Usage},
-    protocol::{History, Name, Origin, QueueSummary, Reply, Timestamp, Via},
+    engine::{Moment, QueueCount, Usage, history},
+    protocol::{History, MessageKind, Name, Origin, Port, Reply, Timestamp, Via},
 };
 
 /// Whether the origin in a row of `queues` is the node `?2`, or one of its ports.
 const IS_FROM: &str = "(instr(origin || ':', ?2 || ':') = 1)";
+
+/// Whether the kind in a row of `queues` is not [hidden](MessageKind::is_hidden).
+pub(super) const IS_SHOWN: &str = "(kind < 5)";
 
 pub(crate) type QueueId = i64;
 
@@ -28,7 +32,7 @@ pub(crate) struct QueueKey {
     pub(crate) destination: String,
     pub(crate) origin: Origin,
     pub(crate) end: Name,
-    pub(crate) is_report: bool,
+    pub(crate) kind: MessageKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +41,8 @@ pub(crate) enum State {
     Undeliverable = 1,
     /// Of a message that a later store has given up.
     Report = 2,
+    /// To a call. Its row has the number of a report.
+    Answer = 3,
 }
 
 /// A message for the queue.
@@ -91,7 +97,7 @@ impl Store {
                 Err(error) => return vec![Err(StoreError::from(error).refusal())],
             };
         let (files, count) = (files_of(&placed), placed.len());
-        let limit = self.limits().queue;
+        let (limit, watchers) = (self.limits().queue, self.watchers.clone());
         // A node's own senders have the whole queue. Those of another node have a share.
         let guest = Some(key.origin.node.clone()).filter(|origin| *origin != self.folder.node);
         let committed = self.promise(move |db, now| {
@@ -105,7 +111,10 @@ impl Store {
                 let queue = match queue {
                     Some(queue) => queue,
                     None => match admit(db, &key, guest.as_ref())? {
-                        Ok(admitted) => *queue.insert(admitted),
+                        Ok(admitted) => {
+                            watchers.wake(admitted);
+                            *queue.insert(admitted)
+                        }
                         Err(too_many) => return Ok((taken, Some(too_many), usage)),
                     },
                 };
@@ -154,7 +163,7 @@ impl Store {
             let body = match body {
                 Content::Bytes(bytes) => Place::Database(bytes),
                 Content::File(mut part) => {
-                    let file = format!("{}-{:016x}", self.run, fastrand::u64(..));
+                    let file = self.new_body_name();
                     if let Err(error) = part.move_to(&folder, &file) {
                         refusal = Some(StoreError::from(error).refusal());
                         break;
@@ -169,6 +178,10 @@ impl Store {
             self.folder.files.sync_folder(&folder)?;
         }
         Ok((placed, refusal))
+    }
+
+    pub(super) fn new_body_name(&self) -> String {
+        format!("{}-{:016x}", self.run, fastrand::u64(..))
     }
 
     /// A file that stays by mischance is found at the next start.
@@ -212,35 +225,54 @@ impl Store {
         self.transact(move |db| Ok(find(db, &key)?.is_some_and(|found| found.waiting > 0))).await
     }
 
-    pub(crate) async fn summary(&self) -> Result<QueueSummary, StoreError> {
-        let sums = self.transact(|db| {
-            db.prepare_cached(
-                "SELECT total(waiting), total(undeliverable), total(reports), total(bytes), min((
-                     SELECT since FROM messages WHERE queue = queues.queue AND state = 0 ORDER BY seq LIMIT 1
-                 )), (
-                     SELECT count(*) FROM messages WHERE state = 1 AND verdict GLOB 'damaged at *'
-                 ) FROM queues",
-            )?
-            .query_row((), |row| <(f64, f64, f64, f64, Option<Timestamp>, u32)>::try_from(row))
-        });
-        let (waiting, undeliverable, reports, bytes, oldest, damaged) = sums.await?;
-        self.parts.set_queued(bytes as u64);
-        let summary = QueueSummary {
-            waiting: waiting as u64,
-            undeliverable: undeliverable as u64,
-            reports: reports as u64,
-            bytes: bytes as u64 + self.parts.kept_bytes(),
-            age: oldest.map_or(0, |since| (self.now().saturating_sub(since).max(0) / 1000) as u64),
-        };
-        let mut condition = self.condition.lock();
-        condition.damaged_messages = damaged;
-        condition.summary = Some(summary);
-        Ok(summary)
+    /// The hash of the oldest message with this `id` that waits in a queue.
+    pub(crate) async fn waiting_hash(
+        &self,
+        key: QueueKey,
+        id: Vec<u8>,
+    ) -> Result<Option<Hash>, StoreError> {
+        self.transact(move |db| {
+            let Some(found) = find(db, &key)? else { return Ok(None) };
+            let mut query = db.prepare_cached(
+                "SELECT hash FROM messages INDEXED BY messages_in_order
+                 WHERE queue = ? AND state = 0 AND id = ? ORDER BY seq LIMIT 1",
+            )?;
+            query
+                .query_row((found.queue, id), |row| row.get::<_, [u8; 32]>(0).map(Hash::from))
+                .optional()
+        })
+        .await
     }
 
-    /// What [`Self::summary`] last gave. A store that has opened has been counted.
-    pub(crate) fn last_summary(&self) -> Option<QueueSummary> {
-        self.condition.lock().summary
+    /// Empties a queue that has only a few messages.
+    pub(crate) async fn drop_queue(self: &Arc<Self>, key: QueueKey) -> Result<(), StoreError> {
+        let dropped = self.transact(move |db| {
+            let Some(found) = find(db, &key)? else { return Ok(Vec::new()) };
+            db.prepare_cached("DELETE FROM messages WHERE queue = ? AND state = 0 RETURNING file")?
+                .query_map([found.queue], |row| row.get::<_, Option<String>>(0))?
+                .collect()
+        });
+        self.remove_bodies(dropped.await?.into_iter().flatten().collect()).await;
+        Ok(())
+    }
+
+    /// Queues a message that this node has made, for as long as `hold`.
+    pub(crate) async fn enqueue_own(
+        self: &Arc<Self>,
+        key: QueueKey,
+        id: Vec<u8>,
+        body: Vec<u8>,
+    ) -> Result<(), Reply> {
+        let now = self.wall_time();
+        let message = NewMessage {
+            id,
+            name: None,
+            history: history(&self.folder.node, now, [self.limits().hold; 2], None),
+            is_repeat: false,
+            digest: Digest::of(&body),
+            body: Content::Bytes(body),
+        };
+        self.enqueue(key, Via::default(), None, now, vec![message]).await.into_iter().collect()
     }
 }
 
@@ -271,16 +303,25 @@ pub(super) fn usage(
 }
 
 impl QueueKey {
-    fn columns(&self) -> (&str, String, &str, bool) {
-        (&self.destination, self.origin.to_string(), self.end.as_str(), self.is_report)
+    /// For what the node `from` itself has to say to the node `end`.
+    pub(crate) fn between(from: &Name, end: &Name, kind: MessageKind) -> Self {
+        let origin = Origin { node: from.clone(), port: Port::LOCAL };
+        Self { destination: end.to_string(), origin, end: end.clone(), kind }
     }
 
+    fn columns(&self) -> (&str, String, &str, u8) {
+        (&self.destination, self.origin.to_string(), self.end.as_str(), self.kind as u8)
+    }
+
+    /// `row` starts with the columns of `queues`.
     pub(super) fn from_row(row: &Row<'_>) -> rusqlite::Result<Self> {
+        // In version 1 that column has another name.
+        let kind = MessageKind::ALL.get(usize::from(row.get::<_, u8>(4)?)).copied();
         Ok(Self {
             destination: row.get("destination")?,
             origin: parsed(row, "origin", Origin::parse)?,
             end: parsed(row, "end_node", |name| Name::parse(name.as_bytes()))?,
-            is_report: row.get("is_report")?,
+            kind: kind.ok_or_else(|| corrupt("a queue is of no known kind"))?,
         })
     }
 }
@@ -298,7 +339,7 @@ pub(super) fn parsed<T>(
 
 /// A queue, and how many messages it has.
 pub(super) struct Found {
-    queue: QueueId,
+    pub(super) queue: QueueId,
     waiting: i64,
     undeliverable: i64,
 }
@@ -306,7 +347,7 @@ pub(super) struct Found {
 pub(super) fn find(db: &Connection, key: &QueueKey) -> rusqlite::Result<Option<Found>> {
     db.prepare_cached(
         "SELECT * FROM queues
-         WHERE destination = ? AND origin = ? AND end_node = ? AND is_report = ?",
+         WHERE destination = ? AND origin = ? AND end_node = ? AND kind = ?",
     )?
     .query_row(key.columns(), |row| {
         verify(row)?;
@@ -329,9 +370,13 @@ fn admit(
     {
         return Ok(Ok(found.queue));
     }
+    // There are at most two of these for each member.
+    if key.kind.is_hidden() {
+        return find_or_add(db, key).map(Ok);
+    }
     let mut query = db.prepare_cached(&format!(
         "SELECT count(*), total(end_node = ?1), total({IS_FROM}), total(end_node = ?1 AND {IS_FROM})
-         FROM queues WHERE waiting + undeliverable > 0"
+         FROM queues WHERE waiting + undeliverable > 0 AND {IS_SHOWN}"
     ))?;
     let count = query.query_row((key.end.as_str(), guest.map(Name::as_str)), |row| {
         let count = |column| row.get(column).map(|count: f64| count as u64);
@@ -353,7 +398,7 @@ pub(super) fn find_or_add(db: &Connection, key: &QueueKey) -> rusqlite::Result<Q
         Some(found) => Ok(found.queue),
         None => db
             .prepare_cached(
-                "INSERT INTO queues (destination, origin, end_node, is_report) VALUES (?, ?, ?, ?)",
+                "INSERT INTO queues (destination, origin, end_node, kind) VALUES (?, ?, ?, ?)",
             )?
             .insert(key.columns()),
     }

@@ -1,4 +1,4 @@
-//! Reports from later stores, and the record of the messages that they may be about.
+//! Reports from later stores and answers to calls, and the record of the messages that they may be about.
 
 use std::time::Duration;
 
@@ -12,12 +12,14 @@ use super::{
 };
 use crate::{
     engine::{Memory, Moment, QueueCount, Usage, after, check_report},
-    protocol::{Bounce, History, Reply, Timestamp},
+    protocol::{Bounce, CallAnswer, History, MessageKind, Name, Reply, Timestamp, to_postcard},
 };
 
 /// Stands for the origin and the destination of a queue.
 pub(super) fn pair_of(key: &QueueKey) -> [u8; 8] {
-    let Key { digest, .. } = Key::new(&key.origin, &key.destination, b"");
+    // Only the node that has run a call may answer it.
+    let end = if key.kind == MessageKind::Call { key.end.as_str() } else { "" };
+    let Key { digest, .. } = Key::new(&key.origin, &key.destination, end.as_bytes());
     std::array::from_fn(|index| digest[index])
 }
 
@@ -66,10 +68,17 @@ fn reports_on(db: &Connection, key: &QueueKey, id: &[u8]) -> rusqlite::Result<Op
     // A report can overtake the answer that lets this store drop its own copy.
     let mut on_offer = db.prepare_cached(
         "SELECT 1 FROM queues CROSS JOIN messages INDEXED BY messages_in_order USING (queue)
-         WHERE destination = ? AND origin = ? AND state = 0 AND seq <= offered AND id = ?",
+         WHERE destination = ? AND origin = ? AND state = 0 AND seq <= offered AND id = ?
+            AND kind = ? AND (kind = 0 OR end_node = ?)",
     )?;
-    let may_be_handed_on = on_offer.exists((&key.destination, key.origin.to_string(), id))?
-        || db.prepare_cached("SELECT 1 FROM handed_on WHERE pair = x''")?.exists(())?;
+    let may_be_handed_on =
+        on_offer.exists((
+            &key.destination,
+            key.origin.to_string(),
+            id,
+            key.kind as u8,
+            key.end.as_str(),
+        ))? || db.prepare_cached("SELECT 1 FROM handed_on WHERE pair = x''")?.exists(())?;
     Ok(may_be_handed_on.then_some(0))
 }
 
@@ -81,9 +90,45 @@ impl Store {
         digest: Digest,
         bounce: Bounce,
     ) -> Result<(), Reply> {
-        let Bounce { id, name, destination, origin, end, since, verdict, may_have_arrived } =
-            bounce;
-        let queue = QueueKey { destination, origin, end, is_report: false };
+        self.take_news(key, digest, bounce, None).await
+    }
+
+    /// The same for the answer that the node `end` gives to a call. One to a call that has been
+    /// dropped is dropped too.
+    pub(crate) async fn take_answer(
+        &self,
+        key: Key,
+        digest: Digest,
+        end: Name,
+        answer: CallAnswer,
+    ) -> Result<(), Reply> {
+        let CallAnswer { origin, destination, id, output } = answer;
+        let cut = if output.is_cut { ", and only the first MiB of its output is kept" } else { "" };
+        let news = Bounce {
+            id,
+            name: None,
+            destination,
+            origin,
+            end,
+            since: self.wall_time(),
+            verdict: format!("exit status {}{cut}", output.status),
+            may_have_arrived: true,
+        };
+        self.take_news(key, digest, news, Some(to_postcard(&output))).await
+    }
+
+    /// `output` is that of a call.
+    async fn take_news(
+        &self,
+        key: Key,
+        digest: Digest,
+        news: Bounce,
+        output: Option<Vec<u8>>,
+    ) -> Result<(), Reply> {
+        let Bounce { id, name, destination, origin, end, since, verdict, may_have_arrived } = news;
+        let kind = if output.is_some() { MessageKind::Call } else { MessageKind::Message };
+        let queue = QueueKey { destination, origin, end, kind };
+        let body = output.unwrap_or_default();
         let limits = self.limits();
         let first_store = self.folder.node.clone();
         let taken = self.promise(move |db, now| {
@@ -92,7 +137,7 @@ impl Store {
                 return Ok(memory.outcome().unwrap_or(Ok(())));
             }
             if let Err(refusal) = check_report(reports_on(db, &queue, &id)?) {
-                return Ok(Err(refusal));
+                return Ok(if kind == MessageKind::Call { Ok(()) } else { Err(refusal) });
             }
             let expires = after(now.elapsed, limits.remember);
             let report = NewMessage {
@@ -100,8 +145,8 @@ impl Store {
                 name,
                 history: History { first_store, since: now.in_store(since), expires },
                 is_repeat: may_have_arrived,
-                digest: Digest::of(b""),
-                body: Place::Database(Vec::new()),
+                digest: Digest::of(&body),
+                body: Place::Database(body),
             };
             // Its destination may have used up its own share, as a dead one does.
             let total = usage(db, &queue, None)?.total;

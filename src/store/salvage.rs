@@ -33,6 +33,7 @@ enum Table {
     Ids,
     Staged,
     HandedOn,
+    Correspondents,
     Queues,
     Messages,
 }
@@ -55,6 +56,7 @@ impl Row {
             (Some(_), 8) => (Table::Staged, 7),
             (Some(_), 12) => (Table::Queues, 5),
             (Some(_), 18) => (Table::Messages, 16),
+            (None, 4) => (Table::Correspondents, 2),
             (None, 5) => (Table::HandedOn, 3),
             (None, 6) if matches!(values[0], Value::Integer(_)) => (Table::Ids, 5),
             // The index of the queues has the rowid last.
@@ -186,7 +188,7 @@ fn copy_queues(db: &Connection, pages: &Pages) -> rusqlite::Result<(Option<Strin
             (Table::Store, [Value::Text(node)]) => owner = Some(node.clone()),
             (Table::Queues, key) => {
                 let statement = "INSERT OR IGNORE INTO queues
-                    (queue, destination, origin, end_node, is_report) VALUES (?, ?, ?, ?, ?)";
+                    (queue, destination, origin, end_node, kind) VALUES (?, ?, ?, ?, ?)";
                 insert(db, statement, key)?;
                 for sum in row.rest.iter().take(3) {
                     if let Value::Integer(sum) = sum {
@@ -213,6 +215,7 @@ fn copy_records(db: &Connection, pages: &Pages) -> rusqlite::Result<()> {
             Table::Ids => "INSERT OR IGNORE INTO ids VALUES (?, ?, ?, ?, ?)",
             Table::Staged => "INSERT OR IGNORE INTO staged VALUES (?, ?, ?, ?, ?, ?, ?)",
             Table::HandedOn => "INSERT OR IGNORE INTO handed_on (pair, id, expires) VALUES (?, ?, ?)",
+            Table::Correspondents => "INSERT OR IGNORE INTO correspondents VALUES (?, ?, ?)",
             // Nothing says any more how far a queue was offered.
             Table::Messages => {
                 "INSERT OR IGNORE INTO messages
@@ -221,8 +224,9 @@ fn copy_records(db: &Connection, pages: &Pages) -> rusqlite::Result<()> {
                  FROM queues WHERE queue = ?2"
             }
         };
-        let body = rest.first().filter(|_| table == Table::Messages);
-        insert(db, statement, covered.iter().chain(body))
+        let more =
+            rest.first().filter(|_| matches!(table, Table::Messages | Table::Correspondents));
+        insert(db, statement, covered.iter().chain(more))
     })?;
     // Nor may a new message or queue get the number of one that is lost.
     db.execute_batch(
@@ -271,23 +275,30 @@ mod tests {
              INSERT INTO ids SELECT i / 9, randomblob(16), randomblob(32), i % 2, (i - 1500) << (i % 50) FROM n;
              INSERT INTO staged VALUES (7, x'01', x'02', 'file', x'03', NULL, 4);
              INSERT INTO handed_on (pair, id, expires) VALUES (x'', x'', 0), (x'01', randomblob(1280), 5);
-             INSERT INTO queues (destination, origin, end_node, is_report) VALUES ('B', 'A', 'B', 0);
+             INSERT INTO correspondents VALUES ('B', -5, 7);
+             INSERT INTO queues (destination, origin, end_node, kind) VALUES ('B', 'A', 'B', 0);
              INSERT INTO messages SELECT NULL, 1, 1, key, NULL, '', 'A', 1, 2, 0, NULL, 'why', 256, 0, hash,
                  NULL, randomblob(abs(random()) % 20000) FROM ids LIMIT 200",
         )
         .unwrap();
         let records = |db: &Connection| {
-            ["store", "ids", "staged", "handed_on WHERE pair != x''", "queues", "messages"].map(
-                |table| {
-                    let mut query = db.prepare(&format!("SELECT * FROM {table}")).unwrap();
-                    let columns = query.column_count();
-                    let values = |row: &rusqlite::Row<'_>| {
-                        (0..columns).map(|column| row.get(column)).collect()
-                    };
-                    let rows = query.query_map((), values).unwrap();
-                    rows.collect::<Result<Vec<Vec<Value>>, _>>().unwrap()
-                },
-            )
+            [
+                "store",
+                "ids",
+                "staged",
+                "handed_on WHERE pair != x''",
+                "correspondents",
+                "queues",
+                "messages",
+            ]
+            .map(|table| {
+                let mut query = db.prepare(&format!("SELECT * FROM {table}")).unwrap();
+                let columns = query.column_count();
+                let values =
+                    |row: &rusqlite::Row<'_>| (0..columns).map(|column| row.get(column)).collect();
+                let rows = query.query_map((), values).unwrap();
+                rows.collect::<Result<Vec<Vec<Value>>, _>>().unwrap()
+            })
         };
         let before = records(&db);
         drop(db);

@@ -57,7 +57,8 @@ CREATE TABLE queues (
     destination TEXT NOT NULL,
     origin TEXT NOT NULL,
     end_node TEXT NOT NULL,
-    is_report INTEGER NOT NULL,
+    -- 0 messages, 1 reports, 2 calls, 3 answers, 4 envelopes, 5 views, 6 receipts.
+    kind INTEGER NOT NULL,
     -- It is not generated, or else each new sum would rewrite the index too.
     checksum INTEGER NOT NULL DEFAULT 0,
     waiting INTEGER NOT NULL DEFAULT 0,
@@ -69,17 +70,17 @@ CREATE TABLE queues (
     last_failure TEXT
 ) STRICT;
 -- With the checksum, this is a second copy of the one record that many messages depend on.
-CREATE INDEX queues_by_key ON queues (destination, origin, end_node, is_report, checksum);
+CREATE INDEX queues_by_key ON queues (destination, origin, end_node, kind, checksum);
 
 CREATE TRIGGER sum_queue AFTER INSERT ON queues BEGIN
-    UPDATE queues SET checksum = checksum(queue, destination, origin, end_node, is_report)
+    UPDATE queues SET checksum = checksum(queue, destination, origin, end_node, kind)
     WHERE queue = new.queue;
 END;
 
 CREATE TABLE messages (
     seq INTEGER PRIMARY KEY AUTOINCREMENT,
     queue INTEGER NOT NULL,
-    -- 0 waiting, 1 undeliverable, 2 report.
+    -- 0 waiting, 1 undeliverable, 2 report, or in a queue of calls, answer.
     state INTEGER NOT NULL,
     id BLOB NOT NULL,
     name BLOB,
@@ -111,6 +112,37 @@ CREATE INDEX messages_by_handover ON messages (handover) WHERE handover IS NOT N
 CREATE INDEX messages_by_file ON messages (file) WHERE file IS NOT NULL;
 CREATE INDEX reports_by_expiry ON messages (expires) WHERE state = 2;
 CREATE INDEX damaged_messages ON messages (queue) WHERE state = 1 AND verdict GLOB 'damaged at *';
+
+-- This node's own envelopes, each with the messages of one queue from `first_seq` to `last_seq`.
+-- Their files are never synced, and a salvage drops them, since they can be sealed again.
+CREATE TABLE envelopes (
+    last_seq INTEGER PRIMARY KEY,
+    first_seq INTEGER NOT NULL,
+    queue INTEGER NOT NULL,
+    messages INTEGER NOT NULL,
+    recipient BLOB NOT NULL,
+    expires INTEGER NOT NULL,
+    size INTEGER NOT NULL,
+    hash BLOB NOT NULL,
+    file TEXT NOT NULL,
+    checksum INTEGER AS (checksum(
+        last_seq, first_seq, queue, messages, recipient, expires, size, hash, file
+    )) STORED,
+    -- The node that has said that it holds a copy.
+    carrier TEXT
+) STRICT;
+CREATE INDEX envelopes_in_order ON envelopes (queue);
+CREATE INDEX envelopes_by_file ON envelopes (file);
+
+-- The other members of a fleet that this store has had to do with.
+CREATE TABLE correspondents (
+    node TEXT PRIMARY KEY,
+    -- How far the clock that the two share is ahead of `elapsed`.
+    lead INTEGER NOT NULL,
+    checksum INTEGER AS (checksum(node, lead)) STORED,
+    -- How many of this store's messages it has confirmed.
+    confirmed INTEGER NOT NULL DEFAULT 0
+) STRICT, WITHOUT ROWID;
 
 -- An update would give a damaged record a checksum that fits it.
 CREATE TRIGGER verify_message BEFORE UPDATE ON messages WHEN old.checksum IS NOT checksum(

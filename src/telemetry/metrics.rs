@@ -222,7 +222,7 @@ impl Families {
         [&self.queue_messages, &self.queue_bytes, &self.queue_age]
             .into_iter()
             .for_each(IntGaugeVec::reset);
-        for (node, &QueueSummary { waiting, undeliverable, reports, bytes, age }) in queues {
+        for (node, &QueueSummary { waiting, undeliverable, reports, bytes, age, .. }) in queues {
             for (state, count) in
                 [("waiting", waiting), ("undeliverable", undeliverable), ("report", reports)]
             {

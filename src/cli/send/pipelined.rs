@@ -58,6 +58,7 @@ impl Send {
             queue: self.queue,
             retry: self.retry.map_or(Duration::ZERO, Into::into),
             may_drop_ids: !self.queue && self.id.is_none(),
+            ..SendOptions::default()
         };
         let (mut input, reading) = self.start_reading(key.id);
         let progress =

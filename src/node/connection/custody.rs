@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
+    envelopes::take_envelope,
     opener::{Entry, Opener},
     outlet::Outlet,
 };
 use crate::{
     app::{App, Once, QueueTarget, Target},
-    engine::{Offered, Route, Takeover, check_end, no_store, unknown_origin},
-    protocol::{Mode, Reply},
+    engine::{Offered, Route, Takeover, check_call, check_end, no_store, unknown_origin},
+    protocol::{FailureKind, MessageKind, Mode, Name, Origin, Reply, Timestamp},
     store::{QueueKey, Store},
 };
 
@@ -19,15 +20,19 @@ impl Opener {
     pub(super) async fn open_with_ids(&mut self, route: &mut Route) -> Offered<Outlet> {
         let config = self.config.clone();
         let custodian = config.custodian();
+        check_call(route, config.is_sealed())?;
         let queue = QueueKey {
-            origin: route.with.origin.clone().ok_or_else(unknown_origin)?,
+            origin: origin_of(route)?,
             end: custodian.fix_end(route)?,
             destination: route.destination.to_string(),
-            is_report: route.with.custody().is_report,
+            kind: route.with.custody().kind,
         };
+        if let (Entry::Seal(seal), Some(clock)) = (&self.entry, route.with.custody().clock) {
+            self.hear_clock(&seal.far, clock).await?;
+        }
         let takeover = match self.entry {
             Entry::Seal(_) => Takeover::Never,
-            Entry::Link if config.is_sealed() => Takeover::Never,
+            Entry::Link if config.is_sealed() && !route.is_for_envelopes() => Takeover::Never,
             Entry::Link => custodian.takeover(route, self.arrived_on),
             Entry::ThisNode => {
                 if config.is_sealed() {
@@ -71,19 +76,44 @@ impl Opener {
         self.deliver_to(app, route, false).await
     }
 
+    /// These messages may come again in an envelope, which must expire before their ids are forgotten.
+    async fn hear_clock(&self, origin: &Name, clock: Timestamp) -> Result<(), Reply> {
+        if let (Some(keyring), Some(store)) = (self.config.keyring(), &self.config.store) {
+            let heard = store.time_with(origin, &keyring.owner, Some(clock)).await;
+            heard.map_err(|error| error.refusal())?;
+        }
+        Ok(())
+    }
+
     /// What takes a session with ids at port 0.
-    pub(super) fn end_with_ids(&self, route: &Route) -> Result<App, Reply> {
+    pub(super) fn end_with_ids(&self, route: &Route) -> Result<Once, Reply> {
         check_end(self.config.name(), route)?;
-        let target = if route.with.custody().is_report {
-            Target::Reports
-        } else {
-            Target::App(self.config.application(route)?.clone())
+        let target = match route.with.custody().kind {
+            MessageKind::Message => Target::App(self.config.application(route)?.clone()),
+            MessageKind::Call => Target::Call(self.config.application(route)?.clone()),
+            MessageKind::Report => Target::Reports,
+            MessageKind::Answer => Target::Answers,
+            MessageKind::Envelope | MessageKind::View | MessageKind::Receipt => {
+                let node = self.node.clone();
+                Target::Envelopes(Box::new(move |content, digest| {
+                    Box::pin(take_envelope(node.clone(), content, digest))
+                }))
+            }
         };
-        Ok(App::Once(Arc::new(Once {
+        Ok(Once {
             store: self.config.store.clone().ok_or_else(|| no_store(self.config.name()))?,
-            origin: route.with.origin.clone().ok_or_else(unknown_origin)?,
+            origin: origin_of(route)?,
             target,
             makes_ids: route.with.mode == Mode::Hold,
-        })))
+        })
+    }
+}
+
+fn origin_of(route: &Route) -> Result<Origin, Reply> {
+    match &route.with.origin {
+        Some(origin) => Ok(origin.clone()),
+        // The view that has its origin may be in the next envelope.
+        None if route.is_for_envelopes() => Err(unknown_origin().of_kind(FailureKind::Temporary)),
+        None => Err(unknown_origin()),
     }
 }

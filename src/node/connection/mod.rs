@@ -7,6 +7,7 @@
 mod client;
 mod custody;
 mod driver;
+mod envelopes;
 mod forward;
 mod opener;
 mod outlet;

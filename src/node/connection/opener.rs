@@ -215,7 +215,7 @@ impl Opener {
 
     fn application(&self, route: &Route) -> Result<App, Reply> {
         if route.with.mode.has_ids() {
-            self.end_with_ids(route)
+            Ok(App::Once(self.end_with_ids(route)?.into()))
         } else {
             self.config.application(route).cloned()
         }
@@ -252,9 +252,17 @@ impl Opener {
         route: &Route,
         after_quit: bool,
     ) -> Offered<Outlet> {
+        let mut deliveries =
+            Box::new(Deliveries::new(app, self.sink_context(route), route.with.mode));
+        deliveries.open(after_quit).await?;
+        let reply = Session::confirmation(route.port).into();
+        Ok(Accepted { reply, over: Outlet::Local(deliveries) })
+    }
+
+    pub(super) fn sink_context(&self, route: &Route) -> SinkContext {
         let Self { node, config, .. } = self;
         let name = config.name();
-        let context = SinkContext {
+        SinkContext {
             heading: Heading {
                 node: name.clone(),
                 destination: route.destination.clone(),
@@ -269,11 +277,7 @@ impl Opener {
             batched: node.batched.clone(),
             log: node.context.log.clone(),
             answer: None,
-        };
-        let mut deliveries = Box::new(Deliveries::new(app, context, route.with.mode));
-        deliveries.open(after_quit).await?;
-        let reply = Session::confirmation(route.port).into();
-        Ok(Accepted { reply, over: Outlet::Local(deliveries) })
+        }
     }
 }
 

@@ -54,8 +54,9 @@ impl Office {
 
     fn needs_call(&self, plan: &Plan, name: &Name) -> bool {
         let ledger = self.ledger.borrow();
-        ledger.standing(plan, name) != Standing::Applied
-            && (ledger.has_merged || plan.is_relay(name))
+        let has_talked = ledger.entry(plan, name).is_some_and(|entry| entry.state.is_some());
+        let is_known = has_talked && ledger.standing(plan, name) == Standing::Applied;
+        !is_known && (ledger.has_merged || plan.is_relay(name))
     }
 
     async fn deliver(self: Arc<Self>, name: Name, turns: Arc<Semaphore>) -> Name {
@@ -69,18 +70,24 @@ impl Office {
             let Some(key) = plan.key_of(&name).filter(|_| self.needs_call(&plan, &name)) else {
                 return name;
             };
-            let called =
-                async { self.talk(&name, call(&self.node, &name, Opening::Owner).await?.0).await };
-            if let Err(error) = called.await {
+            let called = match call(&self.node, &name, Opening::Owner).await {
+                Ok((stream, _)) => self.talk(&name, stream).await,
+                Err(error) => {
+                    self.queue_view(&name).await;
+                    Err(error)
+                }
+            };
+            if let Err(error) = called {
                 self.note(key, |entry| entry.failure = Some(describe_failure(&error)));
             }
             drop(turn);
             let (wanted, mut plans) = (plan.digest(&name), self.plan.subscribe());
-            match self.ledger.borrow().standing(&plan, &name) {
-                Standing::Applied => continue,
-                // It is tried again, since what it lacked may have been mended.
-                Standing::Refused(_) => pauses = Backoff::between(LONGEST_PAUSE, LONGEST_PAUSE),
-                Standing::Off(_) | Standing::Pending => {}
+            if !self.needs_call(&plan, &name) {
+                continue;
+            }
+            // It is tried again, since what it lacked may have been mended.
+            if matches!(self.ledger.borrow().standing(&plan, &name), Standing::Refused(_)) {
+                pauses = Backoff::between(LONGEST_PAUSE, LONGEST_PAUSE);
             }
             tokio::select! {
                 () = sleep(pauses.pause(fastrand::f32())) => continue,
@@ -101,17 +108,23 @@ impl Office {
                 self.merge(name, hear(&mut stream, LARGE).await?).await?;
                 self.note(key, |entry| entry.has_shown = true);
             }
+            // A view that a relay still carries must not come after this one with a higher number.
+            let is_carried = self.has_queued_view(name).await;
             let plan = self.plan();
-            let is_behind =
-                plan.key_of(name) == Some(key) && plan.digest(name) != state.digest.as_deref();
-            if is_behind && self.ledger.borrow().has_merged {
+            let is_outdated = plan.digest(name) != state.digest.as_deref()
+                || (is_carried && state.number < plan.members.serial);
+            if is_outdated && plan.key_of(name) == Some(key) && self.ledger.borrow().has_merged {
                 say(&mut stream, &Order::Take(plan.signed_view(name, &self.own.key))).await?;
                 state = hear(&mut stream, SMALL).await?;
+            }
+            if is_carried && state.number >= plan.members.serial {
+                self.drop_queued_view(name).await;
             }
             self.note_state(&plan, name, key, state);
             // Only a relay asks, and the answer takes a look at every member.
             let is_settled = plan.is_relay(name) && self.is_settled();
-            say(&mut stream, &Order::Done { is_settled }).await
+            let time = self.node.config().store.as_ref().map(|store| store.wall_time());
+            say(&mut stream, &Order::Done { is_settled, time }).await
         })
         .await
     }
@@ -135,6 +148,8 @@ impl Office {
         let mut was_off = false;
         self.note(key, |entry| {
             was_off = entry.failure.take().is_some();
+            entry.runs.clone_from(&state.digest);
+            entry.refusal.clone_from(&state.refusal);
             entry.state = Some(state);
         });
         // Those behind that relay may be within reach again.

@@ -41,6 +41,11 @@ impl Office {
                     }
                     _ => Ok(()),
                 },
+                Visitor::ViewReceipt(name, finding) => {
+                    self.note_view_receipt(&name, finding);
+                    Ok(())
+                }
+                Visitor::View(..) => Ok(()),
             }
         })
         .await;

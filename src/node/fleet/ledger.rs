@@ -1,10 +1,11 @@
-//! What the owner has heard from each member since it started.
+//! What the owner has heard from each member, in a talk or by a receipt.
 
 use foldhash::HashMap;
 
-use super::talk::State;
+use super::talk::{Refusal, State};
 use crate::{
     fleet::Plan,
+    network::Members,
     protocol::{Name, PublicKey},
 };
 
@@ -23,7 +24,13 @@ pub(super) struct Ledger {
 
 #[derive(Default)]
 pub(super) struct Entry {
+    /// As it has told in a talk, since the owner started and since a view was last queued for it.
     pub(super) state: Option<State>,
+    /// The digest of the view that it is known to run.
+    pub(super) runs: Option<String>,
+    /// The digest of the view that it was given when it joined, which needs no envelope.
+    pub(super) welcomed_with: Option<String>,
+    pub(super) refusal: Option<Refusal>,
     /// Why the last try to reach it failed.
     pub(super) failure: Option<String>,
     /// Its view has been merged.
@@ -40,32 +47,48 @@ pub(super) enum Standing<'a> {
 }
 
 impl Ledger {
+    /// With what the owner knew when it stopped.
+    pub(super) fn of(members: &Members) -> Self {
+        let known = members.members.values().filter(|member| member.runs.is_some());
+        let entries = known
+            .map(|member| (member.key, Entry { runs: member.runs.clone(), ..Entry::default() }));
+        Self { entries: entries.collect(), ..Self::default() }
+    }
+
     pub(super) fn entry(&self, plan: &Plan, name: &Name) -> Option<&Entry> {
         self.entries.get(&plan.key_of(name)?)
     }
 
     pub(super) fn standing(&self, plan: &Plan, name: &Name) -> Standing<'_> {
         let Some(wanted) = plan.digest(name) else { return Standing::Applied };
-        let Some(Entry { state, failure, .. }) = self.entry(plan, name) else {
-            return Standing::Pending;
-        };
-        match (state, failure) {
-            (Some(state), _) if state.digest.as_deref() == Some(wanted) => Standing::Applied,
-            (_, Some(why)) => Standing::Off(why),
-            (Some(State { refusal: Some(refusal), .. }), _) if refusal.digest == wanted => {
-                Standing::Refused(&refusal.reason)
-            }
-            _ => Standing::Pending,
+        let Some(entry) = self.entry(plan, name) else { return Standing::Pending };
+        match (&entry.failure, self.refusal(plan, name)) {
+            _ if entry.runs.as_deref() == Some(wanted) => Standing::Applied,
+            (Some(why), _) => Standing::Off(why),
+            (None, Some(why)) => Standing::Refused(why),
+            (None, None) => Standing::Pending,
         }
+    }
+
+    /// Why a member does not run its newest view, if it has said so.
+    pub(super) fn refusal(&self, plan: &Plan, name: &Name) -> Option<&str> {
+        let refusal = self.entry(plan, name)?.refusal.as_ref()?;
+        (plan.digest(name) == Some(&refusal.digest)).then_some(&refusal.reason)
     }
 
     /// Forgets the failures so far, so that the next that show are new.
     pub(super) fn expect_news(&mut self) {
-        for Entry { state, failure, .. } in self.entries.values_mut() {
-            *failure = None;
-            if let Some(state) = state {
-                state.refusal = None;
-            }
+        for entry in self.entries.values_mut() {
+            entry.failure = None;
+            entry.refusal = None;
+        }
+    }
+
+    /// A backup does not know what members run now.
+    pub(super) fn note_restored(&mut self) {
+        self.was_restored = true;
+        for entry in self.entries.values_mut().filter(|entry| entry.state.is_none()) {
+            entry.runs = None;
         }
     }
 

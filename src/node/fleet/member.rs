@@ -45,8 +45,8 @@ pub(super) struct Member {
     refusal: Arc<Mutex<Option<Refusal>>>,
     /// It could not start on its view, and runs no more of that than it needs to get another.
     has_links_only: bool,
-    /// The owner's calls.
-    calls: mpsc::Receiver<Stream>,
+    /// The owner's calls, and the views out of its envelopes.
+    calls: mpsc::Receiver<Visitor>,
     _visitors: JoinSet<()>,
 }
 
@@ -66,7 +66,7 @@ struct Host {
     node: Arc<Node>,
     home: Home,
     guest: Guest,
-    caller: mpsc::Sender<Stream>,
+    caller: mpsc::Sender<Visitor>,
 }
 
 impl Host {
@@ -75,8 +75,9 @@ impl Host {
         match visitor {
             Visitor::Guest(key, stream) if key == guest.owner_key => show_view(&home, stream).await,
             Visitor::Guest(_, stream) => pass_on(node, guest.owner, stream).await,
-            Visitor::Member(name, stream) if name == guest.owner => _ = caller.try_send(stream),
-            Visitor::Member(..) => {}
+            Visitor::Member(ref name, _) if *name == guest.owner => _ = caller.try_send(visitor),
+            Visitor::View(..) => _ = caller.try_send(visitor),
+            Visitor::Member(..) | Visitor::ViewReceipt(..) => {}
         }
     }
 }
@@ -153,7 +154,14 @@ impl Member {
             }
             let relays = self.known_relays();
             let found = tokio::select! {
-                Some(stream) = self.calls.recv() => Some((stream, Contact::OwnersCall)),
+                Some(call) = self.calls.recv() => match call {
+                    Visitor::Member(_, stream) => Some((stream, Contact::OwnersCall)),
+                    Visitor::View(text, done) => {
+                        _ = done.send(self.take_carried(daemon, text).await);
+                        None
+                    }
+                    Visitor::Guest(..) | Visitor::ViewReceipt(..) => None,
+                },
                 found = seek_owner(&self.node, &self.guest, &relays, pause) => found,
             };
             let mut proof = Proof { has_new_link: false, is_settled: false };
@@ -215,9 +223,28 @@ impl Member {
                     self.take(daemon, text).await.map_err(io::Error::other)?;
                     in_time(say(&mut stream, &self.state())).await?;
                 }
-                Order::Done { is_settled } => return Ok(is_settled),
+                Order::Done { is_settled, time } => {
+                    if let Some(store) = self.node.config().store.clone() {
+                        // A store that fails raises its own alarm.
+                        _ = store.time_with(&self.guest.owner, &self.guest.owner, time).await;
+                    }
+                    return Ok(is_settled);
+                }
             }
         }
+    }
+
+    /// Succeeds if the node runs that view, now or from an earlier copy.
+    async fn take_carried(&mut self, daemon: &mut Daemon, text: String) -> Result<(), String> {
+        let digest =
+            View::open(text.clone(), self.membership.owner, &self.membership.name)?.digest();
+        let taken = self.take(daemon, text).await;
+        let state = self.state();
+        if state.digest == Some(digest) {
+            return Ok(());
+        }
+        taken?;
+        Err(state.refusal.map(|refusal| refusal.reason).unwrap_or_default())
     }
 
     /// Fails only for a view that is not the owner's latest word to this node.

@@ -4,6 +4,7 @@
 //! `door` takes their calls and those of joining machines. A `member` runs the views that it gets.
 //! A machine that has no link yet reaches the owner as the `guest` of a relay, which is how it can `join`.
 
+mod carried_views;
 mod commands;
 mod courier;
 mod door;

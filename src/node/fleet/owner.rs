@@ -92,12 +92,10 @@ impl Office {
         let plan = self.plan();
         let ledger = self.ledger.borrow();
         for name in plan.others() {
-            let why = match ledger.standing(&plan, name) {
-                Standing::Applied => continue,
-                Standing::Refused(why) => format!("it keeps its last view: {why}"),
-                Standing::Off(_) | Standing::Pending => {
-                    "it is not known to run its newest view".into()
-                }
+            let why = match ledger.refusal(&plan, name) {
+                _ if ledger.standing(&plan, name) == Standing::Applied => continue,
+                Some(why) => format!("it keeps its last view: {why}"),
+                None => "it is not known to run its newest view".into(),
             };
             report.behind.insert(name.clone(), why);
         }
@@ -125,7 +123,7 @@ impl Office {
 pub(super) struct Owner {
     home: Home,
     membership: Membership,
-    /// As the disk has them. The plan's own copy may lag in what members dial.
+    /// As the disk has them. The plan's own copy may lag in what members dial and run.
     members: Members,
     office: Arc<Office>,
     changes: mpsc::Receiver<Change>,
@@ -171,7 +169,7 @@ impl Owner {
             node: daemon.first_node(),
             own,
             plan: watch::Sender::new(plan.into()),
-            ledger: watch::Sender::default(),
+            ledger: watch::Sender::new(Ledger::of(&members)),
             retry: Notify::new(),
             has_former_dials: (!membership.former.dials.is_empty()).into(),
             changes: sender,
@@ -298,6 +296,8 @@ impl Owner {
                     self.draft(plan.applied.clone(), members).await.map_err(later)?;
                 let knows = relays_dialled(&new.network, &name);
                 new.members.members.entry(name.clone()).and_modify(|member| member.knows = knows);
+                self.office
+                    .note(key, |entry| entry.welcomed_with = new.digest(&name).map(Into::into));
                 self.commit(daemon, new, former).await.map_err(later)?;
                 tracing::info!(node = %plan.owner, "{name} has joined");
                 Ok(name)
@@ -310,7 +310,7 @@ impl Owner {
         let (plan, mut members) = (self.office.plan(), self.members.clone());
         if view.number > members.serial && !self.office.ledger.borrow().was_restored {
             tracing::warn!(node = %plan.owner, "{RESTORED}");
-            self.office.ledger.send_modify(|ledger| ledger.was_restored = true);
+            self.office.ledger.send_modify(Ledger::note_restored);
         }
         members.merge(view);
         let remember = plan.network.limits.remember;
@@ -391,11 +391,17 @@ impl Owner {
         Ok(())
     }
 
-    /// `apply` must know that for a member that is off, even after a restart.
+    /// `apply` and `status` must know that for a member that is off, even after a restart.
     async fn record_what_members_know(&mut self) {
         let (plan, mut has_news) = (self.office.plan(), false);
-        for member in self.members.members.values_mut() {
+        for (name, member) in &mut self.members.members {
             let ledger = self.office.ledger.borrow();
+            let runs =
+                plan.digest(name).filter(|_| ledger.standing(&plan, name) == Standing::Applied);
+            if runs != member.runs.as_deref() {
+                member.runs = runs.map(Into::into);
+                has_news = true;
+            }
             let state = ledger.entries.get(&member.key).and_then(|entry| entry.state.as_ref());
             if let Some(state) = state.filter(|state| state.knows != member.knows) {
                 let knows = plan.applied.credible(&state.knows, &member.knows);

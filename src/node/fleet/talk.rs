@@ -13,7 +13,7 @@ use crate::{
     fleet::View,
     network::Relay,
     node::{Node, connection::open_stream},
-    protocol::{FLEET_APPLICATION, Name, Port, PublicKey},
+    protocol::{FLEET_APPLICATION, Name, Port, PublicKey, Timestamp},
     transport::{Stream, within},
 };
 
@@ -59,8 +59,8 @@ pub(super) enum Order {
     Show,
     /// The member answers with its new [`State`].
     Take(String),
-    /// `is_settled`: no node dials a former address any more.
-    Done { is_settled: bool },
+    /// `is_settled`: no node dials a former address any more. `time` is by the owner's clock.
+    Done { is_settled: bool, time: Option<Timestamp> },
 }
 
 #[derive(Serialize, Deserialize)]
