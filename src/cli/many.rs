@@ -88,7 +88,7 @@ impl Members {
 pub(super) fn check_rereadable(file: &Path) -> Result<(), Failure> {
     if file.metadata().is_ok_and(|details| !details.is_file() && !details.is_dir()) {
         return Err(Failure::BadInput(format!(
-            "{} can be read only once; for a group, give it as standard input",
+            "{} can be read only once; for a group or a queue, give it as standard input",
             quoted(file.as_os_str().as_encoded_bytes())
         )));
     }
