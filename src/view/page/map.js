@@ -8,7 +8,8 @@ import { Drawing } from "./drawing.js";
  *   bytes_in: number, bytes_out: number, sessions: number}} Counters
  * @typedef {{port: number, listen: string, leads_to: string, failure: ?string, fault: ?string,
  *   counters: ?Counters}} Port
- * @typedef {{waiting: number, undeliverable: number, reports: number, bytes: number, age_seconds: number}} Queue
+ * @typedef {{waiting: number, undeliverable: number, reports: number, bytes: number, age_seconds: number,
+ *   carried?: number, confirmed?: number, answers?: number}} Queue
  * @typedef {{name: string, here: boolean, down?: boolean, queue: ?Queue, ports: Port[], apps: {name: string, does: string}[]}} NetworkNode
  * @typedef {{node: string, in: number, out: number, destination: string, since: string,
  *   mode: string, sealed: boolean, origin: ?string}} Session
@@ -181,8 +182,11 @@ function showActivity(now, before) {
 
 /** @param {State} now */
 function showQueues(now) {
+  const hasFar = now.nodes.some(({ queue }) => queue?.carried !== undefined);
+  for (const heading of element("queues").querySelectorAll(".far")) heading.toggleAttribute("hidden", !hasFar);
   const rows = now.nodes.flatMap(({ name, queue: q }) => q ? [{
-    cells: [name, q.waiting, q.waiting ? duration(q.age_seconds) : "", q.undeliverable, q.reports, q.bytes],
+    cells: [name, q.waiting, q.waiting ? duration(q.age_seconds) : "", q.undeliverable, q.reports, q.bytes,
+      q.carried ?? "", q.confirmed ?? "", q.answers ?? ""].slice(0, hasFar ? undefined : -3),
     bad: q.undeliverable + q.reports > 0,
   }] : []);
   element("stores").hidden = rows.length === 0;
