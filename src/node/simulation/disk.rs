@@ -43,6 +43,8 @@ pub(super) struct MemoryDisk {
     /// Keeps the database from one life to the next.
     _connection: Mutex<Connection>,
     epoch: Instant,
+    /// What the machine's clock showed then.
+    start: Timestamp,
     omitted: Option<SyncOf>,
 }
 
@@ -68,7 +70,11 @@ struct File {
 }
 
 impl MemoryDisk {
-    pub(super) fn new(random: Rng, epoch: Instant, omitted: Option<SyncOf>) -> Arc<Self> {
+    pub(super) fn new(
+        random: Rng,
+        (epoch, start): (Instant, Timestamp),
+        omitted: Option<SyncOf>,
+    ) -> Arc<Self> {
         static DATABASES: AtomicU64 = AtomicU64::new(0);
         let database = format!("file:/{}?vfs=memdb", DATABASES.fetch_add(1, Relaxed));
         let (files, folders, published) = Default::default();
@@ -83,7 +89,7 @@ impl MemoryDisk {
             has_reordered: false,
         };
         let _connection = Connection::open(&database).unwrap().into();
-        Arc::new(Self { state: state.into(), database, _connection, epoch, omitted })
+        Arc::new(Self { state: state.into(), database, _connection, epoch, start, omitted })
     }
 
     /// The disk for a new life of its node. Any call may be the one at which it meets `crash`.
@@ -194,7 +200,7 @@ impl FileSystem for Mount {
     }
 
     fn now(&self) -> Timestamp {
-        1_000_000_000_000 + self.disk.epoch.elapsed().as_millis() as Timestamp
+        self.disk.start + self.disk.epoch.elapsed().as_millis() as Timestamp
     }
 
     fn uptime(&self) -> Timestamp {

@@ -4,7 +4,8 @@
 //! byte, and `sender` drives them. `reach` checks routing round failures on larger networks.
 //! `two_way` runs tunnels and calls, and a quarter of their worlds and of `sender`'s have TLS.
 //! All but `reach` run with sealed sessions too.
-//! `queues` gives nodes stores, on a `disk` that loses what was not synced. One seed fixes a whole run.
+//! `queues` gives nodes stores, on a `disk` that loses what was not synced, and in a fleet
+//! the relays tamper with envelopes. One seed fixes a whole run.
 
 mod disk;
 mod edges;
@@ -30,7 +31,7 @@ use self::{
     sender::Conversation,
     world::{
         NODES,
-        Sessions::{self, Sealed, Unsealed},
+        Sessions::{self, Enveloped, Sealed, Unsealed},
         World,
     },
 };
@@ -119,6 +120,21 @@ fn a_sealed_message_waits_at_its_first_node_and_has_a_true_verdict() {
 }
 
 #[test]
+fn a_dishonest_relay_can_only_delay_an_envelope() {
+    let outcomes = [
+        "answered Some(Queued), arrived: true",
+        "envelopes dropped",
+        "envelopes repeated",
+        "envelopes moved to the end",
+        "envelopes truncated",
+        "envelopes altered",
+        "envelopes misdirected",
+        "envelopes replayed late",
+    ];
+    run_sealed_seeds(|random| queues::simulate(random, Enveloped, None), &outcomes);
+}
+
+#[test]
 fn leaving_out_any_one_sync_breaks_that_promise() {
     use SyncOf::*;
     for omitted in [StagedFile, StagedName, FinalName, LargeBody, BodyName] {
@@ -141,8 +157,10 @@ fn a_seed_repeats_its_run() {
             (0..100).find(|&seed| run(seed, two_way).contains_key("worlds with TLS")).unwrap();
         assert_eq!(run(seed, two_way), run(seed, two_way));
     }
-    let with_stores = |random| queues::simulate(random, Unsealed, None);
-    assert_eq!(run(7, with_stores), run(7, with_stores));
+    for sessions in [Unsealed, Enveloped] {
+        let with_stores = |random| queues::simulate(random, sessions, None);
+        assert_eq!(run(7, with_stores), run(7, with_stores));
+    }
 }
 
 fn run_seeds<F: Future<Output = Tally>>(simulate: fn(Rng) -> F) -> Tally {

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     ClientError,
     client::{Body, Connection, Outgoing, Pipeline, Step, Window},
-    protocol::{Code, FailureKind, Label, Mode, With},
+    protocol::{Code, FailureKind, Label, MessageKind, Mode, With},
     store::{Disk, Entry, State},
 };
 
@@ -114,7 +114,7 @@ impl Run {
     }
 
     /// Gives the number of arrivals that were this run's.
-    fn verify(&self, world: &World, held: &[(usize, Entry)]) -> usize {
+    fn verify(&self, world: &World, held: &[(usize, Entry)], is_honest: bool) -> usize {
         let (arrivals, mut explained, mut last) = (world.arrivals(), 0, None);
         let may_pass_other_stores = !world.is_sealed()
             && (0..NODES)
@@ -160,7 +160,8 @@ impl Run {
                 let is_reported = own(State::Report)
                     .any(|(at, report)| *at == self.entry && report.verdict == entry.verdict);
                 let has_tried = held.iter().any(|(_, report)| {
-                    report.key.is_report && report.key.origin.node.as_str() == format!("N{node}")
+                    report.key.kind == MessageKind::Report
+                        && report.key.origin.node.as_str() == format!("N{node}")
                 });
                 let needs_report = world.has_store(self.entry) && *node != self.entry;
                 assert!(!needs_report || is_reported || has_tried, "{id} is not reported");
@@ -170,6 +171,7 @@ impl Run {
             if code.is_some()
                 && !is_undeliverable
                 && !disk_has_reordered
+                && is_honest
                 && (self.mode == Mode::Once || !may_pass_other_stores)
             {
                 assert!(last.replace(found[0]) < Some(found[0]), "{id} overtook another");
@@ -210,16 +212,21 @@ pub(super) async fn simulate(
     let send = |name| Run::random(name, &world, &mut random).send(world.clone(), random.fork());
     let senders: JoinSet<_> = (0..6).map(send).collect();
     let faults = tokio::spawn(world.clone().inject_faults());
+    let is_honest = !world.is_fleet() || random.u8(..4) == 0;
+    let tampering = (!is_honest).then(|| tokio::spawn(world.clone().tamper()));
     let runs: BTreeMap<_, _> =
         senders.join_all().await.into_iter().map(|run| (run.messages[0].id.clone(), run)).collect();
     sleep(Duration::from_millis(random.u64(..15_000))).await;
     faults.abort();
 
     world.heal();
+    if let Some(tampering) = tampering {
+        world.replay_late(tampering.await.unwrap()).await;
+    }
     let held = world.stop_stores().await;
     let waiting: Vec<_> = held.iter().filter(|(_, entry)| entry.state == State::Waiting).collect();
     assert!(waiting.is_empty(), "the queues do not run empty: {waiting:#?}");
-    let explained: usize = runs.values().map(|run| run.verify(&world, &held)).sum();
+    let explained: usize = runs.values().map(|run| run.verify(&world, &held, is_honest)).sum();
     assert_eq!(explained, world.arrivals().len(), "something arrived that nobody sent whole");
     world.tally()
 }

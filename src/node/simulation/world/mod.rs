@@ -1,5 +1,6 @@
 //! Five nodes that crash, drain and reload, and what arrives at them.
 
+mod dishonest;
 mod keys;
 mod streams;
 
@@ -15,7 +16,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use self::{
-    keys::CREDENTIALS,
+    keys::{CREDENTIALS, KEYRINGS, fleet},
     streams::{FaultyDialler, mortal},
 };
 use super::{
@@ -30,7 +31,7 @@ use crate::{
     engine::walk,
     network::{Dials, Limits},
     node::{Node, Setup, attach},
-    protocol::{Name, Port},
+    protocol::{Name, Port, Timestamp},
     routing::Destination,
     store::{Entry, Operator, Store},
     transport::{Duplex, MemoryStream},
@@ -40,6 +41,12 @@ pub(super) const NODES: usize = 5;
 
 const TERMINAL: u16 = 50;
 const PLAIN_LINK: u16 = 51;
+
+/// What a right clock shows when a world begins.
+const TODAY: Timestamp = 1_000_000_000_000;
+
+/// In most fleets, so that ids are forgotten before the end.
+const REMEMBER: Duration = Duration::from_secs(120);
 
 /// Where a message can end, at one of the nodes. It displays as its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -82,6 +89,8 @@ impl fmt::Display for End {
 pub(super) enum Sessions {
     Unsealed,
     Sealed,
+    /// Sealed, in a fleet, where every node has a store and carries envelopes.
+    Enveloped,
 }
 
 /// A whole message, and where it was taken.
@@ -137,15 +146,21 @@ impl World {
         omitted: Option<SyncOf>,
     ) -> Arc<Self> {
         let (epoch, one_in) = (Instant::now(), random.u8(2..6));
+        let is_fleet = sessions == Sessions::Enveloped;
         let disks = array::from_fn(|node| {
-            (node == 2 || random.u8(..one_in) > 0)
-                .then(|| MemoryDisk::new(random.fork(), epoch, omitted))
+            (node == 2 || is_fleet || random.u8(..one_in) > 0).then(|| {
+                let has_wrong_clock = is_fleet && random.u8(..4) == 0;
+                let start = if has_wrong_clock { random.i64(0..2) * 2 * TODAY } else { TODAY };
+                MemoryDisk::new(random.fork(), (epoch, start), omitted)
+            })
         });
         let [hold, queue] = [["8s", "20s", "1h"], ["60KiB", "1MiB", "1GiB"]]
             .map(|values| random.choice(values).unwrap());
-        let world =
-            Self::new(random, disks, sessions, &format!(", hold = '{hold}', queue = '{queue}'"))
-                .await;
+        let mut limits = format!(", hold = '{hold}', queue = '{queue}'");
+        if is_fleet && hold != "1h" {
+            limits += &format!(", remember = '{}s'", REMEMBER.as_secs());
+        }
+        let world = Self::new(random, disks, sessions, &limits).await;
         tokio::spawn(world.over.clone().run_until_cancelled_owned(world.clone().consume()));
         world
     }
@@ -186,7 +201,7 @@ impl World {
                     .unwrap_or_default()
             )
         };
-        let is_sealed = sessions == Sessions::Sealed;
+        let is_sealed = sessions != Sessions::Unsealed;
         let tls = if is_sealed { "tls = { dir = 'certs', sealed = true }\n" } else { "" };
         let file = format!(
             "links = [{links}]\n{tls}\
@@ -203,8 +218,10 @@ impl World {
             tally: Tally::new(),
             healed: false,
         };
+        let mut network = Network::parse(&file).unwrap();
+        network.fleet = (sessions == Sessions::Enveloped).then(fleet);
         let world = Arc::new(Self {
-            network: Network::parse(&file).unwrap().into(),
+            network: network.into(),
             disks,
             has_tls,
             held: Mutex::default(),
@@ -229,6 +246,10 @@ impl World {
 
     pub(super) fn is_sealed(&self) -> bool {
         self.network.is_sealed
+    }
+
+    pub(super) fn is_fleet(&self) -> bool {
+        self.network.fleet.is_some()
     }
 
     pub(super) fn has_store(&self, node: usize) -> bool {
@@ -282,7 +303,9 @@ impl World {
             network: self.network.clone(),
             limits,
             apps: Apps { unnamed: App::Mailbox(sender), named },
-            credentials: self.has_tls.then(|| CREDENTIALS[node].clone()),
+            credentials: self
+                .has_tls
+                .then(|| if self.is_fleet() { &KEYRINGS } else { &CREDENTIALS }[node].clone()),
             store,
         }
     }
@@ -339,7 +362,7 @@ impl World {
             let origin = delivery.path().next().and_then(|first| self.network.position(first).ok());
             let by_tables =
                 walk(&*self.network, origin.unwrap(), Destination::parse(delivery.destination()));
-            if !delivery.path().eq(by_tables.path().iter().map(Hop::node)) {
+            if !self.is_fleet() && !delivery.path().eq(by_tables.path().iter().map(Hop::node)) {
                 self.count("delivered on a detour");
             }
             self.state.lock().arrivals.push((End::Application(node), delivery.accept()));
@@ -391,7 +414,9 @@ impl World {
         let world = self.clone();
         tokio::spawn(async move {
             life.node.drain().await;
-            sleep(Duration::from_millis(world.random().u64(..1500))).await;
+            // A fleet's nodes stay off for long, so that envelopes are needed.
+            let longest = if world.is_fleet() { 12_000 } else { 1500 };
+            sleep(Duration::from_millis(world.random().u64(..longest))).await;
             world.start(node).await;
         });
     }
