@@ -3,6 +3,7 @@
 mod changes;
 mod commands;
 mod dishonest;
+mod envelopes;
 mod joining;
 
 use std::fs;

@@ -147,6 +147,12 @@ impl<'a> Fleet<'a> {
         });
     }
 
+    /// What `queue` lists at `machine`.
+    pub(crate) fn queue(&self, machine: &str) -> Vec<Value> {
+        let lines = self.run(machine, "outernet queue --json").exits(0);
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     pub(crate) fn answers(&self, destination: &str) -> bool {
         self.at_hq(&format!("call -n {destination}")).status == Some(0)
     }

@@ -29,7 +29,7 @@ struct State {
 }
 
 impl Forwarder {
-    pub(super) fn start(address: SocketAddr, target: SocketAddr) -> Self {
+    pub(crate) fn start(address: SocketAddr, target: SocketAddr) -> Self {
         let (listener, state) = (TcpListener::bind(address).unwrap(), Arc::<State>::default());
         let shared = state.clone();
         thread::spawn(move || {

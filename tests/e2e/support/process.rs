@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::Read,
+    os::unix::fs::FileExt,
     process::{Child, Command, Stdio},
     sync::{Arc, Condvar, Mutex},
     thread,
@@ -139,6 +140,24 @@ impl Process {
     pub(crate) fn bytes_written(&self) -> f64 {
         let counts = fs::read_to_string(format!("/proc/{}/io", self.child.id())).unwrap();
         counts.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).unwrap()
+    }
+
+    /// All the memory that it can write to.
+    pub(crate) fn dump(&self) -> Vec<u8> {
+        let folder = format!("/proc/{}", self.child.id());
+        let (memory, mut dump) = (fs::File::open(format!("{folder}/mem")).unwrap(), Vec::new());
+        let maps = fs::read_to_string(format!("{folder}/maps")).unwrap();
+        for line in maps.lines().filter(|line| line.contains(" rw")) {
+            let (start, end) = line.split(' ').next().unwrap().split_once('-').unwrap();
+            let [start, end] =
+                [start, end].map(|address| u64::from_str_radix(address, 16).unwrap());
+            let mut region = vec![0; (end - start) as usize];
+            // A region may be given back meanwhile.
+            if memory.read_exact_at(&mut region, start).is_ok() {
+                dump.append(&mut region);
+            }
+        }
+        dump
     }
 
     pub(crate) fn descriptors(&self) -> usize {
