@@ -6,6 +6,7 @@
 
 mod client;
 mod contenders;
+mod envelopes;
 mod fleet;
 mod folders;
 mod growth;
@@ -29,7 +30,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 18] = [
+    let parts: [(&str, fn()); 19] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -44,6 +45,7 @@ fn main() {
         ("file", store::large_file),
         ("mesh", mesh::all),
         ("fleet", fleet::all),
+        ("envelope", envelopes::all),
         ("tree", folders::trees),
         ("folder", folders::others),
         ("replay", growth::replay),

@@ -31,13 +31,13 @@ fn body() -> String {
     "x".repeat(100)
 }
 
-fn with_id(number: usize) -> String {
+pub(crate) fn with_id(number: usize) -> String {
     format!("DATA id={number}\n{}.\n", body())
 }
 
 /// Keeps `window` messages in flight while `goes_on`, and gives how many were confirmed in a second.
 /// `confirms` checks a line, and says whether it is the end of a reply.
-fn pipeline(
+pub(crate) fn pipeline(
     peer: &mut Peer,
     window: usize,
     message: impl Fn(usize) -> String + Send,
@@ -63,7 +63,7 @@ fn pipeline(
 }
 
 /// For [`pipeline`], where each reply is this code.
-fn is(code: &str) -> impl Fn(&str) -> bool {
+pub(crate) fn is(code: &str) -> impl Fn(&str) -> bool {
     move |line| {
         assert_eq!(line, code);
         true
