@@ -226,6 +226,7 @@ fn file_in(row: &Row<'_>) -> rusqlite::Result<String> {
     row.get("file")
 }
 
+/// It needs no sync: one that a crash has damaged fails its hash, and is sealed again.
 struct HashedFile {
     file: Box<dyn StoreFile>,
     hasher: blake3::Hasher,
@@ -233,7 +234,7 @@ struct HashedFile {
 
 impl Write for HashedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write_from(self.hasher.count(), bytes)?;
+        self.file.write_to_cache(self.hasher.count(), bytes)?;
         self.hasher.update(bytes);
         Ok(bytes.len())
     }

@@ -80,6 +80,10 @@ pub(crate) trait FileSystem: Send + Sync {
 pub(crate) trait StoreFile: Send + Sync {
     fn read_from(&self, offset: u64, buffer: &mut [u8]) -> io::Result<usize>;
     fn write_from(&self, offset: u64, bytes: &[u8]) -> io::Result<()>;
+    /// For a file that is read soon and never synced, and so need not go to the disk yet.
+    fn write_to_cache(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.write_from(offset, bytes)
+    }
     fn truncate(&self, size: u64) -> io::Result<()>;
     /// Takes the disk space for `size` bytes, and makes the file that long if it is shorter.
     fn allocate(&self, size: u64) -> io::Result<()>;

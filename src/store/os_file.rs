@@ -82,6 +82,10 @@ impl StoreFile for OsFile {
         self.early.iter().try_for_each(|early| early.lock().note_size(&self.file, size))
     }
 
+    fn write_to_cache(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.file.write_all_at(bytes, offset)
+    }
+
     fn truncate(&self, size: u64) -> io::Result<()> {
         self.file.set_len(size)
     }
