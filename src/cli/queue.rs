@@ -212,7 +212,15 @@ impl Queue {
         if let Some(answer) = answer {
             return save_answer(store, &answer);
         }
-        let mut body = store.body(&found.ok_or_else(|| self.not_found(id))?)?;
+        let found = found.ok_or_else(|| self.not_found(id))?;
+        if found.key.kind == MessageKind::Call {
+            let state = word(found.state);
+            return Err(Failure::Negative(format!(
+                "the call {} has no answer, and is {state}",
+                quoted(id)
+            )));
+        }
+        let mut body = store.body(&found)?;
         let mut piece = vec![0; 256 * 1024];
         while let length @ 1.. = body.read(&mut piece)? {
             output::result(&piece[..length])?;
@@ -229,9 +237,13 @@ fn save_answer(store: &Operator, answer: &Entry) -> Result<(), Failure> {
     let mut body = Vec::new();
     store.body(answer)?.read_to_end(&mut body)?;
     let unreadable = || Failure::Negative("the answer cannot be read".into());
-    let CallOutput { stdout, stderr, .. } = from_postcard(&body).ok_or_else(unreadable)?;
+    let CallOutput { stdout, stderr, is_cut, .. } = from_postcard(&body).ok_or_else(unreadable)?;
     output::result(stdout)?;
-    Ok(io::stderr().write_all(&stderr)?)
+    io::stderr().write_all(&stderr)?;
+    if is_cut {
+        output::note("the program wrote more than the 1 MiB that an answer keeps");
+    }
+    Ok(())
 }
 
 /// What follows the counts of a store that deals with envelopes or calls.
@@ -282,6 +294,7 @@ fn in_words(entry: &Entry, now: Timestamp) -> String {
     if let Some(carrier) = &entry.carrier {
         let carrier = printable(carrier.as_bytes(), 100);
         line += &format!("{:15}{carrier} carries it, and {} has yet to confirm it\n", "", key.end);
+        return line;
     }
     let verdict = verdict.as_ref().map(|verdict| printable(verdict.as_bytes(), 600));
     line += &match (state, verdict, may_have_arrived) {
