@@ -104,7 +104,7 @@ impl Remove {
 
 impl Apply {
     pub(super) async fn run(self) -> Result<(), Failure> {
-        let Outcome { changes, applied, refused, off, groups, .. } =
+        let Outcome { changes, applied, refused, off, uncarried, groups, .. } =
             ask(&self.home, Command::Apply { is_dry_run: self.dry_run }, self.force).await?;
         let mut text: String =
             changes.iter().map(|change| printable(change.as_bytes(), 8192) + "\n").collect();
@@ -120,6 +120,10 @@ impl Apply {
         if !off.is_empty() {
             text +=
                 &format!("off, and will get it when they are back: {}\n", listed(&off, &groups));
+        }
+        if !uncarried.is_empty() {
+            let names = listed(&uncarried, &groups);
+            text += &format!("no relay carries it yet, so leave this node running for: {names}\n");
         }
         let mut reasons: Vec<_> = refused.values().collect();
         reasons.sort();

@@ -6,7 +6,7 @@ use super::{
     once::{after, bad_message},
     session::Route,
 };
-use crate::protocol::{Code, FailureKind, Item, Manifest, MessageKind, Reply, Timestamp};
+use crate::protocol::{Code, FailureKind, Item, Manifest, MessageKind, Name, Reply, Timestamp};
 
 const REFUSED_BEFORE: &str = "it has refused another copy of this message";
 
@@ -53,6 +53,14 @@ pub(crate) fn has_expired(
 pub(crate) fn is_for_later(refusal: &Reply) -> bool {
     matches!(refusal.code, Code::NoRoute | Code::Forbidden)
         || refusal.failure_kind() == FailureKind::Temporary
+}
+
+/// What the `owner` sends after a change is meant for the new settings, so it waits for that view.
+pub(crate) fn check_view(manifest: &Manifest, owner: &Name, newest: u64) -> Result<(), Reply> {
+    if manifest.origin.node == *owner && manifest.after_view > newest {
+        return Err(not_now().because(format_args!("view {} must come first", manifest.after_view)));
+    }
+    Ok(())
 }
 
 /// All that the relay hears of such a refusal, whose reason could name the message.

@@ -37,6 +37,8 @@ pub(crate) struct Node {
     pub(super) forwarder: Forwarder,
     /// Of a fleet's node, once it has started.
     pub(super) reception: OnceLock<Reception>,
+    /// The number of the last view that a member has run or refused.
+    pub(super) newest_view: AtomicU64,
     config: Mutex<Arc<RuntimeConfig>>,
     /// The version of `config`, so that a connection can look for a new one without a lock.
     version: AtomicU64,
@@ -60,6 +62,7 @@ impl Node {
             seals: Seals::default(),
             forwarder: Forwarder::default(),
             reception: OnceLock::new(),
+            newest_view: AtomicU64::new(0),
             version: AtomicU64::new(0),
         });
         control::start(&node);

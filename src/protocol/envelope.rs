@@ -20,6 +20,8 @@ pub(crate) struct Manifest {
     pub(crate) kind: MessageKind,
     /// When it was sealed, on the clock that the two nodes share.
     pub(crate) time: Timestamp,
+    /// The number of a view that was on its way when the owner sealed this, or else 0.
+    pub(crate) after_view: u64,
     pub(crate) items: Vec<Item>,
 }
 

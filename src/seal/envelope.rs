@@ -160,6 +160,7 @@ pub(crate) mod tests {
             destination: "B/files".into(),
             kind: MessageKind::Message,
             time: 5,
+            after_view: 3,
             items: vec![item],
         }
     }

@@ -34,6 +34,7 @@ mod reserve;
 mod salvage;
 mod staging;
 mod summary;
+mod views;
 mod watchers;
 mod witness;
 mod writer;
@@ -62,6 +63,7 @@ pub(crate) use queue::{NewMessage, QueueId, QueueKey, State};
 use rusqlite::Connection;
 pub(crate) use staging::NewFile;
 use tokio::sync::{Notify, OnceCell};
+pub(crate) use views::ViewId;
 
 use self::{
     clock::Clock,

@@ -1,6 +1,9 @@
 //! An envelope at its destination: it is opened, its messages are delivered, and a receipt is queued.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use tokio::{
     sync::oneshot,
@@ -9,7 +12,7 @@ use tokio::{
 
 use super::opener::Opener;
 use crate::{
-    engine::{Route, Verdict, bad_message, has_expired, is_for_later, not_now},
+    engine::{Route, Verdict, bad_message, check_view, has_expired, is_for_later, not_now},
     identity::Keyring,
     node::{config::RuntimeConfig, forwarder::lane, reception::Visitor, state::Node},
     protocol::{
@@ -107,6 +110,9 @@ impl Recipient<'_> {
             return self.take_receipt(manifest, live).await;
         }
 
+        if !live.is_empty() {
+            check_view(manifest, &self.keyring.owner, self.node.newest_view.load(Relaxed))?;
+        }
         let mut outcomes = self.deliver(manifest, live).await?.into_iter();
         let finding = |item: &Item| {
             let fate = match is_live(item).then(|| outcomes.next()).flatten() {
@@ -244,6 +250,7 @@ impl Recipient<'_> {
             destination: inside.destination,
             kind: MessageKind::Receipt,
             time: now,
+            after_view: 0,
             items: vec![item],
         };
         let mut sealed = Vec::new();

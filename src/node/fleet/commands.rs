@@ -75,6 +75,8 @@ pub(crate) struct Outcome {
     pub(crate) applied: Vec<Name>,
     pub(crate) refused: BTreeMap<Name, String>,
     pub(crate) off: Vec<Name>,
+    /// Those of `off` whose view no relay has taken.
+    pub(crate) uncarried: Vec<Name>,
     pub(crate) groups: Groups,
 }
 
@@ -165,7 +167,9 @@ impl Office {
                     || (is_apply && self.ledger.borrow().standing(&plan, name) != Standing::Applied)
             };
             let concerned: Vec<_> = plan.others().filter(is_concerned).collect();
+            let deadline = Instant::now() + FOR_THE_MEMBERS;
             self.await_members(&concerned, &mut outcome).await;
+            outcome.uncarried = self.await_carriers(&outcome.off, deadline).await;
         }
         Ok(Ok(outcome))
     }

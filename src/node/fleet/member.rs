@@ -1,6 +1,10 @@
 //! A member's part: it runs the newest view that it can use, and tells the owner which that is.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{
+    io,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -28,6 +32,9 @@ use crate::{
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+
+/// For a member that has a link and needs nothing. An owner that is off calls it when it is back.
+const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(6 * 3600);
 
 /// How often a member looks whether it has lost all its links.
 const WATCH: Duration = Duration::from_secs(1);
@@ -113,6 +120,7 @@ impl Member {
             }
         };
         let node = daemon.first_node();
+        node.newest_view.store(view.number, Relaxed);
 
         let has_links_only = refusal.is_some();
         let refusal = Arc::new(Mutex::new(refusal));
@@ -146,6 +154,7 @@ impl Member {
     /// Never ends.
     pub(super) async fn run(mut self, daemon: &mut Daemon) {
         let mut pauses = Backoff::up_to(LONGEST_PAUSE);
+        let mut idle_pauses = Backoff::between(LONGEST_PAUSE, LONGEST_IDLE_PAUSE);
         // `None` while the owner knows how this node is, and can reach it.
         let mut pause = Some(Duration::ZERO);
         loop {
@@ -180,8 +189,15 @@ impl Member {
             let is_done = is_in_touch && !has_news && is_whole;
             if is_done || has_news || number != self.view.number {
                 pauses = Backoff::up_to(LONGEST_PAUSE);
+                idle_pauses = Backoff::between(LONGEST_PAUSE, LONGEST_IDLE_PAUSE);
             }
             pause = (!is_done).then(|| pauses.pause(fastrand::f32()));
+            if is_whole
+                && has_link(&self.node, true)
+                && pause.is_some_and(|pause| pause >= LONGEST_PAUSE / 2)
+            {
+                pause = Some(idle_pauses.pause(fastrand::f32()));
+            }
         }
     }
 
@@ -265,6 +281,7 @@ impl Member {
                 self.run_last_view(daemon, membership).await;
             }
         }
+        self.node.newest_view.fetch_max(number, Relaxed);
         let state = if self.has_links_only { LINKS_ONLY } else { "" };
         *self.refusal.lock() = outcome.err().map(|why| Refusal { digest, reason: why + state });
         Ok(())
@@ -358,22 +375,27 @@ fn cause_of(error: StartError) -> String {
     }
 }
 
-/// Calls the owner after `pause`, or with none, once every link is down.
+/// Calls the owner after `pause`, or once its last link has gone down.
 async fn seek_owner(
     node: &Arc<Node>,
     guest: &Guest,
     relays: &[Relay],
     pause: Option<Duration>,
 ) -> Option<(Stream, Contact)> {
-    match pause {
-        // A link that comes up ends the pause.
-        Some(pause) => _ = timeout(pause, node.context.retry.notified()).await,
-        None => loop {
+    let link_lost = async {
+        // A pause that began with no link is left to run out.
+        let is_watched = pause.is_none() || has_link(node, true);
+        loop {
             sleep(WATCH).await;
-            if !has_link(node, true) {
+            if is_watched && !has_link(node, true) {
                 break;
             }
-        },
+        }
+    };
+    tokio::select! {
+        // A link that comes up ends the pause.
+        _ = timeout(pause.unwrap_or_default(), node.context.retry.notified()), if pause.is_some() => {}
+        () = link_lost => {}
     }
     if let Ok((stream, port)) = call(node, &guest.owner, Opening::Member).await {
         let is_new = node.config().spec.peer(port).is_some_and(|link| !link.is_standby);

@@ -210,6 +210,10 @@ impl Handover<'_> {
         let store = &self.worker.store;
         let QueueKey { destination, origin, end, kind } = self.head.key.clone();
         let time = store.time_with(&end, &self.keyring.owner, None).await?;
+        let after_view = match kind {
+            MessageKind::View => 0,
+            _ => store.waiting_view(&end).await?.map_or(0, |view| view.id.number),
+        };
         let (now, own, recipient) = (store.now(), self.keyring.own.clone(), self.recipient);
         let item = move |Queued { seq, expires, label, body }: &Queued| {
             let digest = body.digest();
@@ -224,8 +228,15 @@ impl Handover<'_> {
         };
         let kept = store.keep_envelope(self.head, messages, recipient, move |messages, output| {
             let items = messages.iter().map(item).collect();
-            let manifest =
-                Manifest { recipient: recipient.0, origin, destination, kind, time, items };
+            let manifest = Manifest {
+                recipient: recipient.0,
+                origin,
+                destination,
+                kind,
+                time,
+                after_view,
+                items,
+            };
             seal_envelope(
                 &manifest,
                 &own,

@@ -77,10 +77,10 @@ fn a_message_a_push_a_call_and_a_view_arrive_once_and_unread_and_hq_learns_of_it
     );
     let id = call[0]["queued"].as_str().unwrap();
     fleet.edit(|file| file + "apps.SECRET = 'discard'\n");
-    assert!(fleet.at_hq("apply").exits(0).contains("will get it when they are back: a"));
-
     wait_until_carried(&fleet, "HQ");
-    eventually("the view is carried too", || held_from(&fleet, "HQ") == 5);
+    assert!(fleet.at_hq("apply").exits(0).ends_with("will get it when they are back: a\n"));
+    assert_eq!(held_from(&fleet, "HQ"), 5, "the view is carried too");
+    fleet.at_hq(&format!("queue --save {id}")).fails(1, &["has no answer, and is waiting"]);
     let listed = fleet.at_hq("queue").exits(0);
     assert!(listed.contains("R1 carries it, and a has yet to confirm it"), "{listed}");
     assert!(listed.ends_with("HQ: 4 waiting, 0 undeliverable, 0 reports, 0 answers; 4 with a relay, 0 confirmed so far\n"), "{listed}");
@@ -126,6 +126,40 @@ fn a_message_a_push_a_call_and_a_view_arrive_once_and_unread_and_hq_learns_of_it
     assert!(fleet.queue("a").is_empty() && fleet.queue("R1").is_empty());
     let _hq = fleet.up("HQ");
     assert_eq!(fleet.status_of("a")["applied"], true);
+}
+
+#[test]
+fn what_the_owner_queues_after_a_change_waits_for_its_view() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let (hq, relay) = with_devices_off(&fleet, &["a"]);
+    fleet.edit(|file| file.replace("inbox = 'in'", "inbox = 'new'"));
+    fleet.at_hq("apply").exits(0);
+    lab.write("note", "text");
+    fleet.at_hq("send --queue a/files note").exits(0);
+    wait_until_carried(&fleet, "HQ");
+    hq.stop().exits(0);
+
+    // The relay loses the view, whose envelope it has had first.
+    let view = fleet.queue("R1")[0]["id"].as_str().unwrap().to_owned();
+    lab.run(&format!("outernet queue --home R1 --drop {view}")).exits(0);
+    let device = fleet.up("a");
+    device.log.wait_for("must come first");
+    device.stop().exits(0);
+    assert!(!lab.path("a/in/HQ/note").exists());
+
+    let hq = fleet.up("HQ");
+    eventually("the view is carried again", || held_from(&fleet, "HQ") == 2);
+    hq.stop().exits(0);
+    visit(&fleet, "a");
+    assert_eq!(lab.read("a/new/HQ/note"), "text");
+
+    let _hq = fleet.up("HQ");
+    fleet.at_hq("apply").exits(0);
+    relay.stop().exits(0);
+    fleet.edit(|file| file + "apps.more = 'discard'\n");
+    let applied = fleet.at_hq("apply").exits(0);
+    assert!(applied.ends_with("so leave this node running for: a\n"), "{applied}");
 }
 
 #[test]

@@ -1,0 +1,61 @@
+//! The view that waits in the owner's store for a member that is off.
+
+use rusqlite::OptionalExtension;
+
+use super::{
+    Store,
+    envelopes::CARRIER,
+    error::StoreError,
+    queue::{QueueKey, find},
+};
+use crate::protocol::{MessageKind, Name};
+
+/// The id of a view as a message.
+#[derive(Default)]
+pub(crate) struct ViewId {
+    pub(crate) number: u64,
+    pub(crate) digest: String,
+}
+
+impl ViewId {
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        format!("{}-{}", self.number, self.digest).into()
+    }
+
+    pub(crate) fn parse(id: &[u8]) -> Option<Self> {
+        let (number, digest) = str::from_utf8(id).ok()?.split_once('-')?;
+        Some(Self { number: number.parse().ok()?, digest: digest.into() })
+    }
+}
+
+pub(crate) struct WaitingView {
+    pub(crate) id: ViewId,
+    /// A relay has its envelope.
+    pub(crate) is_carried: bool,
+}
+
+impl Store {
+    pub(crate) fn view_queue(&self, member: &Name) -> QueueKey {
+        QueueKey::between(&self.folder.node, member, MessageKind::View)
+    }
+
+    pub(crate) async fn waiting_view(
+        &self,
+        member: &Name,
+    ) -> Result<Option<WaitingView>, StoreError> {
+        let key = self.view_queue(member);
+        self.transact(move |db| {
+            let Some(found) = find(db, &key)? else { return Ok(None) };
+            let mut query = db.prepare_cached(&format!(
+                "SELECT id, {CARRIER} NOT NULL FROM messages INDEXED BY messages_in_order
+                 WHERE queue = ? AND state = 0 ORDER BY seq DESC LIMIT 1"
+            ))?;
+            let view = query.query_row([found.queue], |row| {
+                let (id, is_carried): (Vec<u8>, bool) = row.try_into()?;
+                Ok(WaitingView { id: ViewId::parse(&id).unwrap_or_default(), is_carried })
+            });
+            view.optional()
+        })
+        .await
+    }
+}
