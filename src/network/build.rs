@@ -111,7 +111,7 @@ pub(super) fn assemble(
         nodes: nodes.into_iter().map(Arc::new).collect(),
         links,
         failover: file.failover.unwrap_or(true),
-        limits: file.limits,
+        limits: if fleet.is_some() { file.limits.for_fleet() } else { file.limits },
         certificates,
         is_sealed,
         source,

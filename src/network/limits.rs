@@ -43,6 +43,8 @@ pub(crate) struct Limits {
     pub(crate) drain_timeout: Duration,
     #[serde(deserialize_with = "heartbeat")]
     pub(crate) heartbeat: Duration,
+    #[serde(deserialize_with = "idle_heartbeat")]
+    pub(crate) idle_heartbeat: Option<Duration>,
     #[serde(deserialize_with = "duration")]
     pub(crate) link_timeout: Duration,
     #[serde(deserialize_with = "duration")]
@@ -72,6 +74,16 @@ impl Limits {
         self.link_timeout.max(Heartbeat::silence(self.heartbeat))
     }
 
+    /// The time between the beats of a link or a seal that is idle, if that is any longer.
+    pub(crate) fn idle_beat(&self) -> Option<Duration> {
+        self.idle_heartbeat.filter(|idle| *idle > self.heartbeat)
+    }
+
+    /// With the defaults of a fleet.
+    pub(super) fn for_fleet(self) -> Self {
+        Self { idle_heartbeat: self.idle_heartbeat.or(Some(Duration::from_secs(60))), ..self }
+    }
+
     /// The longest reply to read from a peer: a path through every hop, and a reason.
     pub(crate) fn reply_line(&self) -> usize {
         let path = self.hops.saturating_mul(Name::LONGEST + 9);
@@ -96,6 +108,7 @@ impl Default for Limits {
             stall_timeout: Duration::from_secs(5 * 60),
             drain_timeout: Duration::from_secs(8),
             heartbeat: Duration::from_secs(1),
+            idle_heartbeat: None,
             link_timeout: Duration::from_secs(30),
             resume_timeout: Duration::from_secs(5 * 60),
             hold: 5 * DAY,
@@ -147,6 +160,11 @@ fn heartbeat<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> 
         interval if (Heartbeat::SHORTEST..=Heartbeat::LONGEST).contains(&interval) => Ok(interval),
         _ => Err(D::Error::custom("`heartbeat` must be from 10ms to 1h")),
     }
+}
+
+fn idle_heartbeat<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    let expected = "a time from 10ms to 1h, in quotes, such as \"60s\"";
+    duration_in(value, Heartbeat::SHORTEST..=Heartbeat::LONGEST, expected).map(Some)
 }
 
 fn duration<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {

@@ -33,7 +33,11 @@ impl LastHeard {
     }
 
     pub(crate) fn set_to_now(&self) {
-        self.nanoseconds.store(self.origin.elapsed().as_nanos() as u64, Relaxed);
+        self.set(Instant::now());
+    }
+
+    pub(crate) fn set(&self, time: Instant) {
+        self.nanoseconds.store((time - self.origin).as_nanos() as u64, Relaxed);
     }
 
     fn advance_to(&self, ago: Duration) {
@@ -56,8 +60,11 @@ pub(crate) struct Health {
     pub(crate) redial: Notify,
     /// Bytes of any session, in either direction.
     pub(crate) data: LastHeard,
-    /// A line on either control connection.
+    /// A line on either control connection, or while the link rests, when the next is due.
     pub(crate) control: LastHeard,
+    /// A session that needs quick beats, on a link that may rest.
+    pub(crate) used: LastHeard,
+    pub(crate) use_begins: Notify,
     /// Why the last handshake that the neighbour dialled failed, if a certificate was the cause.
     refused_certificate: Mutex<Option<Box<str>>>,
     twins: Mutex<Twins>,
@@ -72,6 +79,8 @@ impl Health {
             redial: Notify::new(),
             data: LastHeard::new(),
             control: LastHeard::new(),
+            used: LastHeard::new(),
+            use_begins: Notify::new(),
             refused_certificate: Mutex::default(),
             twins: Mutex::default(),
         }
@@ -83,6 +92,12 @@ impl Health {
 
     pub(super) fn refused_certificate(&self) -> Option<Box<str>> {
         self.refused_certificate.lock().clone()
+    }
+
+    /// Wakes the link if it rests.
+    pub(super) fn wake(&self) {
+        self.used.set_to_now();
+        self.use_begins.notify_waiters();
     }
 
     pub(super) fn breaks(&self) -> u32 {
@@ -107,32 +122,45 @@ impl Health {
 }
 
 /// Takes the bytes of a session for a sign of life, and counts them.
-struct LinkMeter(Arc<Health>, Option<Arc<PortMetrics>>);
+struct LinkMeter {
+    health: Arc<Health>,
+    metrics: Option<Arc<PortMetrics>>,
+    /// The link may rest, and only its beats would show that these bytes go nowhere.
+    wakes_link: bool,
+}
 
 impl Meter for LinkMeter {
     fn received(&self, bytes: u64) {
         if bytes > 0 {
-            self.0.data.set_to_now();
-            self.1.iter().for_each(|metrics| metrics.received(bytes));
+            self.health.data.set_to_now();
+            self.metrics.iter().for_each(|metrics| metrics.received(bytes));
         }
     }
 
     fn arrived(&self, ago: Duration) {
-        self.0.data.advance_to(ago);
+        self.health.data.advance_to(ago);
     }
 
     fn sent(&self, bytes: u64) {
-        self.1.iter().for_each(|metrics| metrics.sent(bytes));
+        if self.wakes_link && bytes > 0 {
+            self.health.wake();
+        }
+        self.metrics.iter().for_each(|metrics| metrics.sent(bytes));
     }
 }
 
 impl Peer {
     /// `stream`, as a session's connection on this link.
     pub(crate) fn metered(&self, stream: BufferedStream) -> BufferedStream {
-        if !self.config().spec.has_heartbeat() {
+        let config = self.config();
+        if !config.spec.has_heartbeat() {
             return self.node.metered(self.port, stream);
         }
-        stream.metered(Some(Arc::new(LinkMeter(self.health.clone(), self.node.metrics(self.port)))))
+        stream.metered(Some(Arc::new(LinkMeter {
+            health: self.health.clone(),
+            metrics: self.node.metrics(self.port),
+            wakes_link: config.limits.idle_beat().is_some() && !config.is_sealed,
+        })))
     }
 
     /// Moves to `new`, and gives the state before it.

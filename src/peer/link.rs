@@ -32,6 +32,8 @@ pub(crate) struct PeerConfig {
     pub(crate) spec: PeerSpec,
     pub(crate) limits: Arc<Limits>,
     pub(crate) fault: Option<LinkFault>,
+    /// Its sessions are paths of seals, which watch them by themselves.
+    pub(crate) is_sealed: bool,
     /// With these, a link to another node of the file is TLS.
     pub(crate) credentials: Option<Arc<Credentials>>,
 }
@@ -135,6 +137,7 @@ impl Peer {
             || allow_changed
             || has_new_fault
             || config.limits.heartbeat != before.limits.heartbeat
+            || config.limits.idle_beat() != before.limits.idle_beat()
         {
             mem::take(&mut settings.control).cancel();
             settings.has_control_task = false;

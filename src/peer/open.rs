@@ -39,6 +39,9 @@ impl Peer {
         let Request { route, client, follows, spent } = request;
         let (config, key) = self.settings();
         let limits = &config.limits;
+        if limits.idle_beat().is_some() {
+            self.health.wake();
+        }
         let offer = Offer::new(&self.node.name, route, limits.answer_timeout, spent);
         let half = offer.timeout / 2;
         let start = Instant::now();

@@ -32,13 +32,15 @@ struct State {
     /// With the time when each is renewed.
     parked: VecDeque<(BufferedStream, Instant)>,
     sessions_waiting: usize,
+    /// After a rest: how many more sessions must come, before the stock is whole again.
+    sessions_to_stock: usize,
     /// How many are on their way, and when the last of them is given up.
     asked: Option<(usize, Instant)>,
 }
 
 impl State {
     fn wanted(&self) -> usize {
-        (STOCK + self.sessions_waiting).min(MOST_SPARES)
+        (STOCK.saturating_sub(self.sessions_to_stock) + self.sessions_waiting).min(MOST_SPARES)
     }
 
     fn take(&mut self) -> Option<BufferedStream> {
@@ -95,6 +97,13 @@ impl Spares {
         }
     }
 
+    /// A resting link keeps none, and a lone session on it asks only for its own.
+    pub(crate) fn rest(&self) {
+        let mut state = self.state.lock();
+        state.parked.clear();
+        state.sessions_to_stock = STOCK + 1;
+    }
+
     pub(super) fn clear(&self) {
         let mut state = self.state.lock();
         (state.parked, state.asked) = (VecDeque::new(), None);
@@ -107,7 +116,9 @@ struct Waiting<'a>(&'a Spares);
 
 impl<'a> Waiting<'a> {
     fn new(spares: &'a Spares) -> Self {
-        spares.state.lock().sessions_waiting += 1;
+        let mut state = spares.state.lock();
+        state.sessions_waiting += 1;
+        state.sessions_to_stock = state.sessions_to_stock.saturating_sub(1);
         Self(spares)
     }
 }

@@ -69,8 +69,8 @@ pub(crate) struct Greeting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// Heartbeats. A caller that has dialled before gives the same `run` each time, until it
-    /// restarts or reloads.
-    Control { interval: Duration, run: Option<u64> },
+    /// restarts or reloads. With `idle`, it can rest for so long between beats.
+    Control { interval: Duration, run: Option<u64>, idle: Option<Duration> },
     /// It waits for a session towards the caller.
     Spare,
 }
@@ -105,6 +105,10 @@ impl Greeting {
         let purpose = match words.next()? {
             "control" => Purpose::Control {
                 interval: Duration::from_millis(words.next()?.parse().ok()?),
+                idle: words
+                    .clone()
+                    .find_map(|word| word.strip_prefix("idle=")?.parse().ok())
+                    .map(Duration::from_millis),
                 run: words
                     .find_map(|word| u64::from_str_radix(word.strip_prefix("run=")?, 16).ok()),
             },
@@ -119,8 +123,11 @@ impl fmt::Display for Greeting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}:{} ", Self::START, self.node, self.port)?;
         match self.purpose {
-            Purpose::Control { interval, run } => {
+            Purpose::Control { interval, run, idle } => {
                 write!(f, "control {}", interval.as_millis())?;
+                if let Some(idle) = idle {
+                    write!(f, " idle={}", idle.as_millis())?;
+                }
                 run.map_or(Ok(()), |run| write!(f, " run={run:016x}"))
             }
             Purpose::Spare => f.write_str("spare"),
@@ -132,6 +139,8 @@ impl fmt::Display for Greeting {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ControlLine {
     Beat,
+    /// A beat from an end that has no use for the link.
+    Rest,
     /// Asks the end that dials out for so many more spare connections.
     Spare(usize),
     /// The sender is shutting down.
@@ -142,6 +151,7 @@ impl ControlLine {
     pub(crate) fn decode(input: &mut &[u8]) -> Option<Result<Self, Garbled>> {
         decode(input, |line| match line {
             "BEAT" => Some(Self::Beat),
+            "REST" => Some(Self::Rest),
             "BYE" => Some(Self::Bye),
             _ => line.strip_prefix("SPARE ")?.parse().ok().map(Self::Spare),
         })
@@ -152,6 +162,7 @@ impl fmt::Display for ControlLine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Beat => f.write_str("BEAT"),
+            Self::Rest => f.write_str("REST"),
             Self::Spare(count) => write!(f, "SPARE {count}"),
             Self::Bye => f.write_str("BYE"),
         }

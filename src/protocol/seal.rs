@@ -33,13 +33,17 @@ pub(crate) struct Hello {
     pub(crate) generation: u64,
     /// Both ends keep the first node's.
     pub(crate) heartbeat: Duration,
+    /// The heartbeat while the seal is idle, if that is longer.
+    pub(crate) idle: Option<Duration>,
 }
 
 impl Hello {
-    pub(crate) const LENGTH: usize = 32;
+    pub(crate) const LENGTH: usize = 40;
 
     pub(crate) fn encode(&self) -> Vec<u8> {
-        let numbers = [self.run, self.id, self.generation, self.heartbeat.as_millis() as u64];
+        let [heartbeat, idle] =
+            [self.heartbeat, self.idle.unwrap_or_default()].map(|time| time.as_millis() as u64);
+        let numbers = [self.run, self.id, self.generation, heartbeat, idle];
         numbers.map(u64::to_be_bytes).concat()
     }
 
@@ -50,6 +54,7 @@ impl Hello {
             id: rest.get_u64(),
             generation: rest.get_u64(),
             heartbeat: Duration::from_millis(rest.get_u64()),
+            idle: Some(Duration::from_millis(rest.get_u64())).filter(|idle| !idle.is_zero()),
         }
     }
 }

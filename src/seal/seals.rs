@@ -86,8 +86,8 @@ impl Default for Seals {
 
 impl Seals {
     /// The hello of a new seal from this node.
-    pub(crate) fn hello(&self, heartbeat: Duration) -> Hello {
-        Hello { run: self.run, id: fastrand::u64(..), generation: 0, heartbeat }
+    pub(crate) fn hello(&self, heartbeat: Duration, idle: Option<Duration>) -> Hello {
+        Hello { run: self.run, id: fastrand::u64(..), generation: 0, heartbeat, idle }
     }
 
     /// This end of a new seal to `last`. Until it has a session, it waits for no new path.

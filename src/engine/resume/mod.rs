@@ -201,6 +201,16 @@ impl Resumable {
         self.incoming.count() + self.outgoing.acknowledged()
     }
 
+    /// A counter that moves when it is given bytes to send, or receives any.
+    pub(crate) fn traffic(&self) -> u64 {
+        self.incoming.count() + self.outgoing.written()
+    }
+
+    /// Asks the other end for a sign of life.
+    pub(crate) fn ping(&mut self) {
+        self.outgoing.ping();
+    }
+
     /// The memory that its buffers take.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn held(&self) -> usize {

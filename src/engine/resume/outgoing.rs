@@ -182,6 +182,14 @@ impl Outgoing {
         }
     }
 
+    pub(super) fn ping(&mut self) {
+        self.request.get_or_insert(Segment::Ping);
+    }
+
+    pub(super) fn written(&self) -> u64 {
+        self.written
+    }
+
     pub(super) fn has_output(&self) -> bool {
         self.sent < self.written || self.finish == Finish::Unsent || self.request.is_some()
     }

@@ -1,6 +1,9 @@
 use std::time::{Duration, Instant};
 
-use crate::engine::{Backoff, Heartbeat, Pulse};
+use crate::{
+    engine::{Backoff, Heartbeat, Pulse},
+    protocol::ControlLine,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -9,7 +12,7 @@ fn run(mut heartbeat: Heartbeat, start: Instant, has_data: bool) -> (Vec<u128>, 
     let (mut now, mut beats) = (start, Vec::new());
     loop {
         match heartbeat.poll(now, if has_data { now } else { start - 60 * SECOND }, 5 * SECOND) {
-            Pulse::RestUntil(wake) => now = wake,
+            Pulse::WaitUntil(wake) => now = wake,
             Pulse::Beat => beats.push((now - start).as_millis()),
             end => return (beats, (now - start).as_millis(), end),
         }
@@ -37,9 +40,12 @@ fn a_node_that_was_suspended_listens_before_it_blames_the_link() {
 #[test]
 fn only_the_accepting_end_answers_beats_and_not_a_flood_of_them() {
     let start = Instant::now();
-    assert!(!Heartbeat::dialling(SECOND, start, start).on_line(start + SECOND));
+    assert!(!Heartbeat::dialling(SECOND, start, start).on_line(ControlLine::Beat, start + SECOND));
     let mut accepting = Heartbeat::accepting(SECOND, start, start);
-    assert_eq!([(); 2].map(|()| accepting.on_line(start + SECOND)), [true, false]);
+    assert_eq!(
+        [(); 2].map(|()| accepting.on_line(ControlLine::Beat, start + SECOND)),
+        [true, false]
+    );
 }
 
 #[test]
@@ -51,4 +57,90 @@ fn redials_back_off_to_two_heartbeats_or_three_seconds() {
         assert!(pauses[19].abs_diff(longest) < SECOND / 1000);
         assert!(backoff.pause(0.0).abs_diff(longest / 2) < SECOND / 1000);
     }
+}
+
+/// The dialling and the accepting end of one connection, on which lines take no time.
+struct Link {
+    ends: [Heartbeat; 2],
+    now: Instant,
+    lines: Vec<ControlLine>,
+}
+
+impl Link {
+    fn new([dialling, accepting]: [Option<Duration>; 2]) -> Self {
+        let now = Instant::now() + 3600 * SECOND;
+        let ends = [
+            Heartbeat::dialling(SECOND, now, now).with_rest(dialling),
+            Heartbeat::accepting(SECOND, now, now).with_rest(accepting),
+        ];
+        Self { ends, now, lines: Vec::new() }
+    }
+
+    /// Gives the lines that pass in so many `seconds`.
+    fn run(&mut self, seconds: u32) -> Vec<ControlLine> {
+        for _ in 0..8 * seconds {
+            for mut end in 0..2 {
+                let mut beats =
+                    match self.ends[end].poll(self.now, self.now - 3600 * SECOND, 30 * SECOND) {
+                        Pulse::Beat => true,
+                        Pulse::WaitUntil(_) => false,
+                        end => panic!("{end:?}"),
+                    };
+                while beats {
+                    let line = self.ends[end].beat(self.now);
+                    self.lines.push(line);
+                    end = 1 - end;
+                    beats = self.ends[end].on_line(line, self.now);
+                }
+            }
+            self.now += SECOND / 8;
+        }
+        std::mem::take(&mut self.lines)
+    }
+
+    /// How long `end` takes to give the link up, if it hears nothing more.
+    fn time_to_silence(mut self, end: usize) -> Duration {
+        let (start, heartbeat) = (self.now, &mut self.ends[end]);
+        loop {
+            match heartbeat.poll(self.now, start - 3600 * SECOND, 30 * SECOND) {
+                Pulse::Beat => _ = heartbeat.beat(self.now),
+                Pulse::WaitUntil(wake) => self.now = wake,
+                _ => return self.now - start,
+            }
+        }
+    }
+}
+
+fn resting() -> Link {
+    let mut link = Link::new([Some(60 * SECOND); 2]);
+    link.run(40);
+    link
+}
+
+#[test]
+fn an_idle_link_beats_once_a_minute_until_either_end_uses_it() {
+    for end in 0..2 {
+        let mut link = resting();
+        assert_eq!(link.run(600), [ControlLine::Rest; 20]);
+        link.ends[end].on_use(link.now);
+        assert!(link.run(20).len() >= 2 * 19);
+        link.run(15);
+        assert_eq!(link.run(600).len(), 20);
+    }
+}
+
+#[test]
+fn a_resting_link_that_has_died_is_found_in_three_beats_once_it_is_used() {
+    for end in 0..2 {
+        assert!((40..=63).contains(&resting().time_to_silence(end).as_secs()));
+        let mut link = resting();
+        link.ends[end].on_use(link.now);
+        assert_eq!(link.time_to_silence(end), 3 * SECOND);
+    }
+}
+
+#[test]
+fn a_neighbour_that_knows_no_rest_never_hears_of_one() {
+    let lines = Link::new([Some(60 * SECOND), None]).run(100);
+    assert!(lines.len() >= 2 * 99 && !lines.contains(&ControlLine::Rest));
 }

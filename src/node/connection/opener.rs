@@ -167,6 +167,8 @@ impl Opener {
         };
         match app {
             App::Tcp(target) => Box::pin(self.dial_target(&target, route)).await,
+            // It dials once the stream has named its target.
+            App::Exit(_) => Ok(Accepted { reply: Code::Delivered.into(), over: Outlet::None }),
             App::Folder(folder) => {
                 let origin =
                     route.with.origin.as_ref().map(ToString::to_string).unwrap_or_default();

@@ -45,18 +45,23 @@ pub(in crate::node) fn serve_greeting(
             link.peer.spares.park(link.peer.metered(stream));
             return Ok(());
         }
-        Purpose::Control { interval, run } => {
+        Purpose::Control { interval, run, idle } => {
             link.peer.on_greeting(*run);
             let (node, link) = (link.node.clone(), Link { stop: link.stop.child_token(), ..link });
             link.peer.replace_accepted(link.stop.clone());
-            node.context.shutdown.spawn(serve_control(link, stream, *interval));
+            node.context.shutdown.spawn(serve_control(link, stream, *interval, *idle));
             return Ok(());
         }
     };
     Err((Box::new(stream), refusal))
 }
 
-async fn serve_control(link: Link, mut stream: BufferedStream, interval: Duration) {
+async fn serve_control(
+    link: Link,
+    mut stream: BufferedStream,
+    interval: Duration,
+    idle: Option<Duration>,
+) {
     let Link { node, peer, .. } = &link;
     let is_reversed = peer.config().spec.dials == Dials::FarEnd;
     peer.health.control.set_to_now();
@@ -72,6 +77,8 @@ async fn serve_control(link: Link, mut stream: BufferedStream, interval: Duratio
     write_line(ControlLine::Beat, stream.queue());
     let heartbeat =
         Heartbeat::accepting(interval, node.context.started.into(), Instant::now().into());
+    let heartbeat =
+        heartbeat.with_rest(idle.filter(|_| peer.config().limits.idle_beat().is_some()));
     let duties = Duties { shows_health: is_reversed, open_spares: |_| {} };
     match beat(&link, stream, heartbeat, duties).await {
         Ended::Stopped => {}

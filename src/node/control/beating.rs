@@ -2,6 +2,7 @@
 
 use std::{fmt, time::Duration};
 
+use socket2::SockRef;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::Link;
@@ -55,17 +56,33 @@ pub(super) async fn beat(
     let Link { node, peer, stop } = link;
     let keeps_spares = peer.config().spec.dials == Dials::FarEnd;
     let dead = || Ended::Lost(Failure::Lost("the control connection has gone dead".into()));
+    let mut was_resting = false;
+    if let Some(socket) =
+        stream.duplex().socket().filter(|_| peer.config().limits.idle_beat().is_some())
+    {
+        // Its probes would cost a resting link more than the beats do.
+        _ = SockRef::from(socket).set_keepalive(false);
+    }
     loop {
+        let used = peer.health.use_begins.notified();
+        heartbeat.on_use(peer.health.used.get().into());
+        if was_resting != heartbeat.is_resting() {
+            was_resting = !was_resting;
+            peer.health.control.set(heartbeat.silent_since().into());
+            if was_resting {
+                peer.spares.rest();
+            }
+        }
         let (limits, last_data) = (peer.config().limits.clone(), peer.health.data.get());
         let wake =
             match heartbeat.poll(Instant::now().into(), last_data.into(), limits.link_timeout) {
-                Pulse::RestUntil(wake) => wake,
+                Pulse::WaitUntil(wake) => wake,
                 Pulse::LinkSilent => {
                     return Ended::Silent(Heartbeat::silence(heartbeat.interval()));
                 }
                 Pulse::ConnectionDead => return dead(),
                 Pulse::Beat => {
-                    write_line(ControlLine::Beat, stream.queue());
+                    write_line(heartbeat.beat(Instant::now().into()), stream.queue());
                     continue;
                 }
             };
@@ -82,26 +99,30 @@ pub(super) async fn beat(
             () = stop.cancelled() => break,
             line = stream.decode_while_writing(ControlLine::decode) => line,
             () = peer.spares.demand.notified(), if keeps_spares => continue,
+            () = used, if was_resting => continue,
             () = sleep_until(wake.into()) => continue,
         };
-        match line {
+        let line = match line {
             Err(error) => return Ended::Lost(lost(error)),
             Ok(Ok(ControlLine::Bye)) => return Ended::Bye,
-            Ok(Ok(ControlLine::Beat)) => {}
-            Ok(Ok(ControlLine::Spare(count))) => (duties.open_spares)(count),
+            Ok(Ok(line)) => line,
             Ok(Err(garbled)) => {
                 let event = format!("ignored a {garbled} on the control connection");
                 node.context.log.warn(Topic::Control, peer.port, event);
                 continue;
             }
+        };
+        if let ControlLine::Spare(count) = line {
+            (duties.open_spares)(count);
         }
-        peer.health.control.set_to_now();
         if duties.shows_health {
             link.set_state(LinkState::Up);
         }
-        if heartbeat.on_line(Instant::now().into()) {
-            write_line(ControlLine::Beat, stream.queue());
+        let now = Instant::now().into();
+        if heartbeat.on_line(line, now) {
+            write_line(heartbeat.beat(now), stream.queue());
         }
+        peer.health.control.set(heartbeat.silent_since().into());
     }
     if node.context.shutdown.is_draining() {
         write_line(ControlLine::Bye, stream.queue());

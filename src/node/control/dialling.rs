@@ -34,7 +34,11 @@ pub(super) async fn keep_up(link: Link) {
     // It shows the neighbour which process has come back, so the first greeting needs none.
     let mut runs = iter::once(None).chain(iter::repeat(Some(fastrand::u64(..))));
     loop {
-        let purpose = Purpose::Control { interval, run: runs.next().flatten() };
+        let purpose = Purpose::Control {
+            interval,
+            run: runs.next().flatten(),
+            idle: peer.config().limits.idle_beat(),
+        };
         let (start, was_silent) = (Instant::now(), peer.health.state().refusal().is_some());
         let greeted = tokio::select! {
             biased;
@@ -128,7 +132,8 @@ async fn watch(link: &Link, stream: BufferedStream, interval: Duration) -> Ended
         (0..count.min(room)).for_each(|_| _ = spares.spawn(offer_spare(link.clone())));
     };
     let (origin, now) = (link.node.context.started.into(), Instant::now().into());
-    let heartbeat = Heartbeat::dialling(interval, origin, now);
+    let heartbeat =
+        Heartbeat::dialling(interval, origin, now).with_rest(link.peer.config().limits.idle_beat());
     beat(link, stream, heartbeat, Duties { shows_health: true, open_spares }).await
 }
 

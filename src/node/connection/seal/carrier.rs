@@ -67,7 +67,7 @@ impl Carrier {
             port: path.port,
             path: Some(path),
             metrics: None,
-            liveness: Liveness::new(hello.heartbeat, Instant::now().into_std()),
+            liveness: Liveness::new(hello.heartbeat, hello.idle, Instant::now().into_std()),
             outage: None,
             redial: None,
             lingering: None,
@@ -190,10 +190,18 @@ impl Carrier {
         let now = Instant::now();
         let mut next = now + self.config.limits.resume_timeout;
         if self.path.is_some() {
+            let may_rest = self.liveness.may_rest();
+            if may_rest {
+                self.liveness
+                    .on_count(now.into_std(), self.seal.with_machine(|machine| machine.traffic()));
+            }
             match self.liveness.check(now.into_std()) {
-                Watch::RestUntil(time) => next = time.into(),
+                Watch::WaitUntil(time) => next = time.into(),
                 Watch::Beat => {
                     self.seal.with_machine(Resumable::on_beat);
+                    if may_rest {
+                        self.seal.with_machine(Resumable::ping);
+                    }
                     return Ok(None);
                 }
                 Watch::Silent(time) => {

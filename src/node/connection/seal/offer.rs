@@ -98,7 +98,7 @@ impl Opener {
         deadline: Instant,
     ) -> Result<Ready, Reply> {
         let (node, config) = (self.node.clone(), self.config.clone());
-        let hello = node.seals.hello(config.limits.heartbeat);
+        let hello = node.seals.hello(config.limits.heartbeat, config.limits.idle_beat());
         let mut finder = PathFinder { node, config, last: last.clone(), hello };
         let time = deadline.saturating_duration_since(Instant::now());
         let (path, course) = finder.dial(time).await.map_err(|(refusal, port)| {

@@ -203,6 +203,12 @@ impl World {
         };
         let is_sealed = sessions != Sessions::Unsealed;
         let tls = if is_sealed { "tls = { dir = 'certs', sealed = true }\n" } else { "" };
+        // An idle link or seal then rests within a run.
+        let limits = if is_sealed && random.bool() {
+            format!("{limits}, idle_heartbeat = '5s'")
+        } else {
+            limits.into()
+        };
         let file = format!(
             "links = [{links}]\n{tls}\
              limits = {{ answer_timeout = '8s', delivery_timeout = '12s', stall_timeout = '10s', \
