@@ -15,6 +15,7 @@ use super::{
 use crate::{
     network::{AppSpec, Network, NodeSpec},
     protocol::{Endpoint, Name, Reply},
+    routing::Reach,
 };
 
 /// Something at a node that takes messages.
@@ -33,6 +34,8 @@ pub(crate) enum App {
     Terminal(Arc<Terminal>),
     /// It takes streams, which the node joins to this address.
     Tcp(Endpoint),
+    /// It takes streams, which the node joins to the address that each names.
+    Exit(Arc<Reach>),
     /// It takes streams, and queued pushes.
     Folder(Arc<Folder>),
 }
@@ -67,6 +70,7 @@ impl App {
         Ok(match (spec, before) {
             (AppSpec::Print, _) => Self::Print,
             (AppSpec::Discard, _) => Self::Discard,
+            (AppSpec::Exit(reach), _) => Self::Exit(reach.clone()),
             (AppSpec::Tcp(target), _) => Self::Tcp(target.clone()),
             (&AppSpec::Inbox { ref folder, keeps_names }, before) => {
                 let inbox = match before {
@@ -105,7 +109,9 @@ impl App {
             Self::Exec(exec) => exec.begin(context),
             Self::Mailbox(mailbox) => mailbox.begin(context),
             Self::Terminal(terminal) => terminal.begin(context)?,
-            Self::Tcp(_) | Self::Folder(_) => return Err(failed("it takes no messages")),
+            Self::Tcp(_) | Self::Exit(_) | Self::Folder(_) => {
+                return Err(failed("it takes no messages"));
+            }
         })
     }
 }

@@ -61,8 +61,9 @@ impl Running {
             )
             .env("OUTERNET_ID", OsStr::from_bytes(heading.id().unwrap_or_default()))
             .env("OUTERNET_NAME", OsStr::from_bytes(heading.name().unwrap_or_default()))
-            // Only the node speaks to its service manager.
+            // Only the node speaks to its service manager, and knows its proxy's password.
             .env_remove("NOTIFY_SOCKET")
+            .env_remove("OUTERNET_PROXY")
             .stdin(message)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());

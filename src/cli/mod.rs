@@ -63,7 +63,7 @@ RUST_LOG sets what is logged to standard error, for example RUST_LOG=debug.";
 #[derive(Subcommand)]
 enum Command {
     /// Run the nodes of a network file, this machine's node in a fleet, or the demo
-    Up(up::Up),
+    Up(Box<up::Up>),
     /// Found a fleet, with this machine as its owner
     Init(init::Init),
     /// Print a join command for each new machine of the fleet
@@ -86,7 +86,7 @@ enum Command {
     Queue(queue::Queue),
     /// Send one message to a program, and get its output and exit status back
     Call(call::Call),
-    /// Join standard input and output to a `tcp` application, as ssh's ProxyCommand
+    /// Join standard input and output, a port or SOCKS to a `tcp` application or an exit
     Connect(connect::Connect),
     /// Show the path to a destination, or where it fails
     Trace(trace::Trace),

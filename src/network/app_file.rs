@@ -9,9 +9,9 @@ use serde::{
 use toml::Spanned;
 
 use super::file::Sender;
-use crate::{protocol::Endpoint, text::quoted};
+use crate::{protocol::Endpoint, routing::Reach, text::quoted};
 
-const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] }, { folder = "DIR" } or { tcp = "HOST:PORT" }"#;
+const FORMS: &str = r#""print", "discard", { inbox = "DIR" }, { exec = ["PROGRAM", "ARG"] }, { folder = "DIR" }, { reach = ["RANGE"] } or { tcp = "HOST:PORT" }"#;
 
 #[derive(Clone, PartialEq)]
 pub(super) struct AppFile {
@@ -30,6 +30,7 @@ pub(super) enum Kind {
     Exec(Vec<String>),
     Tcp(Endpoint),
     Folder(PathBuf),
+    Exit(Reach),
 }
 
 /// Read by hand, because a derived enum says only that it "wanted exactly 1 element".
@@ -62,12 +63,18 @@ impl<'de> Visitor<'de> for Forms {
     fn visit_map<A: MapAccess<'de>>(self, mut table: A) -> Result<AppFile, A::Error> {
         let (mut found, mut answer, mut from) = (None::<(Key, Kind)>, false, None);
         let (mut keep_names, mut writable) = (false, false);
+        let mut ports = None;
         while let Some(key) = table.next_key::<Key>()? {
             let kind = match key {
                 Key::Inbox => Kind::Inbox(table.next_value()?),
                 Key::Exec => Kind::Exec(table.next_value()?),
                 Key::Tcp => Kind::Tcp(table.next_value()?),
                 Key::Folder => Kind::Folder(table.next_value()?),
+                Key::Reach => Kind::Exit(Reach { ranges: table.next_value()?, ports: None }),
+                Key::Ports => {
+                    ports = Some(table.next_value()?);
+                    continue;
+                }
                 Key::Print => table.next_value::<Nothing>().map(|_| Kind::Print)?,
                 Key::Discard => table.next_value::<Nothing>().map(|_| Kind::Discard)?,
                 Key::Answer => {
@@ -93,6 +100,13 @@ impl<'de> Visitor<'de> for Forms {
                     "a node has one `app`, and this has {both}; name more as `apps.NAME`"
                 )));
             }
+        }
+        match &mut found {
+            Some((_, Kind::Exit(reach))) => reach.ports = ports,
+            Some(_) if ports.is_some() => {
+                return Err(A::Error::custom("only an exit, which has `reach`, takes `ports`"));
+            }
+            _ => {}
         }
         match found {
             None => Err(A::Error::custom(format_args!("`app` is empty: write {FORMS}"))),
@@ -123,6 +137,8 @@ enum Key {
     KeepNames,
     Folder,
     Writable,
+    Reach,
+    Ports,
 }
 
 /// The `{}` or `[]` of `{ print = {} }`.

@@ -55,6 +55,18 @@ impl Drafts<'_> {
             Kind::Print => AppSpec::Print,
             Kind::Discard => AppSpec::Discard,
             Kind::Tcp(target) => AppSpec::Tcp(target.clone()),
+            Kind::Exit(_) if from.is_none() && self.owner.is_none() => {
+                return Err(fault(at(app), "an exit needs `from`, to say who may dial through it"));
+            }
+            Kind::Exit(reach)
+                if reach.ranges.is_empty() || reach.ports.as_ref().is_some_and(Vec::is_empty) =>
+            {
+                return Err(fault(
+                    at(app),
+                    "with an empty `reach` or `ports`, an exit could dial nothing",
+                ));
+            }
+            Kind::Exit(reach) => AppSpec::Exit(reach.clone().into()),
             Kind::Inbox(path) if path.as_os_str().is_empty() => {
                 return Err(fault(at(app), "`inbox` needs a folder"));
             }

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     protocol::{Endpoint, Host, Name, Origin, Port, PublicKey},
-    routing::{Pattern, Subnet, short_name},
+    routing::{AddressRange, Pattern, Subnet, short_name},
     text::quoted,
 };
 
@@ -168,6 +168,7 @@ macro_rules! deserialize_from_text {
 }
 
 deserialize_from_text! {
+    AddressRange => Self::parse,
     Allowed => str::parse::<Self>,
     Endpoint => str::parse::<Self>,
     Host => str::parse::<Self>,

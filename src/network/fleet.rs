@@ -15,15 +15,16 @@ use super::{
 use crate::protocol::{Capabilities, Endpoint, Host, Name, Port, PublicKey};
 
 /// The folder of the store, in a home.
-pub(super) const STORE: &str = "store";
+pub(crate) const STORE: &str = "store";
 
 /// The Unix socket that is port 0, in a home.
 pub(crate) const SOCKET: &str = "socket";
 
 /// Whether `name` is one that a node keeps for itself in its home. Its drafts start with a dot.
 pub(crate) fn is_file_of_home(name: &OsStr) -> bool {
-    const OWN: [&str; 10] = [
+    const OWN: [&str; 11] = [
         "key",
+        "proxy",
         "view",
         "lock",
         "control",

@@ -33,7 +33,7 @@ mod warnings;
 
 pub(crate) use build::{AUTHORITY, MOST_NODES};
 pub(crate) use check::{Severity, check};
-pub(crate) use fleet::{Fleet, Public, SOCKET, is_file_of_home};
+pub(crate) use fleet::{Fleet, Public, SOCKET, STORE, is_file_of_home};
 pub(crate) use folds::{MOST_UNFOLDED, ShownRoute};
 pub(crate) use groups::Groups;
 pub(crate) use limits::Limits;

@@ -8,7 +8,7 @@ use super::{fleet::Public, link_faults::LinkFault};
 use crate::{
     engine::{Ability, Terms},
     protocol::{Capabilities, Endpoint, Name, Origin, Port, Reply},
-    routing::Table,
+    routing::{Reach, Table},
 };
 
 #[derive(Debug)]
@@ -273,7 +273,7 @@ impl Application {
     pub(crate) fn terms(&self) -> Terms<'_> {
         let ability = match &self.spec {
             AppSpec::Exec(program) if program.answers => Ability::Answers,
-            AppSpec::Tcp(_) => Ability::Streams,
+            AppSpec::Tcp(_) | AppSpec::Exit(_) => Ability::Streams,
             &AppSpec::Folder { is_writable, .. } => Ability::Folder { is_writable },
             _ => Ability::Messages,
         };
@@ -295,6 +295,9 @@ impl fmt::Display for Application {
             AppSpec::Exec(Program { name, answers: true, .. }) => write!(f, "exec {name}, answers"),
             AppSpec::Exec(Program { name, .. }) => write!(f, "exec {name}"),
             AppSpec::Tcp(target) => write!(f, "tcp {target}"),
+            AppSpec::Exit(reach) => {
+                write!(f, "exit to {}", reach.to_string().replace(' ', ", ports "))
+            }
             AppSpec::Folder { root, is_writable } => {
                 write!(
                     f,
@@ -366,6 +369,8 @@ pub(crate) enum AppSpec {
     Exec(Program),
     /// Joins each stream to a new connection to this address.
     Tcp(Endpoint),
+    /// Joins each stream to a new connection to the address that its caller names.
+    Exit(Arc<Reach>),
     /// For `push` and `pull`.
     Folder {
         root: PathBuf,

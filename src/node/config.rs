@@ -89,6 +89,7 @@ impl RuntimeConfig {
                         spec: link.clone(),
                         limits,
                         fault: spec.faults.get(&port).copied(),
+                        is_sealed: network.is_sealed,
                         credentials,
                     });
                     let peer = match before {

@@ -8,8 +8,8 @@ use super::{config::RuntimeConfig, state::Node};
 use crate::{
     engine::{LinkState, Route, gets_whole_report},
     identity::{Certified, unix_now},
-    network::Fleet,
-    protocol::{LinkReport, Report},
+    network::{AppSpec, Fleet},
+    protocol::{LinkReport, Mode, Origin, Report, With},
     seal::Seals,
 };
 
@@ -32,8 +32,25 @@ impl RuntimeConfig {
         if route.destination.is_empty() {
             report.members = self.network.nodes.iter().map(|node| node.name.clone()).collect();
             report.groups = self.network.groups.clone();
+            report.exits = self.exits_for(route.with.origin.clone());
         }
         report
+    }
+
+    fn exits_for(&self, origin: Option<Origin>) -> Vec<(String, String)> {
+        let with = With { mode: Mode::Stream, origin, ..With::default() };
+        let mut exits = Vec::new();
+        for node in &self.network.nodes {
+            for (name, app) in node.applications() {
+                if let AppSpec::Exit(reach) = &app.spec
+                    && app.terms().check(&with).is_ok()
+                {
+                    let application = name.map(|name| format!("/{name}")).unwrap_or_default();
+                    exits.push((format!("{}{application}", node.name), reach.to_string()));
+                }
+            }
+        }
+        exits
     }
 
     async fn own_report(&self, seals: &Seals) -> Report {

@@ -12,6 +12,7 @@ mod down;
 mod encoder;
 mod endpoint;
 mod envelope;
+mod exit;
 mod foreign;
 mod key;
 mod kind;
@@ -41,6 +42,7 @@ pub(crate) use envelope::{
     CallAnswer, CallOutput, EnvelopeReceipt, Fate, Finding, Item, Manifest, from_postcard,
     to_postcard,
 };
+pub(crate) use exit::{CONNECTED, EXIT_GREETING, ExitRefusal, Obstacle, decode_exit_line};
 pub(crate) use foreign::Foreign;
 pub(crate) use key::PublicKey;
 pub(crate) use kind::MessageKind;

@@ -31,6 +31,8 @@ pub(crate) struct Report {
     pub(crate) members: Vec<Name>,
     /// With the members: each group, and who is in it.
     pub(crate) groups: BTreeMap<Name, Vec<Name>>,
+    /// With the members: each exit that the asker may use, and what it reaches.
+    pub(crate) exits: Vec<(String, String)>,
     /// Of its fleet.
     pub(crate) owner: Option<Name>,
     /// From the owner: the members that are not known to run their newest view, and why.
@@ -164,6 +166,10 @@ impl Report {
                     let mut names = value.split(' ').map(|name| Name::parse(name.as_bytes()));
                     report.groups.insert(names.next()??, names.collect::<Option<_>>()?);
                 }
+                "exit" => {
+                    let (destination, reach) = value.split_once(' ')?;
+                    report.exits.push((safe(destination), reach.into()));
+                }
                 "owner" => report.owner = Some(Name::parse(value.as_bytes())?),
                 "behind" => {
                     let (name, why) = value.split_once(' ')?;
@@ -228,6 +234,9 @@ impl fmt::Display for Report {
             write!(f, "group {group}")?;
             members.iter().try_for_each(|name| write!(f, " {name}"))?;
             writeln!(f)?;
+        }
+        for (destination, reach) in &self.exits {
+            writeln!(f, "exit {destination} {reach}")?;
         }
         if let Some(owner) = &self.owner {
             writeln!(f, "owner {owner}")?;

@@ -1,6 +1,7 @@
 //! Destinations of three kinds, and the table that picks a port for each.
 
 mod ipv4;
+mod reach;
 mod subnets;
 mod table;
 #[cfg(test)]
@@ -10,6 +11,7 @@ mod x400;
 use std::{fmt, net::Ipv4Addr};
 
 pub(crate) use ipv4::Subnet;
+pub(crate) use reach::{AddressRange, Reach, choose_exit};
 pub(crate) use table::{Entry, NameIndex, RouteSource, Table};
 pub(crate) use x400::{X400Address, X400Pattern};
 

@@ -30,6 +30,9 @@ const SLOW: Duration = Duration::from_millis(250);
 /// How long a name's last addresses may stand in for a lookup that is slow or fails.
 const REMEMBERED: Duration = Duration::from_secs(3600);
 
+/// The callers of an exit may name any number of hosts.
+const MOST_REMEMBERED: usize = 16_384;
+
 type Found = Result<Vec<SocketAddr>, LookupError>;
 
 /// Why a lookup gave no address, in words.
@@ -143,7 +146,9 @@ impl Resolver {
         if known.len() == known.capacity() {
             known.retain(|_, (when, _)| when.elapsed() < REMEMBERED);
         }
-        if let Ok(addresses) = found {
+        if let Ok(addresses) = found
+            && known.len() < MOST_REMEMBERED
+        {
             known.insert(name.clone(), (Instant::now(), addresses.clone()));
         }
     }

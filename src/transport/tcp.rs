@@ -11,6 +11,7 @@ use tokio::{
 };
 
 use super::{
+    own_listeners::Listed,
     resolver::resolve,
     stream::{BoxFuture, Dialler, Stream},
 };
@@ -89,21 +90,21 @@ pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
 }
 
 /// A listening socket that any holder can close at once, even while a task is accepting on it.
-pub(crate) struct Listener(Mutex<Option<TcpListener>>);
+pub(crate) struct Listener(Mutex<Option<(TcpListener, Listed)>>);
 
 impl Listener {
     /// Never ready once the listener is closed.
     pub(crate) async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        poll_fn(|cx| self.0.lock().as_ref().map_or(Poll::Pending, |open| open.poll_accept(cx)))
+        poll_fn(|cx| self.0.lock().as_ref().map_or(Poll::Pending, |(open, _)| open.poll_accept(cx)))
             .await
     }
 
     pub(crate) fn address(&self) -> Option<SocketAddr> {
-        self.0.lock().as_ref()?.local_addr().ok()
+        self.0.lock().as_ref()?.0.local_addr().ok()
     }
 
     pub(crate) fn close(&self) {
-        if let Some(listener) = self.0.lock().take() {
+        if let Some((listener, _listed)) = self.0.lock().take() {
             // A child that is being spawned holds a copy until its exec, and so the address too.
             _ = SockRef::from(&listener).shutdown(std::net::Shutdown::Read);
         }
@@ -116,7 +117,10 @@ pub(crate) async fn listen(endpoint: &Endpoint) -> io::Result<Vec<Listener>> {
     let mut failure = io::Error::from(io::ErrorKind::AddrNotAvailable);
     for address in resolve(endpoint, 4 * LONGEST_LOOKUP).await? {
         match bind(address) {
-            Ok(listener) => listeners.push(Listener(Some(listener).into())),
+            Ok(listener) => {
+                let listed = Listed::new(listener.local_addr()?);
+                listeners.push(Listener(Some((listener, listed)).into()));
+            }
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => return Err(error),
             Err(error) => failure = error,
         }

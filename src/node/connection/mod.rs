@@ -8,6 +8,7 @@ mod client;
 mod custody;
 mod driver;
 mod envelopes;
+mod exit;
 mod forward;
 mod opener;
 mod outlet;

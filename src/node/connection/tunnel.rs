@@ -3,6 +3,7 @@
 use std::{
     future::poll_fn,
     io, mem,
+    net::SocketAddr,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
@@ -11,8 +12,9 @@ use std::{
 
 use tokio::time::{Instant, Sleep, sleep};
 
-use super::{Admitted, Arrival, outlet::Outlet, seal};
+use super::{Admitted, Arrival, exit, outlet::Outlet, seal};
 use crate::{
+    app::App,
     engine::{EndProgress, EndState, Route, TunnelTimeouts},
     protocol::{Mode, Port},
     telemetry::{Topic, log_delivery},
@@ -28,6 +30,8 @@ struct Tunnel {
     route: Route,
     /// The client's, and then the far one.
     ends: [End; 2],
+    /// What an exit has dialled.
+    target: Option<Box<SocketAddr>>,
 }
 
 struct End {
@@ -79,8 +83,19 @@ pub(super) async fn run(
     if route.is_seal_path() && route.port.is_local() {
         return Box::pin(seal::accept(admitted, route, client)).await;
     }
-    // The replay of a recording has no targets.
-    let Outlet::Upstream(far) = outlet else { return client.duplex().abort_on_close(true) };
+    let (client, far, target) = match outlet {
+        Outlet::Upstream(far) => (client, far.stream, None),
+        _ if matches!(admitted.config.application(&route), Ok(App::Exit(_))) => {
+            let Some([client, far]) = Box::pin(exit::connect(&admitted, &route, client)).await
+            else {
+                return;
+            };
+            let target = far.duplex().socket().and_then(|socket| socket.peer_addr().ok());
+            (client, far, target.map(Box::new))
+        }
+        // The replay of a recording has no targets.
+        _ => return client.duplex().abort_on_close(true),
+    };
     let end = |stream, port| End {
         stream,
         port,
@@ -88,8 +103,8 @@ pub(super) async fn run(
         budget: admitted.config.budgets(port).reads,
         progress: EndProgress::new(Instant::now().into_std()),
     };
-    let ends = [end(client, admitted.port), end({ far }.stream, route.port)];
-    Tunnel { admitted, route, ends }.run().await;
+    let ends = [end(client, admitted.port), end(far, route.port)];
+    Tunnel { admitted, route, ends, target }.run().await;
 }
 
 impl Tunnel {
@@ -225,11 +240,17 @@ impl Tunnel {
             }
             false => goes_sealed || config.keeps_outlet(&before, self.route.port),
         };
+        let keeps_target =
+            self.target.as_ref().is_none_or(|target| exit::allows(config, &self.route, **target));
         let keeps_caller = match *from {
             Some(from) if *arrival == Arrival::Forward => config.spec.allows(from),
             from => comes_sealed || config.keeps_caller(&before, *port, from),
         };
-        if keeps_outlet && keeps_caller { Ok(()) } else { Err("a reload no longer allows it") }
+        if keeps_outlet && keeps_target && keeps_caller {
+            Ok(())
+        } else {
+            Err("a reload no longer allows it")
+        }
     }
 
     /// Fails if an end has stalled or gone, and else says when to look again.
