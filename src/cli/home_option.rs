@@ -20,7 +20,9 @@ impl HomeOption {
     /// The home, if it has a node. One that is named must have.
     pub(super) fn existing(&self) -> Result<Option<Home>, Failure> {
         let Some(path) = &self.named else {
-            return Ok(Home::usual().filter(|home| home.has_node().unwrap_or(false)));
+            // The members of the service's group can enter the machine's home.
+            let mut homes = Home::usual().into_iter().chain([Home::of_machine()]);
+            return Ok(homes.find(|home| home.has_node().unwrap_or(false)));
         };
         let home = Home::at(path.clone());
         match home.has_node() {
@@ -63,7 +65,7 @@ impl HomeOption {
         Ok(home)
     }
 
-    fn place(&self) -> Result<Home, Failure> {
+    pub(super) fn place(&self) -> Result<Home, Failure> {
         let home = self.named.clone().map(Home::at).or_else(Home::usual);
         home.ok_or_else(|| Failure::BadInput("this user has no home folder; give --home".into()))
     }

@@ -21,7 +21,7 @@ use super::{
     block_on,
     home_option::{HomeOption, lock},
     log::{self, LogFormat},
-    notify,
+    notify, proxy,
     signals::Signals,
 };
 use crate::{
@@ -30,7 +30,7 @@ use crate::{
     fleet::{Home, HomeLock, Token},
     lab::recording::Writer,
     network::NodeSpec,
-    node::fleet::{JoinError, Steward, join},
+    node::fleet::{Steward, join},
     protocol::Endpoint,
     telemetry::{Recorder, Records, Telemetry},
     text::{counted, describe},
@@ -65,7 +65,10 @@ pub(super) struct Up {
 #[derive(clap::Args)]
 pub(super) struct RunOptions {
     #[command(flatten)]
-    home: HomeOption,
+    pub(super) home: HomeOption,
+    /// Dial links through this http:// or socks5:// proxy; a home remembers it, until `none`
+    #[arg(long, value_name = "URL", env = "OUTERNET_PROXY", hide_env_values = true)]
+    pub(super) proxy: Option<String>,
     /// Serve the live map, /metrics and /healthz here [default for the demo: 127.0.0.1:7080]
     #[arg(long, value_name = "ADDR", env = "OUTERNET_ADMIN")]
     admin: Option<Endpoint>,
@@ -119,6 +122,7 @@ impl Up {
             }
             self.home = Some((home.clone(), lock(&home)?));
         }
+        proxy::install(self.options.proxy.as_deref(), self.home.as_ref().map(|(home, _)| home))?;
         let temporary = || TempDir::with_prefix("outernet-demo-").ok();
         self.demo_folder = self.is_demo().then(temporary).flatten();
         let _log =
@@ -163,10 +167,7 @@ impl Up {
 
     async fn start(&self) -> Result<Started, Failure> {
         if let (Some(token), Some((home, lock))) = (&self.token, &self.home) {
-            join(home, lock, token.clone()).await.map_err(|error| match error {
-                JoinError::Home(error) => error.into(),
-                JoinError::Failed(why) => Failure::Negative(why),
-            })?;
+            join(home, lock, token.clone()).await?;
         }
         let network = match self.home {
             Some(_) => None,

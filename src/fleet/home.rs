@@ -4,18 +4,22 @@ use std::{
     collections::BTreeSet,
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt},
     path::{Path, PathBuf},
 };
 
 use bytesize::ByteSize;
 use etcetera::{BaseStrategy, base_strategy::choose_native_strategy};
+use rustix::process::geteuid;
 use serde::{Deserialize, Serialize};
+use walkdir::WalkDir;
 
 use super::view::View;
 use crate::{
     identity::SecretKey,
-    network::{FormatVersion, Former, Members, Network, Roster, SOCKET, read_toml},
+    network::{
+        FormatVersion, Former, Members, Network, Roster, SOCKET, STORE, is_file_of_home, read_toml,
+    },
     protocol::{Name, PublicKey},
     text::{FileError, Source, describe, printable},
 };
@@ -27,6 +31,12 @@ const LOCK: &str = "lock";
 const CONTROL: &str = "control";
 const NETWORK: &str = "network.toml";
 const APPLIED: &str = "applied.toml";
+const PROXY: &str = "proxy";
+
+/// The permissions of a home that its group may use. New files there get that group.
+const SHARED_FOLDER: u32 = 0o2770;
+const SHARED_FILE: u32 = 0o660;
+const PRIVATE_FILE: u32 = 0o600;
 
 /// Each write replaces one file whole, so a crash leaves the old one or the new. All calls block.
 #[derive(Clone, Debug)]
@@ -71,11 +81,16 @@ impl Home {
 
     /// `None` for a user who has no home folder.
     pub(crate) fn usual() -> Option<Self> {
-        if rustix::process::geteuid().is_root() {
-            return Some(Self("/var/lib/outernet".into()));
+        if geteuid().is_root() {
+            return Some(Self::of_machine());
         }
         let folders = choose_native_strategy().ok()?;
         Some(Self(folders.state_dir().unwrap_or_else(|| folders.data_dir()).join("outernet")))
+    }
+
+    /// That of root, and of the service.
+    pub(crate) fn of_machine() -> Self {
+        Self("/var/lib/outernet".into())
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -204,6 +219,66 @@ impl Home {
         self.write(VIEW, view.text().as_bytes())
     }
 
+    /// The URL that `--proxy` has last given.
+    pub(crate) fn proxy(&self) -> Result<Option<String>, FileError> {
+        let path = self.0.join(PROXY);
+        if matches!(path.try_exists(), Ok(false)) {
+            return Ok(None);
+        }
+        let source = Source::open(&path, ByteSize::kib(64))?;
+        Ok(Some(String::from_utf8_lossy(source.bytes()).trim().into()))
+    }
+
+    pub(crate) fn save_proxy(&self, url: Option<&str>) -> Result<(), FileError> {
+        let path = self.0.join(PROXY);
+        match url {
+            Some(url) => self.write(PROXY, format!("{url}\n").as_bytes()),
+            None if !path.exists() => Ok(()),
+            None => {
+                fs::remove_file(&path).map_err(|error| failed(&path, "cannot be removed", &error))
+            }
+        }
+    }
+
+    /// Lets the home's group use every command. Only its user can read the key and the proxy.
+    pub(crate) fn share_with_group(&self) -> Result<(), FileError> {
+        let share = || {
+            let store = self.0.join(STORE);
+            fs::create_dir_all(&store)?;
+            // SQLite would make it without write permission for the group, and its logs take after it.
+            File::options().append(true).create(true).open(store.join("store.db"))?;
+            for entry in WalkDir::new(&store).into_iter().chain(WalkDir::new(&self.0).max_depth(1))
+            {
+                let entry = entry?;
+                let is_own = entry.path().starts_with(&store) || is_file_of_home(entry.file_name());
+                let mode = match entry.file_type() {
+                    kind if kind.is_dir() && (is_own || entry.depth() == 0) => SHARED_FOLDER,
+                    kind if kind.is_file()
+                        && is_own
+                        && !is_secret(&entry.file_name().to_string_lossy()) =>
+                    {
+                        SHARED_FILE
+                    }
+                    _ => continue,
+                };
+                // The owner's file belongs to whoever has last edited it, and is shared already.
+                let metadata = fs::symlink_metadata(entry.path())?;
+                if metadata.mode() & mode != mode && metadata.uid() == geteuid().as_raw() {
+                    fs::set_permissions(entry.path(), Permissions::from_mode(mode))?;
+                }
+            }
+            Ok(())
+        };
+        share().map_err(|error| failed(&self.0, "cannot be shared with its group", &error))
+    }
+
+    /// The permissions for a file or socket that the commands need.
+    pub(crate) fn file_mode(&self) -> u32 {
+        let is_shared =
+            self.0.metadata().is_ok_and(|folder| folder.mode() & 0o7777 == SHARED_FOLDER);
+        if is_shared { SHARED_FILE } else { PRIVATE_FILE }
+    }
+
     pub(crate) fn members(&self) -> Result<Members, FileError> {
         Members::open(&self.0.join(Members::FILE))
     }
@@ -256,7 +331,10 @@ impl Home {
         let write = || {
             let mut options = File::options();
             let mut file =
-                options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+                options.write(true).create(true).truncate(true).mode(PRIVATE_FILE).open(&draft)?;
+            if !is_secret(name) && self.file_mode() == SHARED_FILE {
+                file.set_permissions(Permissions::from_mode(SHARED_FILE))?;
+            }
             file.write_all(bytes)?;
             file.sync_all()?;
             fs::rename(&draft, &path)?;
@@ -264,6 +342,11 @@ impl Home {
         };
         write().map_err(|error| failed(&path, "cannot be written", &error))
     }
+}
+
+fn is_secret(name: &str) -> bool {
+    let name = name.trim_start_matches('.');
+    name.starts_with(KEY) || name.starts_with(PROXY)
 }
 
 fn joining_key(invitation: PublicKey) -> String {

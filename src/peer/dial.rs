@@ -1,6 +1,6 @@
 //! New connections, to a peer or to the target of a `tcp` application.
 
-use std::{io, sync::atomic::Ordering::Relaxed, time::Duration};
+use std::{io, net::SocketAddr, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::{
     io::AsyncWriteExt,
@@ -17,7 +17,8 @@ use crate::{
     protocol::{Code, Endpoint, Greeting, Port, Selector},
     text::printable,
     transport::{
-        BoxFuture, BufferedStream, PlainAnswer, Stream, connect_tls, describe_failure, within,
+        BoxFuture, BufferedStream, PlainAnswer, Stream, connect_tls, describe_failure, proxy_for,
+        within,
     },
 };
 
@@ -37,7 +38,25 @@ impl NodeContext {
         limits: &Limits,
         set_up: impl FnOnce(BoxFuture<io::Result<Stream>>) -> F,
     ) -> io::Result<BufferedStream> {
-        let addresses = self.dialler.look_up(address, lookup).await?;
+        self.dial_addresses(port, self.look_up(address, lookup).await?, limits, set_up).await
+    }
+
+    pub(crate) async fn look_up(
+        &self,
+        address: &Endpoint,
+        wait: Duration,
+    ) -> io::Result<Vec<SocketAddr>> {
+        self.dialler.look_up(address, wait).await
+    }
+
+    /// [`Self::dial`], after the lookup.
+    pub(crate) async fn dial_addresses<F: Future<Output = io::Result<Stream>>>(
+        &self,
+        port: Port,
+        addresses: Vec<SocketAddr>,
+        limits: &Limits,
+        set_up: impl FnOnce(BoxFuture<io::Result<Stream>>) -> F,
+    ) -> io::Result<BufferedStream> {
         let dial = set_up(self.dialler.dial(port, addresses));
         within(limits.connect_timeout, "no connection", dial).await.map(BufferedStream::new)
     }
@@ -144,7 +163,17 @@ impl Peer {
                 None => Ok(stream),
             }
         };
-        let dialled = self.node.dial(self.port, address, lookup, &config.limits, set_up).await;
+        let dialled = match proxy_for(address) {
+            Some(proxy) => {
+                // The proxy has a lookup and a dial of its own to do.
+                let (wait, dial) =
+                    (2 * config.limits.connect_timeout, proxy.connect(address.clone()));
+                within(wait, "no connection through the proxy", set_up(dial))
+                    .await
+                    .map(BufferedStream::new)
+            }
+            None => self.node.dial(self.port, address, lookup, &config.limits, set_up).await,
+        };
         let mut stream = dialled.map_err(|error| Failure::Connect(explain(&error).into()))?;
         self.fault.apply(&mut stream);
         Ok(stream)

@@ -19,7 +19,7 @@ use crate::{
     node::reception::Visitor,
     protocol::{Endpoint, Name, Port, PublicKey},
     telemetry::Topic,
-    transport::{KeyHolder, Stream, connect, describe_failure, within},
+    transport::{KeyHolder, Stream, connect_to_node, describe_failure, within},
 };
 
 /// A new member waits so long for its relay to hear of it. Otherwise its first dial would be refused.
@@ -132,7 +132,7 @@ impl Office {
         loop {
             if !self.is_in_touch_with(&name) {
                 let dial = async {
-                    let stream = Box::new(within(STEP, "no connection", connect(&address)).await?);
+                    let stream = within(STEP, "no connection", connect_to_node(&address)).await?;
                     let relay =
                         self.own.connect(&name, keys.iter().copied().collect(), stream).await?;
                     in_time(self.serve_guest(relay, None)).await

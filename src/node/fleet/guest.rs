@@ -15,7 +15,8 @@ use crate::{
     protocol::{Name, PublicKey},
     text::printable,
     transport::{
-        KeyHolder, Stream, accept_with_key, connect, connect_with_key, describe_failure, within,
+        KeyHolder, Stream, accept_with_key, connect_to_node, connect_with_key, describe_failure,
+        proxy_for, within,
     },
 };
 
@@ -113,16 +114,20 @@ impl Guest {
 
     /// The error continues the relay's name.
     async fn through(&self, Relay { name, address }: &Relay) -> Result<Stream, String> {
-        let dialled = within(STEP, "no connection", connect(address)).await.map_err(|error| {
-            let advice = match error.kind() {
-                io::ErrorKind::ConnectionRefused => "it is not up yet, or that port is closed",
-                io::ErrorKind::TimedOut => "it is off, or a firewall drops that port",
-                _ => "check that address",
-            };
-            format!("cannot be reached ({}): {advice}", describe_failure(&error))
-        })?;
+        let dialled =
+            within(STEP, "no connection", connect_to_node(address)).await.map_err(|error| {
+                let advice = match error.kind() {
+                    _ if proxy_for(address).is_some() => {
+                        "check the proxy, and that the relay is up"
+                    }
+                    io::ErrorKind::ConnectionRefused => "it is not up yet, or that port is closed",
+                    io::ErrorKind::TimedOut => "it is off, or a firewall drops that port",
+                    _ => "check that address",
+                };
+                format!("cannot be reached ({}): {advice}", describe_failure(&error))
+            })?;
         let ask = async {
-            let mut stream = self.own.visit(name, Box::new(dialled)).await?;
+            let mut stream = self.own.visit(name, dialled).await?;
             Ok((hear::<Result<(), String>>(&mut stream, SMALL).await?, stream))
         };
         let (passage, stream) = within(STEP, "no answer", ask).await.map_err(|error| {

@@ -155,7 +155,7 @@ impl Owner {
             ))
         })
         .await?;
-        let control = listen(&home.control(), 0o600)?;
+        let control = listen(&home.control(), home.file_mode())?;
         let own = Party { name: launch.name.clone(), key: launch.key.clone() };
         let daemon = launch.start(plan.network.clone()).await?;
         if is_first_run {

@@ -22,7 +22,7 @@ use crate::{
     engine::Backoff,
     fleet::Home,
     network::Relay,
-    transport::{Stream, connect, within},
+    transport::{Stream, connect_to_node, within},
 };
 
 /// An owner that knows no relay's key signs after so long. Most likely its fleet is new.
@@ -80,7 +80,7 @@ impl Office {
     }
 
     async fn ask(&self, Relay { name, address }: &Relay) -> io::Result<()> {
-        let visit = async { self.own.visit(name, Box::new(connect(address).await?)).await };
+        let visit = async { self.own.visit(name, connect_to_node(address).await?).await };
         let mut stream = within(STEP, "no answer", visit).await?;
         self.merge(name, in_time(hear(&mut stream, LARGE)).await?).await
     }
