@@ -3,10 +3,10 @@
 use super::{
     Failure,
     home_option::{HomeOption, lock},
-    output,
+    output, service,
 };
 use crate::{
-    fleet::Applied,
+    fleet::{Applied, Home},
     network::Relay,
     protocol::{Endpoint, Name},
     routing::short_name,
@@ -26,6 +26,9 @@ pub(super) struct Init {
     /// The name of this machine's node
     #[arg(long, default_value = "HQ", value_parser = short_name)]
     name: Name,
+    /// Install and start a systemd service that runs the node
+    #[arg(long)]
+    service: bool,
 }
 
 fn relay(text: &str) -> Result<Relay, String> {
@@ -37,15 +40,26 @@ fn relay(text: &str) -> Result<Relay, String> {
 
 impl Init {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let home = self.home.create()?;
+        if self.service {
+            return service::install(self.home.place()?, |home| self.found(home));
+        }
+        self.found(&self.home.place()?)
+    }
+
+    fn found(&self, home: &Home) -> Result<(), Failure> {
+        home.create()?;
         if home.has_node()? {
+            // With no other flag, it only makes a service of the node.
+            if self.service && self.relays.is_empty() && self.public.is_none() {
+                return Ok(());
+            }
             let name = home.membership()?.name;
             return Err(Failure::BadInput(format!(
                 "{} is the home of {name} already, and nothing is overwritten",
                 home.shown()
             )));
         }
-        let _lock = lock(&home)?;
+        let _lock = lock(home)?;
         let (file, text) = (home.network_file(), self.network_file());
         let is_kept = file.exists();
         if !is_kept && self.relays.is_empty() && self.public.is_none() {
@@ -58,7 +72,7 @@ impl Init {
         } else {
             Source::new("the new network.toml", text.clone().into())?
         };
-        let applied = Applied::check(source, &home)?;
+        let applied = Applied::check(source, home)?;
         let owner = applied.owner();
         home.found(owner, &text)?;
 
@@ -67,11 +81,11 @@ impl Init {
         output::result(format!(
             "{owner} is the owner of a new fleet. {} {}.\n\
              Back up {}, since its key can run anything on every node.\n\n\
-             Next:\n  {} &\n  {} {relays}edge-01\n",
+             Next:\n{}  {} {relays}edge-01\n",
             if is_kept { "It keeps the file that was there," } else { "Its file is" },
             file.display(),
             home.shown(),
-            self.home.command("up"),
+            if self.service { String::new() } else { format!("  {} &\n", self.home.command("up")) },
             self.home.command("invite"),
         ))
     }

@@ -2,17 +2,30 @@
 
 use std::io::{self, BufRead, IsTerminal, Read};
 
+use tokio::runtime::Builder;
+use tracing::level_filters::LevelFilter;
+
 use super::{
-    Failure,
+    Failure, block_on,
+    home_option::lock,
+    log::{self, LogFormat},
+    proxy, service,
     up::{RunOptions, Up},
 };
-use crate::fleet::Token;
+use crate::{
+    fleet::{Home, Token},
+    node::fleet::{JoinError, join},
+    transport::proxy_for,
+};
 
 #[derive(clap::Args)]
 pub(super) struct Join {
     /// What `outernet invite` printed for this machine; `-` reads it from standard input
     #[arg(value_name = "TOKEN", env = "OUTERNET_INVITE", hide_env_values = true, required = true)]
     words: Vec<String>,
+    /// Install and start a systemd service that runs the node, and return
+    #[arg(long, conflicts_with_all = ["admin", "log_format", "log_deliveries", "record"])]
+    service: bool,
     #[command(flatten)]
     options: RunOptions,
 }
@@ -33,6 +46,32 @@ impl Join {
             .trim_start_matches('\u{feff}')
             .parse()
             .map_err(|why: &str| Failure::BadInput(why.into()))?;
-        Up::after_joining(token, self.options).run()
+        if !self.service {
+            return Up::after_joining(token, self.options).run();
+        }
+        let RunOptions { home, proxy, .. } = self.options;
+        service::install(home.place()?, |home| only_join(home, token, proxy.as_deref()))
+    }
+}
+
+fn only_join(home: &Home, token: Token, named_proxy: Option<&str>) -> Result<(), Failure> {
+    home.create()?;
+    let lock = lock(home)?;
+    proxy::install(named_proxy, Some(home))?;
+    // A service does not get this shell's variables.
+    let needs_proxy = token.relays.iter().any(|relay| proxy_for(&relay.address).is_some());
+    if needs_proxy && home.proxy()?.is_none() {
+        home.save_proxy(proxy::inherited().as_deref())?;
+    }
+    let _log = log::start(LogFormat::default(), LevelFilter::INFO, false);
+    block_on(Builder::new_current_thread(), async { Ok(join(home, &lock, token).await?) })
+}
+
+impl From<JoinError> for Failure {
+    fn from(error: JoinError) -> Self {
+        match error {
+            JoinError::Home(error) => error.into(),
+            JoinError::Failed(why) => Self::Negative(why),
+        }
     }
 }
