@@ -160,7 +160,7 @@ fn a_real_api_server_accepts_the_manifests_with_strict_validation() {
     };
     let text = lab.read("out/outernet.yaml") + &lab.read("out/secrets.yaml");
     let objects: Vec<_> = text.split("\n---\n").skip(1).collect();
-    assert_eq!(objects.len(), 1 + (1 + 6) + 3 * 6);
+    assert_eq!(objects.len(), 1 + (1 + 6) + 3 * 6 + 2);
     for object in &objects {
         let answer = post(object);
         assert!(
@@ -174,4 +174,92 @@ fn a_real_api_server_accepts_the_manifests_with_strict_validation() {
         .unwrap()
         .replace("fsGroup", "fsGroups");
     assert!(post(&mistaken).contains("strict decoding error"));
+
+    // A second deployment adds a store, and removes a node with its link.
+    let kubectl =
+        format!("export KUBECONFIG=$PWD/kube KUBECACHEDIR=$PWD/cache PATH={programs}:$PATH");
+    lab.run(&format!(
+        "{kubectl}; kubectl config set-cluster it --server https://@3 --insecure-skip-tls-verify
+         kubectl config set-credentials it --token token
+         kubectl config set-context it --cluster it --user it && kubectl config use-context it"
+    ))
+    .exits(0);
+    let apply = || {
+        let said = lab.run("outernet deploy net.toml --to kubernetes --out out --force");
+        let said = said.out + &said.log;
+        let command = said[said.find("kubectl apply").unwrap()..].lines().next().unwrap();
+        lab.run(&format!("{kubectl}; cd out; {command}")).exits(0)
+    };
+    apply();
+    let file = AWKWARD.replace("single_port = true", "single_port = true, store = 't'");
+    let file = file.replace("['1e3:2', '2026-12-25:1'], ", "");
+    lab.set_network(&file.replace("nodes.2026-12-25 = { outbound = true }", ""));
+    let changes = apply();
+    for change in [
+        "persistentvolumeclaim/data-node-1e3-0 created",
+        "statefulset.apps/node-1e3 configured",
+        "statefulset.apps/node-2026-12-25 pruned",
+        "to-node-2026-12-25 pruned",
+    ] {
+        assert!(changes.contains(change), "{change} is not in:\n{changes}");
+    }
+    assert!(
+        !lab.run(&format!("{kubectl}; kubectl get networkpolicy -o yaml"))
+            .exits(0)
+            .contains("node-2026")
+    );
+}
+
+/// What `deploy` makes of `network`.
+fn made_of(network: &str, platform: &str) -> Vec<Yaml> {
+    let lab = Lab::with(network);
+    lab.run(&format!("outernet deploy net.toml --to {platform} --out out")).exits(0);
+    documents(&lab.read(if platform == "compose" {
+        "out/docker-compose.yml"
+    } else {
+        "out/outernet.yaml"
+    }))
+}
+
+fn of_kind<'a>(objects: &'a [Yaml], kind: &str) -> Vec<&'a Yaml> {
+    objects.iter().filter(|object| object["kind"].as_str() == Some(kind)).collect()
+}
+
+const TWINS: &str = "links = [['relay:1', 'relay-0:1']]
+    limits = { drain_timeout = '1m', queue = '40GiB' }
+    nodes.relay = { address = 'one:7000', store = 's' }
+    nodes.relay-0 = { address = 'two:7000', app = { exec = ['echo', '''a  \nb'''], from = ['relay', 'relay-0'] } }";
+
+#[test]
+fn a_changed_file_changes_every_container_and_the_same_file_none() {
+    let tighter = TWINS.replace("from = ['relay', ", "from = [");
+    let files = [TWINS, TWINS, &tighter];
+    let services = files.map(|file| made_of(file, "compose")[0]["services"]["relay-0"].clone());
+    assert!(services[0] == services[1] && services[0] != services[2]);
+    assert_eq!(services[0]["stop_grace_period"].as_str(), Some("63s"));
+    let pods = files.map(|file| {
+        of_kind(&made_of(file, "kubernetes"), "StatefulSet")[1]["spec"]["template"].clone()
+    });
+    assert!(pods[0] == pods[1] && pods[0] != pods[2]);
+}
+
+#[test]
+fn manifests_follow_the_limits_keep_blanks_and_give_no_service_the_name_of_a_pod() {
+    let objects = made_of(TWINS, "kubernetes");
+    let sets = of_kind(&objects, "StatefulSet");
+    let names: Vec<_> = sets.iter().map(|set| set["metadata"]["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["relay", "relay-0-2"]);
+    let pod = &sets[0]["spec"]["template"]["spec"];
+    assert_eq!(pod["terminationGracePeriodSeconds"].as_i64(), Some(63));
+    assert!(!pod["containers"][0]["startupProbe"].is_badvalue());
+    let mut volumes = pod["volumes"].as_vec().unwrap().iter();
+    assert!(volumes.any(|volume| volume["emptyDir"]["medium"].as_str() == Some("Memory")));
+    let claim = &of_kind(&objects, "PersistentVolumeClaim")[0]["spec"];
+    assert_eq!(claim["resources"]["requests"]["storage"].as_str(), Some("61Gi"));
+    let file = of_kind(&objects, "ConfigMap")[0]["data"]["network.toml"].as_str().unwrap();
+    assert!(file.contains("a  \nb"), "{file}");
+
+    let lab = Lab::with(&TWINS.replace("'echo'", &format!("'echo', '{}'", "x".repeat(1 << 20))));
+    lab.run("outernet deploy net.toml --to kubernetes --out out").fails(2, &["a ConfigMap holds"]);
+    assert!(!lab.path("out/outernet.yaml").exists());
 }

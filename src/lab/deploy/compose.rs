@@ -4,7 +4,7 @@ use std::{collections::HashSet, path::Path};
 
 use serde_json::{Map, json};
 
-use super::{NETWORK_FILE, Output, USER, plan::Plan, yaml::document};
+use super::{FILES_DIGEST, NETWORK_FILE, Output, USER, plan::Plan, yaml::document};
 
 /// Docker's default address pools have room for about so many networks.
 const MOST_NETWORKS: usize = 28;
@@ -16,10 +16,8 @@ const HEADING: &str = "\
 
 ";
 
-pub(super) fn files(
-    Plan { containers, links, network_file, warnings }: &mut Plan,
-    image: &str,
-) -> Vec<Output> {
+pub(super) fn files(plan: &mut Plan, image: &str) -> Vec<Output> {
+    let Plan { containers, links, network_file, grace_seconds, .. } = &*plan;
     let (mut services, mut networks, mut volumes) = (Map::new(), Map::new(), Map::new());
     let (mut files, mut host_ports) =
         (vec![Output::new("config/network.toml", network_file.clone())], HashSet::new());
@@ -68,11 +66,13 @@ pub(super) fn files(
             "cap_drop": ["ALL"],
             "security_opt": ["no-new-privileges:true"],
             "restart": "unless-stopped",
+            "stop_grace_period": format!("{grace_seconds}s"),
+            "labels": { FILES_DIGEST: plan.digest_for(container) },
         });
         services.insert(name.clone(), service);
     }
     if networks.len() > MOST_NETWORKS {
-        warnings.push(format!(
+        plan.warnings.push(format!(
             "this needs {} networks, so Docker may need more `default-address-pools`",
             networks.len()
         ));

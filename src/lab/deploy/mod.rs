@@ -15,6 +15,9 @@ use crate::{FileError, Network};
 const USER: u32 = 65532;
 const NETWORK_FILE: &str = "/config/network.toml";
 
+/// The label or annotation that has a container replaced when its files change.
+const FILES_DIGEST: &str = "outernet.files";
+
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Platform {
     /// docker-compose.yml
@@ -52,8 +55,14 @@ pub(crate) fn deployment(
 ) -> Result<Deployment, FileError> {
     let mut plan = Plan::new(network, platform)?;
     let (files, command) = match platform {
-        Platform::Compose => (compose::files(&mut plan, image), "docker compose up -d"),
-        Platform::Kubernetes => (kubernetes::files(&plan, image), "kubectl apply -f ."),
+        Platform::Compose => {
+            (compose::files(&mut plan, image), "docker compose up -d --remove-orphans")
+        }
+        Platform::Kubernetes => {
+            let command = kubernetes::command(&mut plan)
+                .map_err(|why| FileError::whole_file(network.source.name(), why))?;
+            (kubernetes::files(&plan, image), command)
+        }
     };
     Ok(Deployment { files, warnings: plan.warnings, command })
 }

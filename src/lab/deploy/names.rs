@@ -33,6 +33,11 @@ pub(super) struct Names(HashSet<String>);
 impl Names {
     /// A new name that is as like `wanted` as it can be.
     pub(super) fn add(&mut self, wanted: &str) -> String {
+        self.add_with_twin(wanted, "")
+    }
+
+    /// The same, and it takes that name with `suffix` too.
+    pub(super) fn add_with_twin(&mut self, wanted: &str, suffix: &str) -> String {
         let base = wanted.to_ascii_lowercase().replace('_', "-");
         let is_odd = !base.starts_with(|c: char| c.is_ascii_lowercase())
             || RESERVED.contains(&base.trim_end_matches('-'));
@@ -40,7 +45,11 @@ impl Names {
         let base = base[..base.len().min(LONGEST)].trim_end_matches('-');
         let mut names =
             (1..).map(|number| if number == 1 { base.into() } else { format!("{base}-{number}") });
-        names.find(|name| self.0.insert(name.clone())).unwrap_or_default()
+        let is_free =
+            |name: &String| !self.0.contains(name) && !self.0.contains(&format!("{name}{suffix}"));
+        let name = names.find(is_free).unwrap_or_default();
+        self.0.extend([name.clone(), format!("{name}{suffix}")]);
+        name
     }
 }
 

@@ -9,7 +9,7 @@ use crate::{
     FileError, Network,
     engine::Mesh,
     identity::{Credentials, Folder},
-    network::{AppSpec, Listen, NodeSpec, Role},
+    network::{AppSpec, NodeSpec, Role},
     protocol::{Endpoint, Port},
     text::counted,
 };
@@ -25,6 +25,10 @@ pub(super) struct Plan {
     pub(super) links: Vec<Link>,
     pub(super) network_file: String,
     pub(super) warnings: Vec<String>,
+    /// How long a container has to stop.
+    pub(super) grace_seconds: u64,
+    /// The limit of that name.
+    pub(super) queue: u64,
 }
 
 pub(super) struct Container {
@@ -50,8 +54,6 @@ pub(super) struct End {
     pub(super) container: usize,
     /// `None` for an end that only dials.
     pub(super) tcp_port: Option<u16>,
-    /// Other links listen there too.
-    pub(super) is_shared: bool,
 }
 
 impl Plan {
@@ -65,8 +67,10 @@ impl Plan {
         let mut file: Table =
             toml::from_slice(network.source.bytes()).map_err(|error| unfit(&error))?;
         let mut hosts = Names::default();
+        // A pod's own host name would hide a service of that name from it.
+        let pod = if platform == Platform::Kubernetes { "-0" } else { "" };
         let names: Vec<_> =
-            network.nodes.iter().map(|node| hosts.add(node.name.as_str())).collect();
+            network.nodes.iter().map(|node| hosts.add_with_twin(node.name.as_str(), pod)).collect();
         let (mut containers, mut warnings) = (Vec::new(), Vec::new());
         for (spec, name) in network.nodes.iter().zip(names) {
             let door = (platform == Platform::Compose && needs_door(spec))
@@ -103,7 +107,26 @@ impl Plan {
         );
         let deployed = Network::parse(&network_file).map_err(|error| unfit(&error))?;
         let links = links(&deployed, &containers);
-        Ok(Self { containers, links, network_file, warnings })
+        let grace_seconds = network.limits.drain_timeout.as_secs() + 3;
+        Ok(Self {
+            containers,
+            links,
+            network_file,
+            warnings,
+            grace_seconds,
+            queue: network.limits.queue,
+        })
+    }
+
+    /// Changes with any file that `container` reads, so that a second deployment replaces it.
+    pub(super) fn digest_for(&self, container: &Container) -> String {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(self.network_file.as_bytes());
+        for (name, text) in container.certificates.iter().filter(|(name, _)| name.ends_with(".crt"))
+        {
+            hasher.update(name.as_bytes()).update(text.as_bytes());
+        }
+        format!("blake3-{}", &hasher.finalize().to_hex()[..32])
     }
 }
 
@@ -130,6 +153,7 @@ fn needs_door(spec: &NodeSpec) -> bool {
     spec.ports.values().any(|port| port.role == Role::Terminal)
         || !spec.forwards.is_empty()
         || outside(spec).next().is_some()
+        || spec.applications().any(|(_, app)| matches!(app.spec, AppSpec::Exit(_)))
 }
 
 /// What will not work in a container as it does in the file.
@@ -225,11 +249,7 @@ fn links(deployed: &Network, containers: &[Container]) -> Vec<Link> {
         .for_each(|door| _ = names.add(door));
     let end = |container: usize, port| {
         let listen = &deployed.nodes[container].ports[&port].listen;
-        End {
-            container,
-            tcp_port: listen.endpoint().map(|endpoint| endpoint.port),
-            is_shared: matches!(listen, Listen::Shared(_)),
-        }
+        End { container, tcp_port: listen.endpoint().map(|endpoint| endpoint.port) }
     };
     for near in 0..containers.len() {
         for link in deployed.member(near).links.iter().filter(|link| link.far > near) {

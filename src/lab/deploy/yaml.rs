@@ -7,9 +7,19 @@ use yaml_rust2::{Yaml, YamlEmitter};
 pub(super) fn document(value: &Value) -> String {
     let mut text = String::new();
     let mut emitter = YamlEmitter::new(&mut text);
-    emitter.multiline_strings(true);
+    // In a block, blanks at the end of a line would be lost below, or by an editor.
+    emitter.multiline_strings(!has_trailing_blanks(value));
     emitter.dump(&convert(value)).expect("a String has room, and every key is text");
     text.trim_start_matches("---\n").lines().map(|line| format!("{}\n", line.trim_end())).collect()
+}
+
+fn has_trailing_blanks(value: &Value) -> bool {
+    match value {
+        Value::String(text) => text.split('\n').any(|line| line.trim_end() != line),
+        Value::Array(items) => items.iter().any(has_trailing_blanks),
+        Value::Object(fields) => fields.values().any(has_trailing_blanks),
+        _ => false,
+    }
 }
 
 fn convert(value: &Value) -> Yaml {
