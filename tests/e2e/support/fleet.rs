@@ -53,12 +53,15 @@ impl<'a> Fleet<'a> {
         Self { lab, hosts, relays: ["198.18.1.2:443".into(), "198.18.2.2:443".into()] }
     }
 
-    /// A script for the lab that runs `command` with the home `machine`, on the host of that name.
     /// A copy of a home, such as `R1.old`, has the same host.
-    fn script(&self, machine: &str, command: &str) -> String {
+    pub(crate) fn host(&self, machine: &str) -> Option<&Namespace<'a>> {
         let name = machine.split('.').next().unwrap();
-        let host = ["HQ", "R1", "R2"].iter().position(|host| *host == name).unwrap_or(3);
-        let command = match self.hosts.get(host) {
+        self.hosts.get(["HQ", "R1", "R2"].iter().position(|host| *host == name).unwrap_or(3))
+    }
+
+    /// A script for the lab that runs `command` with the home `machine`, on the host of that name.
+    fn script(&self, machine: &str, command: &str) -> String {
+        let command = match self.host(machine) {
             Some(host) => host.script(command),
             None => format!("exec {command}"),
         };

@@ -170,6 +170,9 @@ impl Lab {
             .env("OUTERNET_VIA", self.address(0).to_string())
             .env_remove("OUTERNET_HOME")
             .env_remove("RUST_LOG");
+        for name in ["OUTERNET_PROXY", "HTTPS_PROXY", "NO_PROXY"] {
+            command.env_remove(name).env_remove(name.to_lowercase());
+        }
         command
     }
 
