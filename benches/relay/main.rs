@@ -7,6 +7,7 @@
 mod client;
 mod contenders;
 mod envelopes;
+mod exits;
 mod fleet;
 mod folders;
 mod growth;
@@ -30,7 +31,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 19] = [
+    let parts: [(&str, fn()); 21] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -46,6 +47,8 @@ fn main() {
         ("mesh", mesh::all),
         ("fleet", fleet::all),
         ("envelope", envelopes::all),
+        ("exit", exits::all),
+        ("metered", exits::metered),
         ("tree", folders::trees),
         ("folder", folders::others),
         ("replay", growth::replay),
