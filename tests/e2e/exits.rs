@@ -141,6 +141,21 @@ fn a_reload_that_narrows_an_exit_resets_what_it_no_longer_reaches() {
 }
 
 #[test]
+fn socks_answers_when_a_sealed_exit_has_died_while_streams_to_it_are_ready() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let _core = fleet.with_relays("apps.lan.reach = ['127.0.0.1']");
+    let (device, target) = (fleet.add("edge"), lab.mock(50));
+    let server = fleet.spawn("HQ", "outernet connect --socks %60 edge/lan");
+    server.log.wait_for("listening: ");
+    for _ in 0..5 {
+        assert_joined(socks(&lab, "127.0.0.1", 50).1, target.accept());
+    }
+    drop(device);
+    assert_eq!(socks(&lab, "127.0.0.1", 50).0, 3);
+}
+
+#[test]
 fn a_mistake_in_an_exit_is_named() {
     for (app, cause) in [
         ("reach = ['10.0.0.0/8']", "needs `from`"),

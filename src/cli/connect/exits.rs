@@ -32,6 +32,9 @@ const MOST_READY: usize = 32;
 /// One that has not been used by then is closed, so that an idle browser costs a device nothing.
 const LONGEST_UNUSED: Duration = Duration::from_secs(20);
 
+/// How long a stream may take to answer, before another shows whether its exit is still there.
+const BEFORE_A_PROBE: Duration = Duration::from_secs(1);
+
 /// How long the node's list of exits is taken to hold.
 const LIST_LASTS: Duration = Duration::from_secs(2);
 
@@ -91,12 +94,27 @@ impl Exits {
         // One that has waited may have been cut meanwhile, and nothing of the client's has gone out.
         if let Some(ready) = self.take_ready(exit)
             && let Ok(Ok(stream)) = ready.opening.await
-            && let Ok(opened) = ask_exit(&self.node, stream, exit, target).await
         {
-            return opened;
+            tokio::select! {
+                asked = ask_exit(&self.node, stream, exit, target) => if let Ok(opened) = asked {
+                    return opened;
+                },
+                Err(refusal) = self.probe(exit) => return Err(refusal),
+            }
         }
         let asked = ask_exit(&self.node, open_at_exit(&self.node, exit).await?, exit, target).await;
         asked.map_err(|error| no_answer(exit, &error))?
+    }
+
+    /// A sealed stream waits long for a lost path, where a new one is refused at once.
+    async fn probe(&self, exit: &str) -> Result<(), ExitRefusal> {
+        loop {
+            sleep(BEFORE_A_PROBE).await;
+            if let Err(refusal) = open_at_exit(&self.node, exit).await {
+                self.ready.lock().remove(exit);
+                return Err(refusal);
+            }
+        }
     }
 
     /// Opens another in its place, and more while the callers are quicker than that.
