@@ -15,7 +15,6 @@ use super::{
 use crate::{
     fleet::{Home, Token},
     node::fleet::{JoinError, join},
-    transport::proxy_for,
 };
 
 #[derive(clap::Args)]
@@ -57,12 +56,7 @@ impl Join {
 fn only_join(home: &Home, token: Token, named_proxy: Option<&str>) -> Result<(), Failure> {
     home.create()?;
     let lock = lock(home)?;
-    proxy::install(named_proxy, Some(home))?;
-    // A service does not get this shell's variables.
-    let needs_proxy = token.relays.iter().any(|relay| proxy_for(&relay.address).is_some());
-    if needs_proxy && home.proxy()?.is_none() {
-        home.save_proxy(proxy::inherited().as_deref())?;
-    }
+    proxy::install_for_service(named_proxy, home, &token.relays)?;
     let _log = log::start(LogFormat::default(), LevelFilter::INFO, false);
     block_on(Builder::new_current_thread(), async { Ok(join(home, &lock, token).await?) })
 }

@@ -14,12 +14,13 @@ use tokio::{
     net::TcpStream,
 };
 
-use super::Failure;
+use super::{Failure, output};
 use crate::{
     fleet::Home,
+    network::Relay,
     protocol::{Endpoint, Host},
     text::printable,
-    transport::{BoxFuture, Proxy, Stream, connect, describe_failure, use_proxy},
+    transport::{BoxFuture, Proxy, Stream, connect, describe_failure, proxy_for, use_proxy},
 };
 
 /// As the flag's value, it has a home forget its proxy.
@@ -40,7 +41,7 @@ struct MachineProxy {
 pub(super) fn install(named: Option<&str>, home: Option<&Home>) -> Result<(), Failure> {
     let proxy = match (named, home) {
         (Some(NONE), _) | (None, None) => None,
-        (Some(url), _) => Some(MachineProxy::parse(url, "--proxy")?),
+        (Some(url), _) => Some(MachineProxy::parse(url, "OUTERNET_PROXY or --proxy")?),
         (None, Some(home)) => match (home.proxy()?, inherited()) {
             (Some(url), _) => {
                 Some(MachineProxy::parse(&url, &format!("the file `proxy` in {}", home.shown()))?)
@@ -48,7 +49,14 @@ pub(super) fn install(named: Option<&str>, home: Option<&Home>) -> Result<(), Fa
             (None, Some(url)) => {
                 let exceptions = variable("NO_PROXY").unwrap_or_default();
                 let matcher = Some(Matcher::builder().all(url.as_str()).no(exceptions).build());
-                Some(MachineProxy { matcher, ..MachineProxy::parse(&url, "HTTPS_PROXY")? })
+                // It was set for other programs, which may know more kinds of proxy.
+                let proxy = MachineProxy::parse(&url, "HTTPS_PROXY").ok();
+                if proxy.is_none() {
+                    output::note(
+                        "warning: HTTPS_PROXY is no http:// or socks5:// proxy, so links are dialled directly",
+                    );
+                }
+                proxy.map(|proxy| MachineProxy { matcher, ..proxy })
             }
             (None, None) => None,
         },
@@ -62,8 +70,22 @@ pub(super) fn install(named: Option<&str>, home: Option<&Home>) -> Result<(), Fa
     Ok(())
 }
 
+/// The same for a service, which does not get this shell's variables. So the home remembers an
+/// inherited proxy too, if one of the `relays` needs it.
+pub(super) fn install_for_service(
+    named: Option<&str>,
+    home: &Home,
+    relays: &[Relay],
+) -> Result<(), Failure> {
+    install(named, Some(home))?;
+    if relays.iter().any(|relay| proxy_for(&relay.address).is_some()) && home.proxy()?.is_none() {
+        home.save_proxy(inherited().as_deref())?;
+    }
+    Ok(())
+}
+
 /// The URL that other programs of this user take for their proxy.
-pub(super) fn inherited() -> Option<String> {
+fn inherited() -> Option<String> {
     variable("HTTPS_PROXY")
 }
 
@@ -77,6 +99,11 @@ impl MachineProxy {
     /// The error names the URL's `place`, and does not repeat it.
     fn parse(url: &str, place: &str) -> Result<Self, Failure> {
         let parsed = || {
+            // In a password, one of these would make the user's name the host.
+            let authority = url.split_once("://").map_or(url, |(_, rest)| rest);
+            if authority.trim_end_matches('/').contains(['/', '?', '#']) {
+                return None;
+            }
             let details = Matcher::builder()
                 .all(url)
                 .build()

@@ -63,9 +63,15 @@ fn a_socks_proxy_gets_the_name_and_the_password() {
 #[test]
 fn a_bad_proxy_is_named_without_its_password() {
     let lab = Lab::with(NETWORK);
-    let refused = lab.run("outernet up net.toml --node A --proxy ftp://user:SECRET@localhost");
-    assert!(!refused.log.contains("SECRET"));
-    refused.fails(2, &["--proxy names no proxy"]);
+    for url in ["ftp://user:SECRET@localhost", "http://localhost:%50/SECRET@localhost"] {
+        let refused = lab.run(&format!("outernet up net.toml --node A --proxy {url}"));
+        assert!(!refused.log.contains("SECRET"));
+        refused.fails(2, &["--proxy names no proxy"]);
+    }
+    lab.run("outernet init --home HQ --public @1").exits(0);
+    let node = lab.start("HTTPS_PROXY=https://user:SECRET@localhost exec outernet up --home HQ");
+    let log = node.stop().log;
+    assert!(log.contains("links are dialled directly") && !log.contains("SECRET"), "{log}");
 }
 
 #[test]
