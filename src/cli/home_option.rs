@@ -84,6 +84,13 @@ impl HomeOption {
 }
 
 pub(super) fn lock(home: &Home) -> Result<HomeLock, Failure> {
+    // What another user wrote there, the service could not read.
+    if home.is_shared_by_other() {
+        return Err(Failure::BadInput(format!(
+            "the service runs the node in {}; use `systemctl`, or `sudo outernet init --service --proxy URL` to change its proxy",
+            home.shown()
+        )));
+    }
     let is_running =
         || Failure::Negative(format!("another outernet is running in {}", home.shown()));
     home.lock()?.ok_or_else(is_running)

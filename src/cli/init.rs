@@ -3,7 +3,7 @@
 use super::{
     Failure,
     home_option::{HomeOption, lock},
-    output, service,
+    output, proxy, service,
 };
 use crate::{
     fleet::{Applied, Home},
@@ -29,6 +29,9 @@ pub(super) struct Init {
     /// Install and start a systemd service that runs the node
     #[arg(long)]
     service: bool,
+    /// Have that service dial through this http:// or socks5:// proxy, or `none`
+    #[arg(long, value_name = "URL", requires = "service")]
+    proxy: Option<String>,
 }
 
 fn relay(text: &str) -> Result<Relay, String> {
@@ -41,7 +44,11 @@ fn relay(text: &str) -> Result<Relay, String> {
 impl Init {
     pub(super) fn run(self) -> Result<(), Failure> {
         if self.service {
-            return service::install(self.home.place()?, |home| self.found(home));
+            return service::install(self.home.place()?, |home| {
+                self.found(home)?;
+                let named = self.proxy.clone().or_else(|| std::env::var("OUTERNET_PROXY").ok());
+                proxy::install_for_service(named.as_deref(), home, &self.relays)
+            });
         }
         self.found(&self.home.place()?)
     }

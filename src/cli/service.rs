@@ -9,13 +9,14 @@ use std::{
     process::{Command, Stdio},
 };
 
-use nix::unistd::{Gid, Uid, User, setegid, seteuid};
+use nix::unistd::{Gid, Uid, User, setegid, seteuid, setgroups};
 use tempfile::NamedTempFile;
 use walkdir::WalkDir;
 
-use super::{Failure, output};
+use super::{Failure, home_option::lock, output};
 use crate::{
     fleet::Home,
+    network::is_file_of_home,
     text::{describe, printable},
 };
 
@@ -45,6 +46,10 @@ pub(super) fn install(
     )?;
     let user = User::from_name(NAME).ok().flatten();
     let user = user.ok_or_else(|| Failure::Negative(format!("the user {NAME} was not made")))?;
+    if home.path().metadata().is_ok_and(|folder| folder.uid() != user.uid.as_raw()) {
+        // No node may be running there.
+        drop(lock(&home)?);
+    }
     hand_over(&home, &user)
         .map_err(|error| failed(&format!("give {} to {NAME}", home.shown()), &error))?;
 
@@ -81,7 +86,7 @@ fn check(home: &Home) -> Result<Home, Failure> {
             "--service needs systemd, which does not run here; have your own init system run `outernet up`".into(),
         ));
     }
-    let path = path::absolute(home.path())?;
+    let path = fs::canonicalize(home.path()).or_else(|_| path::absolute(home.path()))?;
     let is_plain = |text: &str| {
         !text.contains("..")
             && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c))
@@ -94,11 +99,10 @@ fn check(home: &Home) -> Result<Home, Failure> {
             HIDDEN.join(", ")
         )));
     }
-    let is_empty = fs::read_dir(&path).map_or(true, |mut entries| entries.next().is_none());
+    let is_empty = fs::read_dir(&path)
+        .map_or(true, |entries| entries.flatten().all(|entry| is_file_of_home(&entry.file_name())));
     let is_own = |user: User| path.metadata().is_ok_and(|folder| folder.uid() == user.uid.as_raw());
-    let is_home = home.has_node()?
-        || home.network_file().exists()
-        || User::from_name(NAME).ok().flatten().is_some_and(is_own);
+    let is_home = home.has_node()? || User::from_name(NAME).ok().flatten().is_some_and(is_own);
     if !is_empty && !is_home && path != Home::of_machine().path() {
         return Err(Failure::BadInput(format!(
             "{} has other files, which the service's user would get; name a new folder",
@@ -123,7 +127,10 @@ fn hand_over(home: &Home, user: &User) -> io::Result<()> {
 /// Root writes nothing in the home, where the service's programs could have left a link.
 fn as_user(user: &User, work: impl FnOnce() -> Result<(), Failure>) -> Result<(), Failure> {
     let cannot = |error: nix::Error| failed(&format!("act as the user {NAME}"), &error.into());
-    setegid(user.gid).and_then(|()| seteuid(user.uid)).map_err(cannot)?;
+    setgroups(&[])
+        .and_then(|()| setegid(user.gid))
+        .and_then(|()| seteuid(user.uid))
+        .map_err(cannot)?;
     let done = work();
     seteuid(Uid::current()).and_then(|()| setegid(Gid::current())).map_err(cannot)?;
     done

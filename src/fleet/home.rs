@@ -272,6 +272,12 @@ impl Home {
         share().map_err(|error| failed(&self.0, "cannot be shared with its group", &error))
     }
 
+    /// Whether it is a service's home, and this process has another user.
+    pub(crate) fn is_shared_by_other(&self) -> bool {
+        self.file_mode() == SHARED_FILE
+            && self.0.metadata().is_ok_and(|folder| folder.uid() != geteuid().as_raw())
+    }
+
     /// The permissions for a file or socket that the commands need.
     pub(crate) fn file_mode(&self) -> u32 {
         let is_shared =

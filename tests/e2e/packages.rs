@@ -105,6 +105,7 @@ fn the_package_and_the_bare_binary_run_as_services_under_systemd() {
     operate(
         "cat >> /var/lib/outernet/network.toml <<'APPS'
 apps.site = { folder = '/srv/site', writable = true }
+apps.conf = { folder = 'conf', writable = true }
 apps.sh = { exec = ['sh'], answer = true }
 APPS",
     )
@@ -120,6 +121,11 @@ APPS",
     eventually("it is back", || operate("outernet status").status == Some(0));
     assert!(operate("outernet apply").exits(0).contains("applied by"));
     operate("mkdir site; echo page > site/index; outernet push site edge/site").exits(0);
+    operate("mkdir site/more; outernet push site edge/conf").exits(0);
+    device.run("systemctl stop outernet; outernet up").fails(2, &["the service runs the node"]);
+    device.run("outernet init --service --proxy none").exits(0);
+    eventually("it is back", || operate("outernet call -n edge/sh").status == Some(0));
+    device.run("outernet init --service --home /etc").fails(2, &["has other files"]);
     assert_eq!(device.run("cat /srv/site/index").exits(0), "page\n");
     let program = "id -un; ulimit -Sn; touch /srv/other /etc/other 2>&1 | grep -c Read-only";
     assert_eq!(
