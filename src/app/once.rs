@@ -289,10 +289,12 @@ impl Spooler for Incoming {
     }
 
     fn create_file(&self) -> io::Result<Part> {
-        match self.label.offset {
+        let mut part = match self.label.offset {
             0 => self.once.store.parts.create(self.is_resumable.then_some(self.key)),
             offset => self.once.store.parts.resume(self.key, offset),
-        }
+        }?;
+        part.is_transient = matches!(self.once.target, Target::Envelopes(_));
+        Ok(part)
     }
 
     fn deliver(self: Arc<Self>, context: Arc<SinkContext>, spool: Spool<Self>) -> Outcome {

@@ -67,6 +67,8 @@ pub(crate) struct Part {
     key: Option<Key>,
     slot: Arc<Slot>,
     hasher: Box<Hasher>,
+    /// It will be read and removed as soon as it is whole, so no sync is coming.
+    pub(crate) is_transient: bool,
 }
 
 impl Parts {
@@ -146,7 +148,7 @@ impl Parts {
     fn writer(self: &Arc<Self>, file: PartFile, hasher: Hasher) -> Part {
         let (key, slot) = (file.key, Arc::new(Mutex::new(Some(file))));
         self.arriving.lock().extend(key.map(|key| (key, Arc::downgrade(&slot))));
-        Part { parts: self.clone(), key, slot, hasher: Box::new(hasher) }
+        Part { parts: self.clone(), key, slot, hasher: Box::new(hasher), is_transient: false }
     }
 
     /// Of two parts for one key, the longer stays.
@@ -214,7 +216,9 @@ impl Write for Part {
         let mut slot = self.slot.lock();
         let part = slot.as_mut().ok_or_else(taken_over)?;
         // A part must not keep a disk full.
-        part.file.write_from(part.size, bytes).inspect_err(|_| part.key = None)?;
+        let write =
+            if self.is_transient { StoreFile::write_to_cache } else { StoreFile::write_from };
+        write(&*part.file, part.size, bytes).inspect_err(|_| part.key = None)?;
         part.size += bytes.len() as u64;
         self.hasher.update(bytes);
         Ok(bytes.len())
