@@ -18,6 +18,7 @@ use super::{
     fleet::{Fleet, STORE},
     folds::Folds,
     groups::{self, Groups},
+    link_faults::ambiguous_rates,
     listeners::check_listeners,
     members::{FIRST_MEMBER_PORT, Members, is_of_member},
     model::{Network, StoreSite},
@@ -71,7 +72,8 @@ pub(super) fn assemble(
     };
     let groups = groups::merge(&mut file, roster.map(|roster| roster.members)).map_err(placed)?;
     let drafts = Drafts::new(&file, &groups, roster).map_err(placed)?;
-    let warnings = invisible_characters(&source);
+    let mut warnings = invisible_characters(&source);
+    warnings.extend(ambiguous_rates(&file.faults));
     let mut context = Context { folder, warnings, origins: HashMap::default() };
     let finished = drafts.nodes.iter().map(|draft| drafts.finish(draft, &mut context));
     let mut nodes = finished.collect::<Result<Vec<_>, _>>().map_err(placed)?;

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, time::Duration};
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Deserializer, de::Error as _};
+use serde::{Deserialize, Deserializer, Serialize, de::Error as _};
 use toml::Spanned;
 
 use super::{
@@ -12,22 +12,29 @@ use super::{
     file::LinkEnd,
     limits::{duration_in, size},
     model::Network,
+    rate::{AT_LEAST_A_BYTE, Rate, loss},
 };
 use crate::protocol::{Name, Port};
 
+const LONGEST_DELAY: Duration = Duration::from_secs(3600);
+
 /// What happens to every connection of one link, in both directions.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub(crate) struct LinkFault {
     pub(crate) delay: Duration,
     /// The most that a delay is longer or shorter.
     pub(crate) jitter: Duration,
     /// Bytes a second each way, for all its connections together.
     pub(crate) rate: Option<u64>,
+    /// The packets in a million that have to be sent again.
+    pub(crate) loss: u32,
     pub(crate) is_cut: bool,
     pub(crate) is_silent: bool,
     /// The bytes, both ways together, after which a connection is reset.
     pub(crate) break_after: Option<u64>,
     /// Where it stands in the file.
+    #[serde(skip)]
     pub(crate) at: usize,
 }
 
@@ -39,8 +46,9 @@ pub(super) struct FaultFile {
     delay: Duration,
     #[serde(default, deserialize_with = "delay")]
     jitter: Duration,
-    #[serde(default, deserialize_with = "bytes")]
-    rate: Option<u64>,
+    rate: Option<Rate>,
+    #[serde(default, deserialize_with = "loss")]
+    loss: u32,
     #[serde(default)]
     cut: bool,
     #[serde(default)]
@@ -51,14 +59,22 @@ pub(super) struct FaultFile {
 
 fn delay<'de, D: Deserializer<'de>>(value: D) -> Result<Duration, D::Error> {
     let expected = "a time of up to an hour, in quotes, such as \"200ms\"";
-    duration_in(value, Duration::ZERO..=Duration::from_secs(3600), expected)
+    duration_in(value, Duration::ZERO..=LONGEST_DELAY, expected)
 }
 
 fn bytes<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u64>, D::Error> {
     match size(value)? {
-        0 => Err(D::Error::custom("this needs at least 1 byte; for none, write `silent` or `cut`")),
+        0 => Err(D::Error::custom(AT_LEAST_A_BYTE)),
         bytes => Ok(Some(bytes)),
     }
+}
+
+/// A warning for each rate whose unit could be bits.
+pub(super) fn ambiguous_rates(written: &[FaultFile]) -> impl Iterator<Item = Fault> {
+    written.iter().filter_map(|FaultFile { link, rate, .. }| {
+        let bytes = rate.filter(|rate| rate.is_ambiguous)?.bytes;
+        Some(fault(at(link), format!("this `rate` is read as {bytes} bytes a second; write `B` for bytes, or `bit` for bits")))
+    })
 }
 
 impl Drafts<'_> {
@@ -68,7 +84,8 @@ impl Drafts<'_> {
         written: &[FaultFile],
     ) -> Result<Vec<BTreeMap<Port, LinkFault>>, Fault> {
         let mut faults = vec![BTreeMap::new(); self.nodes.len()];
-        for &FaultFile { ref link, delay, jitter, rate, cut, silent, break_after } in written {
+        for &FaultFile { ref link, delay, jitter, rate, loss, cut, silent, break_after } in written
+        {
             let (LinkEnd { node, port }, refuse) =
                 (link.get_ref(), |cause| Err(fault(at(link), cause)));
             let is_absent = |&position: &usize| self.nodes[position].lacks_member(*port);
@@ -100,7 +117,8 @@ impl Drafts<'_> {
             let found = LinkFault {
                 delay,
                 jitter,
-                rate,
+                rate: rate.map(|rate| rate.bytes),
+                loss,
                 is_cut: cut,
                 is_silent: silent,
                 break_after,
@@ -139,6 +157,14 @@ impl Network {
     }
 }
 
+impl LinkFault {
+    /// Within what a network file allows, for one out of a recording.
+    pub(crate) fn bounded(self) -> Self {
+        let [delay, jitter] = [self.delay, self.jitter].map(|time| time.min(LONGEST_DELAY));
+        Self { delay, jitter, rate: self.rate.map(|rate| rate.max(1)), ..self }
+    }
+}
+
 impl fmt::Display for LinkFault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = |what, time: Duration| {
@@ -150,6 +176,7 @@ impl fmt::Display for LinkFault {
             time("delay", self.delay),
             time("jitter", self.jitter),
             self.rate.map(|rate| format!("rate {}/s", ByteSize(rate))),
+            (self.loss > 0).then(|| format!("loss {}%", f64::from(self.loss) / 10_000.0)),
             self.break_after.map(|bytes| format!("breaks after {}", ByteSize(bytes))),
         ];
         f.write_str(&parts.into_iter().flatten().collect::<Vec<_>>().join(", "))

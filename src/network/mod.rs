@@ -24,6 +24,7 @@ mod model;
 mod parse;
 mod paths;
 mod port_lists;
+mod rate;
 mod roster;
 mod size;
 mod spec;

@@ -35,6 +35,10 @@ const MOST_IN_FLIGHT: usize = 256;
 /// How long the bytes of a stream that the node has dropped may take, beyond their delay.
 const LINGER: Duration = Duration::from_secs(30);
 
+/// The payload of one packet, and Linux's shortest wait before it sends one again.
+const PACKET: usize = 1460;
+const LEAST_STALL: Duration = Duration::from_millis(200);
+
 /// The present fault of one link, which a reload sets.
 #[derive(Default)]
 pub(crate) struct FaultSwitch {
@@ -64,6 +68,13 @@ impl FaultSwitch {
 
     fn now(&self) -> LinkFault {
         self.get().unwrap_or_default()
+    }
+
+    /// Whether a packet of `piece` is lost. All that follows then waits for it.
+    fn loses(&self, piece: &io::Result<Vec<u8>>) -> bool {
+        let (loss, packets) =
+            (self.now().loss, piece.as_ref().map_or(0, |piece| piece.len().div_ceil(PACKET)));
+        loss > 0 && (0..packets).any(|_| fastrand::u32(..1_000_000) < loss)
     }
 
     /// Waits for the time that `due` gives, and asks again whenever the fault changes.
@@ -222,9 +233,11 @@ impl Line {
         };
         let arriving = async {
             while let Some((sent, piece)) = in_flight.recv().await {
-                let luck = 2.0 * fastrand::f64();
+                let (luck, is_lost) = (2.0 * fastrand::f64(), self.switch.loses(&piece));
                 let delay = |fault: LinkFault| {
-                    (fault.delay + fault.jitter.mul_f64(luck)).saturating_sub(fault.jitter)
+                    let stall =
+                        if is_lost { LEAST_STALL + 2 * fault.delay } else { Duration::ZERO };
+                    (stall + fault.delay + fault.jitter.mul_f64(luck)).saturating_sub(fault.jitter)
                 };
                 // TCP sends again what a network has swallowed, so silence holds bytes and loses none.
                 self.switch.wait(|fault| (!fault.is_silent).then(|| sent + delay(fault))).await;

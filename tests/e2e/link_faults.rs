@@ -112,7 +112,7 @@ fn a_bad_fault_is_refused_with_its_line() {
         ("{ link = 'A:2', cut = true, silent = true }", "both `cut` and `silent`"),
         ("{ link = 'A:2', delay = 200 }", "such as \"200ms\""),
         ("{ link = 'A:2', rate = 0 }", "at least 1 byte"),
-        ("{ link = 'A:2', loss = 1 }", "unknown key `loss`"),
+        ("{ link = 'A:2', drop = 1 }", "unknown key `drop`"),
         ("{ delay = '1s' }", "missing key `link`"),
     ] {
         Lab::chain(2, &format!("faults = [{fault}]"))
@@ -125,4 +125,23 @@ fn a_bad_fault_is_refused_with_its_line() {
 fn a_process_says_when_a_fault_is_for_another_to_apply() {
     let lab = Lab::chain(2, "faults = [{ link = 'B:1', cut = true }]");
     lab.up_node("A").log.wait_for("cut; only B applies it, and that does not run here");
+}
+
+#[test]
+fn a_lossy_link_stalls_and_loses_nothing_and_a_rate_may_be_in_bits() {
+    let lab = Lab::chain(2, "nodes.B.app.inbox = 'in'");
+    let sound = lab.read("net.toml");
+    let check = |keys: &str| {
+        lab.write("net.toml", format!("faults = [{{ link = 'A:2', {keys} }}]\n{sound}"));
+        let checked = lab.run("outernet check net.toml");
+        checked.out + &checked.log
+    };
+    assert!(check("rate = '1Mb'").contains("read as 1000000 bytes a second"));
+    assert!(check("loss = 0.02").contains("such as \"2%\""));
+    let said = check("rate = '800Mbit/s', loss = '50%'");
+    assert!(said.contains("rate 95.4 MiB/s, loss 50%") && !said.contains("read as"), "{said}");
+    let _nodes = lab.up();
+    lab.write("file", "x".repeat(100_000));
+    assert!(time(|| _ = lab.run("outernet send B file").exits(0)) >= Duration::from_millis(200));
+    assert!(lab.inbox("in") == [lab.read("file")]);
 }
