@@ -24,14 +24,18 @@ use crate::{
 const ALL: &str = "all";
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").args(["node", "node_flag"]))]
 #[command(group = clap::ArgGroup::new("action").args(["json", "retry", "drop", "save"]))]
 pub(super) struct Queue {
     /// The network file [default: the home's node]
-    #[arg(value_name = "FILE", requires = "node")]
+    #[arg(value_name = "FILE", requires = "which")]
     file: Option<PathBuf>,
     /// A node with a store on this machine, running or not
     #[arg(value_name = "NODE", default_value = "", hide_default_value = true)]
     node: String,
+    /// The same as NODE
+    #[arg(long = "node", value_name = "NAME", requires = "file")]
+    node_flag: Option<String>,
     #[command(flatten)]
     home: HomeOption,
     /// Print one JSON object for each message and report
@@ -54,7 +58,9 @@ pub(super) struct Queue {
 impl Queue {
     pub(super) fn run(mut self) -> Result<(), Failure> {
         let network = self.home.network_or(self.file.as_ref())?;
-        if self.file.is_none() {
+        if let Some(named) = self.node_flag.take() {
+            self.node = named;
+        } else if self.file.is_none() {
             self.node = self.home.required()?.membership()?.name.to_string();
         }
         let spec = network.node(&self.node)?;

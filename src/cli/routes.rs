@@ -17,12 +17,15 @@ pub(super) struct Routes {
     home: HomeOption,
     /// Print only this node's table
     node: Option<String>,
+    /// The same as NODE
+    #[arg(long = "node", value_name = "NAME", conflicts_with = "node")]
+    node_flag: Option<String>,
 }
 
 impl Routes {
     pub(super) fn run(self) -> Result<(), Failure> {
         let network = self.home.network_or(self.file.as_ref())?;
-        let nodes: Vec<_> = match &self.node {
+        let nodes: Vec<_> = match self.node.as_ref().or(self.node_flag.as_ref()) {
             Some(name) => vec![(network.position(name)?, name.clone())],
             None => network.shown_nodes().map(|node| (node, network.label(node))).collect(),
         };

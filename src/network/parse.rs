@@ -41,8 +41,21 @@ fn parse<T: DeserializeOwned>(source: &Source) -> Result<T, Fault> {
             Some(key) => format!("{cause}; `{key}` must stand above the file's first [table]"),
             None => cause,
         };
-        fault(error.span().map_or(0, |span| span.start), cause)
+        let at = error.span().map_or(0, |span| span.start);
+        match unquoted_address(text, at).filter(|_| cause.starts_with("invalid")) {
+            Some(address) => fault(at, format!("an address needs quotes: \"{address}\"")),
+            None => fault(at, cause),
+        }
     })
+}
+
+/// The word round the offset `at`, if it is an address that TOML has taken for a number.
+fn unquoted_address(text: &str, at: usize) -> Option<&str> {
+    let is_outside = |c: char| c.is_whitespace() || "=,[]{}#".contains(c);
+    let start = text.get(..at)?.trim_end_matches(|c| !is_outside(c)).len();
+    let word = text[start..].split(is_outside).next()?;
+    let is_plain = word.bytes().all(|byte| byte.is_ascii_digit() || b".:/".contains(&byte));
+    (is_plain && word.matches('.').count() >= 3 && word.len() < 64).then_some(word)
 }
 
 pub(crate) fn read_toml<T: DeserializeOwned>(source: &Source) -> Result<T, FileError> {
