@@ -64,7 +64,8 @@ fn what_a_client_puts_before_its_first_line_is_named_in_the_log() {
     let lab = hub("");
     let node = lab.up();
     for (start, hint) in [(&b"\xff\xfb\x1f"[..], "telnet"), (b"\xef\xbb\xbf", "byte order mark")] {
-        lab.connect(0).ask([start, b"TO:A\r\nTO:A\r\n"].concat(), &["300", "101"]);
+        let refusal = if hint == "telnet" { "300 -- telnet options*" } else { "300" };
+        lab.connect(0).ask([start, b"TO:A\r\nTO:A\r\n"].concat(), &[refusal, "101"]);
         node.log.wait_for(hint);
     }
 }

@@ -30,6 +30,8 @@ pub(super) struct Client {
     /// What is queued must not wait for another reply: it has an outlet's answer or a notice, or
     /// has waited already.
     pub(super) is_due: bool,
+    /// The next 300 is for a line with telnet options, and so for a person, who is told why.
+    pub(super) has_typed_telnet: bool,
 }
 
 impl Client {
@@ -77,7 +79,10 @@ impl Client {
     /// Counts `command`, and logs what three digits cannot tell a person at a keyboard.
     fn on_command(&mut self, command: Command<&[u8]>) {
         match command {
-            Command::Unknown(Some(mistake)) => log_mistake(&self.log, self.port, mistake),
+            Command::Unknown(Some(mistake)) => {
+                self.has_typed_telnet |= mistake == Mistake::Telnet;
+                log_mistake(&self.log, self.port, mistake);
+            }
             Command::TooLong(start) => {
                 let limit = ByteSize(start.len() as u64);
                 let event = format!("refused a line over the line limit of {limit}");
@@ -140,6 +145,11 @@ fn log_mistake(log: &RateLimitedLog, port: Port, mistake: Mistake) {
 
 impl Output for Client {
     fn reply(&mut self, reply: &Reply) {
+        if reply.code == Code::UnknownCommand && std::mem::take(&mut self.has_typed_telnet) {
+            let hint =
+                "telnet options came before that line; type it again, or in PuTTY choose Raw";
+            return self.reply(&reply.clone().because(hint));
+        }
         reply.encode(self.stream.queue());
         self.measure(|metrics| metrics.reply(reply));
     }

@@ -129,6 +129,7 @@ impl Connection {
                 log: context.log.clone(),
                 receiver,
                 metrics: metrics.map(Box::new),
+                has_typed_telnet: false,
                 write_closed: false,
                 is_due: false,
             },
