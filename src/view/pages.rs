@@ -36,6 +36,7 @@ impl Pages {
             "/map.css" => ("text/css; charset=utf-8", include_str!("page/map.css")),
             "/map.js" => ("text/javascript; charset=utf-8", include_str!("page/map.js")),
             "/drawing.js" => ("text/javascript; charset=utf-8", include_str!("page/drawing.js")),
+            "/viewport.js" => ("text/javascript; charset=utf-8", include_str!("page/viewport.js")),
             _ => return None,
         };
         Some(Ok((kind, text.into())))

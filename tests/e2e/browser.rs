@@ -191,3 +191,37 @@ fn the_map_redraws_a_path_round_a_relay_in_another_process() {
     relay.stop().exits(0);
     is_green_by("HQ:2,R2:2");
 }
+
+#[test]
+#[ignore = "needs chromium and chromedriver; run with --ignored"]
+fn the_map_fits_a_hundred_nodes_into_its_window_and_pans_and_zooms() {
+    let links: String = (1..100)
+        .map(|node| format!("['N{}:{}', 'N{node}:1'],", (node - 1) / 3, 2 + node % 3))
+        .collect();
+    let nodes: String = (0..100)
+        .map(|node| format!("nodes.N{node}.address = '127.0.0.{}:%0'\n", node + 1))
+        .collect();
+    let lab = Lab::with(&format!("links = [{links}]\n{nodes}"));
+    let _node = lab.start("exec outernet up net.toml --node N0 --admin @80");
+    let browser = Browser::open(&lab, &lab.fill("http://@80/"));
+    let in_view = "[...document.querySelectorAll('#map .node')].map((node) => node.getBoundingClientRect()).filter((box) => {
+        const map = $('#map').getBoundingClientRect();
+        return box.left >= map.left && box.right <= map.right && box.top >= map.top && box.bottom <= Math.min(map.bottom, innerHeight);
+    }).length";
+    browser.wait_until(&format!("{in_view} === 100"));
+    browser.evaluate("$('#zoom-in').click(), $('#zoom-in').click()");
+    browser.wait_until(&format!("{in_view} < 80"));
+    let left = || browser.evaluate("$('#map svg').viewBox.baseVal.x").as_f64().unwrap();
+    let before = left();
+    let drag = json!([
+        { "type": "pointerMove", "x": 400, "y": 300 }, { "type": "pointerDown", "button": 0 },
+        { "type": "pointerMove", "x": 300, "y": 300 }, { "type": "pointerUp", "button": 0 },
+    ]);
+    browser.post(
+        "/actions",
+        json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": drag }] }),
+    );
+    assert!(left() > before);
+    browser.evaluate("$('#fit').click()");
+    browser.wait_until(&format!("{in_view} === 100"));
+}

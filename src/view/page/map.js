@@ -2,6 +2,7 @@
 // Asks the process for its state once a second. Whatever it says is shown through textContent only.
 
 import { Drawing } from "./drawing.js";
+import { Viewport } from "./viewport.js";
 
 /**
  * @typedef {{messages_in: number, messages_out: number, refusals: number,
@@ -27,7 +28,6 @@ import { Drawing } from "./drawing.js";
 
 const POLL_MS = 1000;
 const TIMEOUT_MS = 10000;
-const SMALLEST_SCALE = 0.55;
 
 /** @type {(id: string) => HTMLElement} */
 const element = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
@@ -104,8 +104,10 @@ async function showNetwork(next) {
     showPicked().catch(showTrouble);
   });
   element("map").replaceChildren(drawing.svg);
-  // A large map scrolls rather than shrink past reading.
-  drawing.svg.style.minWidth = `${SMALLEST_SCALE * Number(drawing.svg.getAttribute("width"))}px`;
+  const viewport = new Viewport(/** @type {SVGSVGElement} */ (element("map").querySelector("svg")));
+  element("zoom-in").onclick = () => viewport.zoom(1.5);
+  element("zoom-out").onclick = () => viewport.zoom(1 / 1.5);
+  element("fit").onclick = () => viewport.fit();
   const picked = next.nodes.find((node) => node.name === input("node").value) ?? next.nodes.find((node) => node.here);
   element("node").replaceChildren(...next.nodes.map((node) => new Option(node.name, node.name, false, node === picked)));
 }
@@ -246,7 +248,6 @@ async function refresh() {
 element("node").addEventListener("change", () => showPicked().catch(showTrouble));
 element("destination").addEventListener("input", () => showPath().catch(showTrouble));
 element("question").addEventListener("submit", (event) => event.preventDefault());
-element("full-size").addEventListener("change", () => element("map").classList.toggle("full-size", input("full-size").checked));
 
 for (;;) {
   if (!input("pause").checked && !document.hidden) await refresh().catch(showTrouble);
