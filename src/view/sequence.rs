@@ -10,6 +10,9 @@ const MOST_ROWS: usize = 120;
 const MOST_LIFELINES: usize = 12;
 const LONGEST_LABEL: usize = 64;
 
+/// The gaps grow for their labels until the drawing is about so wide.
+const PAGE: f64 = 720.0;
+
 const ROW: f64 = 28.0;
 const TOP: f64 = 62.0;
 const MARGIN: f64 = 16.0;
@@ -111,15 +114,11 @@ impl Sequence {
         let rows: Vec<_> = self.rows.iter().chain(&note).collect();
         let right =
             columns.last().zip(names.last()).map_or(0.0, |(x, name)| x + head_width(name) / 2.0);
-        let headings = rows.iter().map(|row| {
-            if let Row::Heading(text) | Row::Note(text) = row {
-                width_of(text) + 2.0 * MARGIN
-            } else {
-                0.0
-            }
+        let texts = rows.iter().map(|row| {
+            let (Row::Heading(text) | Row::Note(text) | Row::Arrow { label: text, .. }) = row;
+            width_of(text) + 2.0 * MARGIN
         });
-        let (width, bottom) =
-            (headings.fold(right, f64::max) + MARGIN, TOP + ROW * rows.len() as f64);
+        let (width, bottom) = (texts.fold(right, f64::max) + MARGIN, TOP + ROW * rows.len() as f64);
 
         let mut svg = Svg::new(width, bottom + MARGIN, "Sequence diagram");
         for (name, &x) in names.iter().zip(&columns) {
@@ -147,24 +146,25 @@ impl Sequence {
                     svg.text(centre, text, INK, r#"font-weight="bold""#);
                 }
                 Row::Arrow { ends, label, reply } => {
-                    draw_arrow(&mut svg, ends.map(|end| columns[end]), y, label, *reply)
+                    draw_arrow(&mut svg, ends.map(|end| columns[end]), y, width, label, *reply)
                 }
             }
         }
         svg.finish()
     }
 
-    /// A label stands in the gap at its arrow's tail, so each gap is as wide as its labels.
+    /// A label stands in the gap at its arrow's tail, or else reaches past the next lifelines.
     fn columns(&self, names: &[String]) -> Vec<f64> {
         let mut gaps: Vec<_> = names
             .windows(2)
             .map(|pair| (head_width(&pair[0]) + head_width(&pair[1])) / 2.0 + MARGIN)
             .collect();
+        let widest = PAGE / gaps.len() as f64;
         for row in &self.rows {
             if let Row::Arrow { ends: [from, to], label, .. } = row
                 && let Some(gap) = gaps.get_mut(if from <= to { *from } else { from - 1 })
             {
-                *gap = gap.max(width_of(label) + 24.0);
+                *gap = gap.max(widest.min(width_of(label) + 24.0));
             }
         }
         let first = MARGIN + names.first().map_or(0.0, |name| head_width(name) / 2.0);
@@ -182,7 +182,14 @@ fn head_width(name: &str) -> f64 {
     width_of(name) + 20.0
 }
 
-fn draw_arrow(svg: &mut Svg, [from, to]: [f64; 2], y: f64, label: &str, reply: Option<Code>) {
+fn draw_arrow(
+    svg: &mut Svg,
+    [from, to]: [f64; 2],
+    y: f64,
+    width: f64,
+    label: &str,
+    reply: Option<Code>,
+) {
     let (colour, dashes) = match reply.map(Code::number) {
         None => (INK, ""),
         Some(..300) => ("#146c43", r#"stroke-dasharray="5 3""#),
@@ -191,7 +198,9 @@ fn draw_arrow(svg: &mut Svg, [from, to]: [f64; 2], y: f64, label: &str, reply: O
     let (way, anchor) =
         if from <= to { (1.0, r#"text-anchor="start""#) } else { (-1.0, r#"text-anchor="end""#) };
     let (level, back) = (y + 12.0, -8.0 * way);
-    svg.text(Point { x: from + 8.0 * way, y: y + 1.0 }, label, colour, anchor);
+    let (start, room) = (from + 8.0 * way, width_of(label) + 8.0);
+    let x = if from <= to { start.min(width - room) } else { start.max(room) };
+    svg.text(Point { x, y: y + 1.0 }, label, colour, anchor);
     svg.line(Point { x: from, y: level }, Point { x: to, y: level }, colour, dashes);
     svg.add(format_args!(r#"<path d="M{to:.1} {level:.1}l{back} -4v8z" fill="{colour}"/>"#));
 }
