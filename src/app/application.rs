@@ -41,6 +41,7 @@ pub(crate) enum App {
 }
 
 /// The applications of one node.
+#[derive(Clone)]
 pub(crate) struct Apps {
     pub(crate) unnamed: App,
     pub(crate) named: HashMap<Name, App>,

@@ -2,7 +2,7 @@
 
 use std::{num::NonZero, path::PathBuf};
 
-use super::{Failure, output, replay::read};
+use super::{Failure, output, replay::read_batch};
 use crate::{Batch, FileError, Network, lab::convert::network_file, replay::Format, text::counted};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ fn case_number(text: &str) -> Result<NonZero<usize>, &'static str> {
 
 impl Convert {
     pub(super) fn run(self) -> Result<(), Failure> {
-        let source = read(&self.file, "a batch file", Batch::LARGEST_FILE)?;
+        let source = read_batch(&self.file)?;
         let (name, number) = (source.name().to_owned(), self.case.get());
         let (mut count, mut chosen) = (0, None);
         Batch::new(source, self.format)?.read_cases(&mut |case| {

@@ -64,7 +64,7 @@ impl Replay {
         let expected = expect
             .map(|path| read(path, "the expected transcript", Batch::LARGEST_FILE * 4_u64))
             .transpose()?;
-        let source = read(file, "a batch file", Batch::LARGEST_FILE)?;
+        let source = read_batch(file)?;
         if source.bytes().starts_with(b"{\"") {
             return Err(source
                 .error(0, "this looks like a recording; name its network with --network FILE")
@@ -140,6 +140,9 @@ impl Replay {
         notes.iter().for_each(|note| output::note(format_args!("note: {note}")));
         match difference {
             Some(difference) => Err(Failure::Negative(difference)),
+            None if recording.is_empty() => {
+                Err(Failure::negative(format_args!("{} has recorded nothing", recording.name())))
+            }
             None if replies == 0 => {
                 output::result(format!("{} has no reply to compare\n", recording.name()))
             }
@@ -174,7 +177,23 @@ fn is_standard_input(path: &Path) -> bool {
     path == Path::new(STANDARD_INPUT)
 }
 
-pub(super) fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
+pub(super) fn read_batch(path: &Path) -> Result<Source, Failure> {
+    let source = read(path, "a batch file", Batch::LARGEST_FILE)?;
+    // Every batch file starts with a number.
+    let text = source.bytes().trim_ascii_start();
+    let is_table = |line: &[u8]| line.starts_with(b"[nodes") || line.starts_with(b"nodes.");
+    if !text.first().is_some_and(u8::is_ascii_digit)
+        && text.split(|&byte| byte == b'\n').any(is_table)
+    {
+        return Err(Failure::BadInput(format!(
+            "{} is a network file, and this needs a batch file; `outernet up` runs a network, and `replay RECORDING --network` plays one again",
+            source.name()
+        )));
+    }
+    Ok(source)
+}
+
+fn read(path: &Path, what: &str, limit: ByteSize) -> Result<Source, Failure> {
     if !is_standard_input(path) {
         return Ok(Source::open(path, limit)?);
     }

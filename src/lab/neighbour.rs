@@ -1,4 +1,4 @@
-//! A next hop that knows only the statement's three commands, and accepts them all.
+//! A next hop that knows only the statement's three commands.
 
 use std::{io, mem};
 
@@ -13,7 +13,7 @@ use crate::protocol::{Code, Codec, Command, Frame};
 
 const LONGEST_LINE: usize = 64 * 1024;
 /// Of each body, so much is passed to the listener.
-const LONGEST_BODY: usize = 1 << 20;
+const LONGEST_BODY: usize = 4 << 20;
 
 /// A command that a next hop has been sent. `to` is the destination of its connection's session.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,8 +35,22 @@ pub(super) enum Heard {
     Nonsense(Vec<u8>),
 }
 
+/// What a next hop does about a command.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Answer {
+    /// It accepts what it can.
+    #[default]
+    Usual,
+    With(Code),
+    HangUp,
+    Silence,
+}
+
 /// Answers `stream` until it ends.
-pub(super) async fn serve(mut stream: TcpStream, mut hear: impl FnMut(Heard)) -> io::Result<()> {
+pub(super) async fn serve(
+    mut stream: TcpStream,
+    mut hear: impl FnMut(Heard) -> Answer,
+) -> io::Result<()> {
     let (mut codec, mut input, mut replies) =
         (Codec::new(LONGEST_LINE), BytesMut::new(), Vec::new());
     let (mut to, mut body) = (None, None::<Vec<u8>>);
@@ -77,12 +91,20 @@ pub(super) async fn serve(mut stream: TcpStream, mut hear: impl FnMut(Heard)) ->
                     Code::UnknownCommand,
                 ),
             };
-            heard.into_iter().for_each(&mut hear);
-            replies.extend(code.line());
+            match heard.map(&mut hear).unwrap_or_default() {
+                Answer::Usual => replies.extend(code.line()),
+                Answer::With(code) => {
+                    to.take_if(|_| code == Code::NoRoute);
+                    replies.extend(code.line());
+                }
+                Answer::HangUp => return Ok(()),
+                Answer::Silence => {}
+            }
         }
         // A proxy need not read these, and may have closed the connection already.
         _ = stream.write_all(&mem::take(&mut replies)).await;
     }
-    body.into_iter().for_each(|body| hear(Heard::CutOff { body: [&body, &input[..]].concat() }));
+    body.into_iter()
+        .for_each(|body| _ = hear(Heard::CutOff { body: [&body, &input[..]].concat() }));
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::{
     routing::{Reach, Table},
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct NodeSpec {
     pub(crate) name: Name,
     /// Port 0 is always there.

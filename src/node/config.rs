@@ -21,6 +21,7 @@ use crate::{
 };
 
 /// All that a node is started or reloaded with.
+#[derive(Clone)]
 pub(crate) struct Setup {
     pub(crate) spec: Arc<NodeSpec>,
     /// The file that `spec` is a node of, for finding detours.

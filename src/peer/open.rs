@@ -150,7 +150,14 @@ impl Attempt<'_> {
         let wait = self.offer.timeout.saturating_sub(self.start.elapsed()).mul_f32(0.9);
         // Boxed, since most offers find a connection and need not carry a dial's state.
         let dial = Box::pin(self.peer.connect(self.config, wait));
-        self.by(self.start + self.offer.timeout, dial).await.map(LinkConnection::from)
+        let mut stream = self.by(self.start + self.offer.timeout, dial).await?;
+        // A seal's path has to leave its link's TLS, and has nothing to show.
+        if let Some(telemetry) =
+            self.peer.node.telemetry.as_ref().filter(|_| !self.config.is_sealed)
+        {
+            telemetry.tap(&self.peer.node.name, self.peer.port, &mut stream);
+        }
+        Ok(stream.into())
     }
 
     async fn exchange(

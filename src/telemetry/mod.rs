@@ -6,6 +6,7 @@ mod connection;
 mod log;
 mod metrics;
 mod recording;
+mod tap;
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -26,9 +27,11 @@ use slab::Slab;
 use self::metrics::Families;
 use crate::{
     identity::Credentials,
+    network::LinkFault,
     network::{Network, NodeSpec},
     protocol::{Mode, Name, Origin, Port, QueueSummary},
     text::printable,
+    transport::BufferedStream,
 };
 
 const MOST_EVENTS: usize = 100;
@@ -57,6 +60,13 @@ pub(crate) struct Snapshot {
     pub(crate) network: Arc<Network>,
     /// For the nodes that this process runs.
     pub(crate) metrics: HashMap<(Name, Port), Arc<PortMetrics>>,
+}
+
+impl Snapshot {
+    fn fault_at(&self, node: &Name, port: Port) -> Option<LinkFault> {
+        let fault = self.network.node(node.as_str()).ok()?.faults.get(&port)?;
+        Some(LinkFault { at: 0, ..*fault })
+    }
 }
 
 #[derive(Clone)]
@@ -116,7 +126,26 @@ impl Telemetry {
         for (node, port) in known.filter(|key| !snapshot.metrics.contains_key(key)) {
             self.families.remove_port(node, *port);
         }
+        if let (Some(recorder), Some(before)) = (&self.recorder, &before) {
+            for (node, port) in snapshot.metrics.keys() {
+                let change = [&**before, &snapshot].map(|it| it.fault_at(node, *port));
+                if change[0] != change[1] {
+                    recorder.add_fault(node.clone(), *port, change);
+                }
+            }
+        }
         *self.snapshot.lock() = Some(Arc::new(snapshot));
+    }
+
+    /// Records what passes on a `stream` that `node` has made, unless its other end runs here.
+    pub(crate) fn tap(&self, node: &Name, port: Port, stream: &mut BufferedStream) {
+        let Some(recorder) = &self.recorder else { return };
+        let Some(snapshot) = self.snapshot() else { return };
+        let far = snapshot.network.node(node.as_str()).ok().and_then(|spec| spec.neighbour(port));
+        if far.is_none_or(|far| !snapshot.metrics.contains_key(&(far.node.clone(), far.port))) {
+            stream
+                .wrap(|real| Box::new(tap::Tap::new(real, recorder.outgoing(node.clone(), port))));
+        }
     }
 
     /// Replaces the certificates whose expiry the metrics give.

@@ -11,14 +11,17 @@ use std::{
 
 use tokio::sync::mpsc;
 
-use crate::protocol::{Command, Frame, Hop, Name, Port, Reply, unescape};
+use crate::{
+    network::LinkFault,
+    protocol::{Command, Frame, Hop, Name, Port, Reply, unescape},
+};
 
 /// Of each body, a recording keeps so many bytes.
 pub(crate) const BODY_LIMIT: usize = 64 * 1024;
 /// The memory of the records that wait to be written. Past it, records are left out.
 const MOST_WAITING: usize = 32 << 20;
 
-/// One thing that has happened on one incoming connection.
+/// One thing that has happened on one connection, or to a link.
 #[derive(Clone, Debug)]
 pub(crate) struct Record {
     pub(crate) time: SystemTime,
@@ -28,6 +31,8 @@ pub(crate) struct Record {
     pub(crate) connection: u64,
     /// The connection is from the node's own store.
     pub(crate) is_forwarder: bool,
+    /// The node has made the connection, so the commands are its own. These are numbered apart.
+    pub(crate) is_outgoing: bool,
     pub(crate) what: Happening,
 }
 
@@ -49,6 +54,8 @@ pub(crate) enum Happening {
     /// From here on the connection carries more than commands and replies, which is not recorded.
     Raw,
     Closed,
+    /// A reload has changed the fault of the link from the first of these to the second.
+    Fault(Box<[Option<LinkFault>; 2]>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,6 +90,7 @@ pub(crate) struct Recorder {
 struct Backlog {
     memory: AtomicUsize,
     left_out: AtomicU64,
+    outgoing: AtomicU64,
 }
 
 /// The other end of a [`Recorder`].
@@ -98,13 +106,34 @@ impl Recorder {
     }
 
     fn add(&self, record: Record) {
-        let (Backlog { memory, left_out }, more) = (&*self.backlog, record.memory());
+        let (Backlog { memory, left_out, .. }, more) = (&*self.backlog, record.memory());
         match memory
             .fetch_update(Relaxed, Relaxed, |held| (held < MOST_WAITING).then_some(held + more))
         {
             Ok(_) => _ = self.sender.send(Some(record)),
             Err(_) => _ = left_out.fetch_add(1, Relaxed),
         }
+    }
+
+    /// For a connection that `node` makes.
+    pub(super) fn outgoing(&self, node: Name, port: Port) -> ConnectionRecorder {
+        let number = self.backlog.outgoing.fetch_add(1, Relaxed) + 1;
+        let mut recorder = ConnectionRecorder::new(self.clone(), node, port, number, false);
+        recorder.pattern.is_outgoing = true;
+        recorder
+    }
+
+    pub(super) fn add_fault(&self, node: Name, port: Port, change: [Option<LinkFault>; 2]) {
+        let (time, what) = (SystemTime::now(), Happening::Fault(change.into()));
+        self.add(Record {
+            time,
+            node,
+            port,
+            connection: 0,
+            is_forwarder: false,
+            is_outgoing: false,
+            what,
+        });
     }
 
     /// Ends the [`Records`], after those that are there.
@@ -164,6 +193,7 @@ impl ConnectionRecorder {
             port,
             connection,
             is_forwarder,
+            is_outgoing: false,
             what: Happening::Closed,
         };
         Self { recorder, pattern, data: None, path: None, has_records: false }

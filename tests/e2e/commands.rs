@@ -212,3 +212,19 @@ fn send_finds_a_node_on_the_ipv6_loopback() {
     lab.run("unshare --net sh inside").exits(0);
     assert_eq!(lab.inbox("in"), ["hi\n"]);
 }
+
+#[test]
+fn a_learners_slips_are_named_or_simply_work() {
+    let lab = Lab::chain(2, "nodes.A.store = 'a'");
+    for command in ["replay", "convert"] {
+        lab.run(&format!("outernet {command} net.toml")).fails(2, &["net.toml is a network file"]);
+    }
+    lab.up().stop().exits(0);
+    for command in ["queue", "routes"] {
+        let run = |node: &str| lab.run(&format!("outernet {command} net.toml {node}")).exits(0);
+        assert_eq!(run("--node A"), run("A"));
+    }
+    lab.write("bare.toml", "[nodes.A]\naddress = 127.0.0.1:7000\n");
+    lab.run("outernet check bare.toml")
+        .fails(2, &["bare.toml:2", "needs quotes: \"127.0.0.1:7000\""]);
+}

@@ -141,3 +141,68 @@ fn a_recorded_path_may_end_early_only_at_a_node_that_was_not_recorded() {
     lab.write("out.jsonl", cut_short.replace("\"B\",", ""));
     lab.run(REPLAY).exits(0);
 }
+
+#[test]
+fn a_recording_shows_what_a_node_says_to_an_outside_peer_and_what_that_answers() {
+    for target in ["-", "out.jsonl"] {
+        let lab = Lab::chain(2, "");
+        let node = lab.start(&format!("exec outernet up net.toml --node A --record {target}"));
+        let (outside, mut person) = (lab.mock(11), lab.connect(0));
+        person.say("TO:B\nDATA\nhello.\n");
+        let mut peer = loop {
+            let mut peer = outside.accept();
+            match peer.line().starts_with("VIA:") {
+                true => break peer,
+                false => peer.say("300\n"),
+            }
+        };
+        peer.say("300\n");
+        loop {
+            match peer.line().as_str() {
+                "TO:B" => break peer.ask("100 why not\n", &["DATA", "hello."]),
+                _ => peer.say("300\n"),
+            }
+        }
+        peer.say("100\n");
+        person.hear(&["100", "100"]);
+        drop((person, peer));
+        let shown = node.stop().exits(0);
+        if target == "-" {
+            for line in ["A:2 out #1 => TO:B", "<= 100 why not", "=> DATA (5 bytes) hello"] {
+                assert!(shown.contains(line), "{shown}");
+            }
+        } else {
+            assert!(lab.read(target).contains(r#""outgoing":true,"reply":"100 why not""#));
+            assert!(lab.run(REPLAY).exits(0).contains("in 2 reply lines"));
+        }
+    }
+}
+
+#[test]
+fn a_recording_that_spans_reloads_of_faults_plays_and_one_of_nothing_is_no_match() {
+    let lab = Lab::chain(3, "nodes.C.app = 'discard'");
+    let (sound, nodes) =
+        (lab.read("net.toml"), lab.start("exec outernet up net.toml --record out.jsonl"));
+    let cut = format!("faults = [{{ link = 'B:2', cut = true }}]\n{sound}");
+    lab.connect(0).ask("TO:C\nDATA\nhello.\n", &["100", "100"]);
+    for (nth, (file, code)) in (1..).zip([(&cut, "400"), (&sound, "100"), (&cut, "400")]) {
+        lab.write("net.toml", file);
+        nodes.reload(nth);
+        lab.connect(0).ask("TO:C\n", &[code]);
+    }
+    nodes.stop().exits(0);
+    assert!(lab.run(&format!("{REPLAY} --diagram hops.svg")).exits(0).contains("in 5 reply lines"));
+    let width: u32 = lab
+        .read("hops.svg")
+        .split("width=\"")
+        .nth(1)
+        .unwrap()
+        .split('"')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert!(width < 900, "{width}");
+
+    lab.run(&format!("sed -i 1q out.jsonl; {REPLAY}")).fails(1, &["has recorded nothing"]);
+}

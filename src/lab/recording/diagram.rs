@@ -28,7 +28,7 @@ impl Diagram {
     /// Leaves out what nodes say to each other before a `TO`. Tells whether more is worth adding.
     pub(super) fn add(
         &mut self,
-        Record { node, port, connection, is_forwarder, what, .. }: &Record,
+        Record { node, port, connection, is_forwarder, is_outgoing, what, .. }: &Record,
         is_client: bool,
     ) -> bool {
         const ENOUGH: usize = 10_000;
@@ -45,6 +45,7 @@ impl Diagram {
         };
         let id = (node.clone(), *connection);
         match what {
+            _ if *is_outgoing => {}
             Happening::Command { line, body, .. } => {
                 let is_drawn =
                     is_client || !(line.starts_with(b"VIA:") || line.starts_with(b"WITH:"));
@@ -77,7 +78,7 @@ impl Diagram {
                 }
             }
             Happening::Closed => _ = self.drawn.remove(&id),
-            Happening::Receiver | Happening::Raw => {}
+            Happening::Receiver | Happening::Raw | Happening::Fault(_) => {}
         }
         self.records += 1;
         self.records < ENOUGH

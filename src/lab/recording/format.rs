@@ -5,6 +5,7 @@ use std::{collections::HashMap, fmt::Write, mem, time::SystemTime};
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    network::LinkFault,
     protocol::{Name, Port},
     telemetry::{BODY_LIMIT, Body, Happening, Record},
     text::{FileError, Source, harmless_json, printable},
@@ -37,6 +38,8 @@ struct Line {
     connection: Option<u64>,
     #[serde(skip_serializing_if = "is_false")]
     forwarder: bool,
+    #[serde(skip_serializing_if = "is_false")]
+    outgoing: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     command: Option<Text>,
     #[serde(skip_serializing_if = "is_false")]
@@ -58,6 +61,9 @@ struct Line {
     event: Option<Event>,
     #[serde(skip_serializing_if = "Option::is_none")]
     left_out: Option<u64>,
+    /// Before and after.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    faults: Option<Box<[Option<LinkFault>; 2]>>,
 }
 
 fn is_false(flag: &bool) -> bool {
@@ -70,6 +76,7 @@ enum Event {
     Receiver,
     RestLeftOut,
     Closed,
+    Reload,
     /// Of the whole recording.
     End,
 }
@@ -135,14 +142,14 @@ impl Entry {
 
     pub(super) fn into_json(self) -> String {
         let mut line = Line { time: self.time(), ..Line::default() };
-        let Record { node, port, connection, is_forwarder, what, .. } = match self {
+        let Record { node, port, connection, is_forwarder, is_outgoing, what, .. } = match self {
             Self::Record(record) => record,
             Self::LeftOut(count) => return json(&Line { left_out: Some(count), ..line }),
             Self::End => return json(&Line { event: Some(Event::End), ..line }),
         };
         (line.node, line.port, line.connection) =
             (Some(node.to_string()), Some(port.number()), Some(connection));
-        line.forwarder = is_forwarder;
+        (line.forwarder, line.outgoing) = (is_forwarder, is_outgoing);
         match what {
             Happening::Command { line: command, is_too_long, body } => {
                 (line.command, line.too_long) = (Some(command.into()), is_too_long);
@@ -155,6 +162,9 @@ impl Entry {
             Happening::Receiver => line.event = Some(Event::Receiver),
             Happening::Raw => line.event = Some(Event::RestLeftOut),
             Happening::Closed => line.event = Some(Event::Closed),
+            Happening::Fault(change) => {
+                (line.event, line.faults) = (Some(Event::Reload), Some(change))
+            }
         }
         json(&line)
     }
@@ -167,8 +177,12 @@ impl Entry {
             (None, None, Some(Event::Receiver), None) => Happening::Receiver,
             (None, None, Some(Event::RestLeftOut), None) => Happening::Raw,
             (None, None, Some(Event::Closed), None) => Happening::Closed,
+            (None, None, Some(Event::Reload), None) => {
+                Happening::Fault(line.faults.ok_or("a reload needs `faults`")?)
+            }
             (None, Some(reply), None, None)
-                if reply.bytes().take(3).filter(u8::is_ascii_digit).count() == 3 =>
+                if line.outgoing
+                    || reply.bytes().take(3).filter(u8::is_ascii_digit).count() == 3 =>
             {
                 Happening::Reply { line: reply, path: line.path }
             }
@@ -202,6 +216,7 @@ impl Entry {
             port: line.port.and_then(Port::new).ok_or("`port` needs a number from 0 to 32767")?,
             connection: line.connection.ok_or("`connection` needs a number")?,
             is_forwarder: line.forwarder,
+            is_outgoing: line.outgoing,
             what,
         }))
     }
@@ -239,6 +254,7 @@ impl Recording {
         let mut unanswered = HashMap::<_, i64>::new();
         for (offset, line) in lines(&source).skip(1) {
             match Entry::parse(line).map_err(|cause| source.error(offset, cause))? {
+                Entry::Record(Record { is_outgoing: true, .. }) => {}
                 Entry::Record(Record { node, connection, what: Happening::Closed, .. }) => {
                     unanswered.remove(&(node, connection));
                 }
@@ -269,10 +285,14 @@ impl Recording {
         self.source.name()
     }
 
-    /// Each with the offset of its line.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.records().next().is_none()
+    }
+
+    /// Those that a replay plays, each with the offset of its line.
     pub(super) fn records(&self) -> impl Iterator<Item = (usize, Record)> {
         lines(&self.source).skip(1).filter_map(|(offset, line)| match Entry::parse(line) {
-            Ok(Entry::Record(record)) => Some((offset, record)),
+            Ok(Entry::Record(record)) if !record.is_outgoing => Some((offset, record)),
             _ => None,
         })
     }

@@ -1,7 +1,7 @@
 //! Plays the clients' side of a recording into a fresh network, which is recorded in its turn.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     io,
     net::SocketAddr,
     path::Path,
@@ -13,7 +13,7 @@ use bytes::BytesMut;
 use tokio::{
     io::{AsyncWriteExt, copy, sink},
     net::tcp::OwnedWriteHalf,
-    time::{Instant, timeout, timeout_at},
+    time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::{diagram::Diagram, format::Recording};
@@ -21,7 +21,7 @@ use crate::{
     Network,
     app::{App, Apps},
     lab::neighbour,
-    network::NodeSpec,
+    network::{LinkFault, NodeSpec},
     node::{Node, Running, Setup, attach, attach_admitted},
     protocol::{Caller, Mode, Name, Port, With, escape, write_chunk},
     replay::Loopback,
@@ -66,6 +66,8 @@ struct Player<'a> {
     recording: &'a Recording,
     network: Arc<Network>,
     nodes: Vec<Running>,
+    /// What each of them runs.
+    setups: Vec<Setup>,
     loopback: Arc<Loopback>,
     records: Records,
     /// What has happened to the played connections, and is yet to be compared.
@@ -82,9 +84,11 @@ impl Recording {
         let (network, stores, loopback) =
             (Arc::new(network), tempfile::tempdir()?, Loopback::new().await?);
         let (recorder, records) = Recorder::with_records();
+        let (nodes, setups) = start_nodes(&network, recorder, &loopback, stores.path()).await?;
         let mut player = Player {
             recording: self,
-            nodes: start_nodes(&network, recorder, &loopback, stores.path()).await?,
+            nodes,
+            setups,
             timeout: 2 * network.limits.answer_timeout + network.limits.longest_silence(),
             diagram: Diagram::new(network.clone()),
             network,
@@ -94,6 +98,15 @@ impl Recording {
             replies: 0,
             skipped: 0,
         };
+        // The file has the faults of the last reload, or of a later time.
+        let mut changed = HashSet::new();
+        for (_, record) in self.records() {
+            if let Happening::Fault(change) = &record.what
+                && changed.insert((record.node.clone(), record.port))
+            {
+                player.set_fault(&record, change[0]);
+            }
+        }
         let (mut parts, mut difference) = (HashMap::new(), None);
         for (offset, record) in self.records() {
             if let Err(why) = player.play(&mut parts, offset, record).await? {
@@ -129,6 +142,14 @@ type Step = io::Result<Result<(), String>>;
 
 impl Player<'_> {
     async fn play(&mut self, parts: &mut HashMap<Id, Part>, offset: usize, record: Record) -> Step {
+        if let Happening::Fault(change) = &record.what {
+            self.set_fault(&record, change[1]);
+            if change[0].is_some_and(|fault| fault.is_cut || fault.is_silent) {
+                // Both ends have to dial again.
+                sleep(2 * self.network.limits.heartbeat.min(Duration::from_secs(2))).await;
+            }
+            return Ok(Ok(()));
+        }
         let id = (record.node.clone(), record.connection);
         let part = match parts.remove(&id) {
             Some(part) => part,
@@ -157,6 +178,15 @@ impl Player<'_> {
         };
         parts.extend((!is_closed).then_some((id, part)));
         Ok(outcome)
+    }
+
+    fn set_fault(&mut self, Record { node, port, .. }: &Record, fault: Option<LinkFault>) {
+        let Ok(position) = self.network.position(node.as_str()) else { return };
+        let setup = &mut self.setups[position];
+        let faults = &mut Arc::make_mut(&mut setup.spec).faults;
+        faults.remove(port);
+        faults.extend(fault.map(|fault| (*port, fault.bounded())));
+        self.nodes[position].0.reconfigure(setup.clone());
     }
 
     /// A person can type into a link's port too, but does not start with the neighbour's `VIA`.
@@ -234,6 +264,7 @@ impl Player<'_> {
                 self.next(&played.id).await;
                 Ok(())
             }
+            Happening::Fault(_) => Ok(()),
         }
     }
 
@@ -281,6 +312,7 @@ impl Player<'_> {
             }
             let record = timeout_at(deadline, self.records.next()).await.ok()??;
             let queue = self.happened.get_mut(&(record.node.clone(), record.connection));
+            let queue = queue.filter(|_| !record.is_outgoing);
             self.diagram.add(&record, queue.is_some());
             if !matches!(record.what, Happening::Command { .. }) {
                 queue.into_iter().for_each(|queue| queue.push_back(record.what.clone()));
@@ -351,7 +383,7 @@ async fn start_nodes(
     recorder: Recorder,
     loopback: &Arc<Loopback>,
     stores: &Path,
-) -> io::Result<Vec<Running>> {
+) -> io::Result<(Vec<Running>, Vec<Setup>)> {
     let (telemetry, directory) =
         (Arc::new(Telemetry::new(Some(recorder))), Arc::<OnceLock<_>>::default());
     telemetry.show(network.clone(), network.nodes.iter().map(|spec| &**spec));
@@ -392,11 +424,11 @@ async fn start_nodes(
         };
         (setup.spec.name.clone(), Running(Node::new(setup, dialler, Some(telemetry.clone()))))
     };
-    let nodes: Vec<_> = setups.into_iter().map(start).collect();
+    let nodes: Vec<_> = setups.iter().cloned().map(start).collect();
     directory.get_or_init(|| {
         nodes.iter().map(|(name, node)| (name.clone(), Arc::downgrade(&node.0))).collect()
     });
-    Ok(nodes.into_iter().map(|(_, node)| node).collect())
+    Ok((nodes.into_iter().map(|(_, node)| node).collect(), setups))
 }
 
 /// Joins a node's dials to the replay's own nodes, so that nothing reaches a real host.
@@ -422,7 +454,7 @@ impl Dialler for Joiner {
                         None,
                     );
                 }
-                None => _ = tokio::spawn(neighbour::serve(theirs, |_| {})),
+                None => _ = tokio::spawn(neighbour::serve(theirs, |_| neighbour::Answer::Usual)),
             }
             Ok(Box::new(ours) as Stream)
         })

@@ -93,28 +93,34 @@ fn write_all(
 fn in_words(entry: Entry) -> String {
     let time = entry.time();
     let time = &time["2000-01-01T".len()..][.."00:00:00.000".len()];
-    let Record { node, port, connection, what, .. } = match entry {
+    let Record { node, port, connection, is_outgoing, what, .. } = match entry {
         Entry::Record(record) => record,
         Entry::LeftOut(count) => {
             return format!("{time} ({count} records are left out: they came too fast)\n");
         }
         Entry::End => return String::new(),
     };
+    let (asked, answered) = if is_outgoing { ("=>", "<=") } else { ("<-", "->") };
     let what = match what {
-        Happening::Command { line, body: None, .. } => format!("<- {}", printable(&line, 200)),
+        Happening::Command { line, body: None, .. } => format!("{asked} {}", printable(&line, 200)),
         Happening::Command { line, body: Some(Body { start, size, is_finished }), .. } => {
             let unfinished = if is_finished { "" } else { ", unfinished" };
             format!(
-                "<- {} ({}{unfinished}) {}",
+                "{asked} {} ({}{unfinished}) {}",
                 printable(&line, 200),
                 counted(size as usize, "byte"),
                 printable(&start, 200)
             )
         }
-        Happening::Reply { line, .. } => format!("-> {}", printable(line.as_bytes(), 400)),
+        Happening::Reply { line, .. } => format!("{answered} {}", printable(line.as_bytes(), 400)),
         Happening::Receiver => "is a receiver".into(),
         Happening::Raw => "carries raw bytes from here on, which are left out".into(),
         Happening::Closed => "is closed".into(),
+        Happening::Fault(change) => {
+            let fault = change[1].map_or("none".into(), |fault| fault.to_string());
+            return format!("{time} {node}:{port} has the fault: {fault}\n");
+        }
     };
-    format!("{time} {node}:{port} #{connection} {what}\n")
+    let side = if is_outgoing { "out " } else { "" };
+    format!("{time} {node}:{port} {side}#{connection} {what}\n")
 }
