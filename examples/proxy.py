@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The statement's proxy as a server: proxy.py FILE NODE.
+"""The statement's proxy as a server: proxy.py FILE NODE, or proxy.py < TABLE.
 
 It listens on the node's links and terminals, and routes by the node's `routes`. Each session has a
 connection of its own to the next hop, and each reply is the next hop's.
@@ -11,19 +11,36 @@ import sys
 import tomllib
 
 Link = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+LONGEST_LINE = 1 << 26
+BROKEN = (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError)
 
-with open(sys.argv[1], "rb") as file:
-    NETWORK = tomllib.load(file)
-NAME = sys.argv[2]
-NODE = NETWORK["nodes"][NAME]
-ROUTES = {NAME: 0} | {route["to"]: route["port"] for route in NODE["routes"]}
-ENDS = [[end.split(":") for end in link] for link in NETWORK["links"]]
-NEIGHBOURS = {int(a[1]): b for pair in ENDS for a, b in (pair, pair[::-1]) if a[0] == NAME}
+ROUTES: dict[str, int] = {}
+# By port: where this server listens, and where its neighbour does.
+ADDRESSES: dict[str, dict[int, tuple[str, int]]] = {"listen": {}, "peer": {}}
 
 
-def address(node: str, port: int | str) -> tuple[str, int]:
-    host, base = NETWORK["nodes"][node]["address"].rsplit(":", 1)
-    return host, int(base) + int(port)
+def read_table() -> None:
+    for kind, *words in map(str.split, sys.stdin):
+        if kind == "route":
+            ROUTES[words[0]] = int(words[1])
+        elif kind in ADDRESSES:
+            ADDRESSES[kind][int(words[0])] = (words[1], int(words[2]))
+
+
+def read_network(path: str, name: str) -> None:
+    with open(path, "rb") as file:
+        network = tomllib.load(file)
+
+    def address(node: str, port: int | str) -> tuple[str, int]:
+        host, base = network["nodes"][node]["address"].rsplit(":", 1)
+        return host, int(base) + int(port)
+
+    node = network["nodes"][name]
+    ROUTES.update({name: 0} | {route["to"]: route["port"] for route in node["routes"]})
+    ends = [[end.split(":") for end in link] for link in network["links"]]
+    peers = {int(a[1]): address(*b) for pair in ends for a, b in (pair, pair[::-1]) if a[0] == name}
+    ADDRESSES["peer"] = peers
+    ADDRESSES["listen"] = {port: address(name, port) for port in [*peers, *node.get("terminals", [])]}
 
 
 async def read_body(reader: asyncio.StreamReader) -> bytes:
@@ -37,8 +54,11 @@ async def read_body(reader: asyncio.StreamReader) -> bytes:
 
 
 async def ask(link: Link, command: bytes) -> str:
-    link[1].write(command)
-    reply = (await link[0].readuntil(b"\n"))[:3].decode()
+    try:
+        link[1].write(command)
+        reply = (await link[0].readuntil(b"\n"))[:3].decode(errors="replace")
+    except BROKEN:
+        return "401" if command.startswith(b"DATA") else "400"
     return "100" if reply == "101" else reply
 
 
@@ -60,11 +80,19 @@ class Session:
         if port == self.port:
             return "303"
         await self.end()
-        self.is_open = True
         if port == 0:
+            self.is_open = True
             return "101"
-        self.link = await asyncio.open_connection(*address(*NEIGHBOURS[port]))
-        return await ask(self.link, f"TO:{name}\n".encode())
+        try:
+            link = await asyncio.open_connection(*ADDRESSES["peer"][port])
+        except OSError:
+            return "400"
+        if await ask(link, f"TO:{name}\n".encode()) != "100":
+            link[1].close()
+            # The old session has ended, which a 3xx would deny.
+            return "400"
+        self.link, self.is_open = link, True
+        return "100"
 
     async def command(self, line: bytes, reader: asyncio.StreamReader) -> str:
         if line.startswith(b"TO:"):
@@ -88,16 +116,20 @@ async def serve(port: int, reader: asyncio.StreamReader, writer: asyncio.StreamW
             reply = await session.command(await reader.readuntil(b"\n"), reader)
             writer.write(f"{reply}\n".encode())
             await writer.drain()
-    except (OSError, asyncio.IncompleteReadError, asyncio.LimitOverrunError):
+    except BROKEN:
         writer.close()
         if session.link:
             session.link[1].close()
 
 
 async def main() -> None:
-    for port in [*NEIGHBOURS, *NODE.get("terminals", [])]:
-        await asyncio.start_server(functools.partial(serve, port), *address(NAME, port))
-    print(f"listening: {NAME}", file=sys.stderr, flush=True)
+    if sys.argv[1:]:
+        read_network(*sys.argv[1:])
+    else:
+        read_table()
+    for port, address in ADDRESSES["listen"].items():
+        await asyncio.start_server(functools.partial(serve, port), *address, limit=LONGEST_LINE)
+    print("listening: on each port", file=sys.stderr, flush=True)
     await asyncio.Event().wait()
 
 
