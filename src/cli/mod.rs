@@ -35,6 +35,7 @@ mod signals;
 mod status;
 mod status_of_fleet;
 mod test;
+mod test_report;
 mod trace;
 mod transfer;
 mod up;

@@ -26,3 +26,4 @@ pub(crate) use graph::Graph;
 #[cfg(feature = "admin")]
 pub(crate) use http::Admin;
 pub(crate) use sequence::{Lifeline, Sequence};
+pub(crate) use svg::Escaped;

@@ -11,7 +11,7 @@ pub(super) const PAPER: &str = "#ffffff";
 pub(super) const TINT: &str = "#e8f0fb";
 
 /// Text that stays text inside an element or an attribute.
-pub(super) struct Escaped<'a>(pub(super) &'a str);
+pub(crate) struct Escaped<'a>(pub(crate) &'a str);
 
 impl Display for Escaped<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

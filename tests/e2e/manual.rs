@@ -133,7 +133,7 @@ fn the_tutorial_works() {
 #[ignore = "needs netcat and Python 3.11; run with --ignored"]
 fn bringing_your_own_proxy_works() {
     let (count, printed) = follow("docs/own-proxy.md");
-    assert!(count == 7 && printed.contains("for LAB, by way of LAB\nHello\n"), "{printed}");
+    assert!(count == 8 && printed.contains("for LAB, by way of LAB\nHello\n"), "{printed}");
 }
 
 #[test]

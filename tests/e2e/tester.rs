@@ -10,12 +10,12 @@ use crate::{
 };
 
 /// Without the `site` module, and past any wrapper on the path, Python starts many times sooner.
-fn python(lab: &Lab) -> String {
+pub(crate) fn python(lab: &Lab) -> String {
     format!("{} -S", lab.run("python3 -c 'import sys; print(sys.executable)'").exits(0).trim())
 }
 
 /// Writes the file at `path` to the lab as `changed.py`, with one `right` text made `wrong`.
-fn write_changed(lab: &Lab, path: &str, right: &str, wrong: &str) {
+pub(crate) fn write_changed(lab: &Lab, path: &str, right: &str, wrong: &str) {
     let text = fs::read_to_string(in_repository(path)).unwrap();
     assert!(right.is_empty() || text.matches(right).count() == 1, "{right}");
     lab.write("changed.py", text.replacen(right, wrong, 1));
@@ -75,6 +75,24 @@ fn a_program_that_hangs_crashes_or_floods_is_called_that() {
     .exits(0);
     lab.run("outernet test ./solution").fails(2, &["put `--` before it"]);
     lab.run("outernet test -- ./absent").fails(2, &["cannot run ./absent"]);
+}
+
+#[test]
+fn a_heading_names_a_slip_that_has_nothing_to_do_with_a_rule() {
+    let lab = Lab::new();
+    for (script, heading) in [
+        ("exit 1", "it crashes"),
+        ("echo start; outernet replay --offline", "the program prints lines of its own"),
+        ("outernet replay --offline | tr -d \\\\n", "a line end is missing"),
+        ("true", "the program prints nothing"),
+        (
+            "outernet replay --offline --format mta",
+            "the program solves another problem; add --format mta",
+        ),
+    ] {
+        let report = lab.run(&format!("outernet test -- sh -c '{script}'")).exits(1);
+        assert!(report.starts_with(&format!("FAILED  {heading}")), "{report}");
+    }
 }
 
 #[test]
@@ -199,7 +217,7 @@ fn our_own_node_passes_as_a_server_with_full_and_with_plain_links() {
         let _node = lab.up_node("MINE");
         let report = lab.run("outernet test net.toml --node MINE --timeout 1m").exits(0);
         assert!(
-            report.ends_with("passed 24 rules and 100 random cases, with seed 1\n"),
+            report.ends_with("passed 37 rules and 100 random cases, with seed 1\n"),
             "{report}"
         );
         let _neighbour = lab.up_node("LAB");

@@ -1,27 +1,23 @@
 //! What a server under test does on its sockets: hearing it, predicting it, and matching the two.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::{collections::HashMap, time::Duration};
 
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
     net::tcp::OwnedReadHalf,
     sync::mpsc,
-    task::JoinSet,
 };
 
+use super::diagnosis::place_of_difference;
 use crate::{
-    lab::neighbour::{Heard, serve},
+    lab::neighbour::Heard,
     protocol::{Code, Codec, Command, Frame, Port},
     replay::Observer,
     text::printable,
-    transport::{Listener, tune},
 };
+
+/// How long a case waits for anything that should not come.
+pub(super) const SETTLING: Duration = Duration::from_millis(10);
 
 pub(super) const LONGEST_REPLY: u64 = 4096;
 
@@ -33,46 +29,24 @@ pub(super) enum Event {
     Heard(Heard),
 }
 
-#[derive(Clone)]
-pub(super) struct Reporter {
-    pub(super) sender: mpsc::Sender<(u16, Event)>,
-    /// Counts the cases. A session that an earlier one has left open tells nothing of this one.
-    pub(super) case: Arc<AtomicU64>,
-}
+/// Each with its port.
+pub(super) type Events = mpsc::Receiver<(u16, Event)>;
 
-impl Reporter {
-    pub(super) async fn accept(self, port: u16, listener: Listener) {
-        const MOST_CONNECTIONS: usize = 256;
-        let mut connections = JoinSet::new();
-        while let Ok((stream, _)) = listener.accept().await {
-            while connections.try_join_next().is_some() {}
-            let (reporter, mut session_of) = (self.clone(), self.case.load(Relaxed));
-            let hear = move |heard: Heard| {
-                let case = reporter.case.load(Relaxed);
-                session_of = if let Heard::To(_) = heard { case } else { session_of };
-                if session_of == case || matches!(heard, Heard::Data { .. }) {
-                    // With the queue full, the case has failed already.
-                    _ = reporter.sender.try_send((port, Event::Heard(heard)));
-                }
-            };
-            if connections.len() < MOST_CONNECTIONS && tune(&stream).is_ok() {
-                connections.spawn(serve(stream, hear));
-            }
-        }
-    }
-
-    pub(super) async fn read_replies(self, port: u16, stream: OwnedReadHalf) {
-        let mut stream = BufReader::new(stream);
-        loop {
-            let mut line = Vec::new();
-            let event = match (&mut stream).take(LONGEST_REPLY).read_until(b'\n', &mut line).await {
-                Ok(1..) => Event::Reply(line.trim_ascii_end().into()),
-                _ => Event::Closed,
-            };
-            let is_last = event == Event::Closed;
-            if self.sender.send((port, event)).await.is_err() || is_last {
-                return;
-            }
+pub(super) async fn read_replies(
+    events: mpsc::Sender<(u16, Event)>,
+    port: u16,
+    stream: OwnedReadHalf,
+) {
+    let mut stream = BufReader::new(stream);
+    loop {
+        let mut line = Vec::new();
+        let event = match (&mut stream).take(LONGEST_REPLY).read_until(b'\n', &mut line).await {
+            Ok(1..) => Event::Reply(line.trim_ascii_end().into()),
+            _ => Event::Closed,
+        };
+        let is_last = event == Event::Closed;
+        if events.send((port, event)).await.is_err() || is_last {
+            return;
         }
     }
 }
@@ -125,6 +99,17 @@ pub(super) fn position_of((port, event): &(u16, Event), due: &[(u16, Event)]) ->
         }
         _ => due.iter().position(|(at, other)| at == port && other == event),
     }
+}
+
+/// How a body differs from the one that was `due` in its session.
+pub(super) fn difference((port, event): &(u16, Event), due: &[(u16, Event)]) -> Option<String> {
+    let Event::Heard(Heard::Data { to, body }) = event else { return None };
+    due.iter().find_map(|(at, other)| match other {
+        Event::Heard(Heard::Data { to: its, body: right }) if at == port && its == to => Some(
+            format!("the body out of port {port} differs {}", place_of_difference(right, body)),
+        ),
+        _ => None,
+    })
 }
 
 pub(super) fn in_words(port: u16, event: &Event) -> String {

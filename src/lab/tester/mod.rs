@@ -1,23 +1,35 @@
 //! Tests somebody else's program or server against the engine: named rules from a statement, and
 //! then random cases. The first failure is shrunk to the few commands that show it.
 
+mod diagnosis;
 mod events;
+mod launched;
 mod mta;
+mod neighbours;
 mod outernet;
+mod place;
 mod portal;
 mod program;
+mod scenes;
 mod server;
+mod stage;
 
 use std::{io, iter, time::Duration};
 
 use fastrand::Rng;
 use tokio::time::Instant;
 
-pub(crate) use self::{program::test_program, server::Server};
+pub(crate) use self::{place::Place, program::test_program, server::test_server};
 
 /// Shrinking stops at either, with the smallest case so far.
 const MOST_SHRINK_RUNS: usize = 1000;
 const LONGEST_SHRINK: Duration = Duration::from_secs(15);
+
+/// Each step of shrinking a hang waits, so that stops sooner.
+const LONGEST_SHRINK_OF_A_HANG: Duration = Duration::from_millis(1500);
+
+/// If so many rules hang before any has passed, the others are not tried.
+const HOPELESS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Settings {
@@ -26,6 +38,8 @@ pub(crate) struct Settings {
     pub(crate) cases: usize,
     /// For one run of a program, or one command to a server.
     pub(crate) timeout: Duration,
+    /// It goes on after a failure.
+    pub(crate) tries_all: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,11 +59,22 @@ impl Symptom {
             Self::Flood => "flood",
         }
     }
+
+    fn heading(self) -> &'static str {
+        match self {
+            Self::WrongOutput => "even the simplest case gets a wrong output",
+            Self::Hang => "it hangs",
+            Self::Crash => "it crashes, or closes a connection",
+            Self::Flood => "it floods its output",
+        }
+    }
 }
 
 /// A case that has failed.
 pub(crate) struct Counterexample {
     pub(crate) symptom: Symptom,
+    /// A cause that has nothing to do with the rule.
+    slip: Option<String>,
     /// What went wrong, in a sentence.
     pub(crate) detail: String,
     pub(crate) sent: Vec<u8>,
@@ -59,13 +84,70 @@ pub(crate) struct Counterexample {
     pub(crate) stderr: Vec<u8>,
 }
 
+impl Counterexample {
+    fn new(symptom: Symptom, detail: String) -> Self {
+        let [sent, expected, got, stderr] = Default::default();
+        Self { symptom, slip: None, detail, sent, expected, got, stderr }
+    }
+
+    /// What went wrong, unless the name of its rule says that best.
+    pub(crate) fn heading(&self) -> Option<&str> {
+        self.slip.as_deref()
+    }
+}
+
+pub(crate) enum Verdict {
+    Passed,
+    /// The rule is optional.
+    Warned(Counterexample),
+    Failed(Counterexample),
+    NotTried,
+}
+
+/// What has become of one rule, or with none of all the random cases.
+pub(crate) struct Trial {
+    pub(crate) rule: Option<&'static str>,
+    pub(crate) verdict: Verdict,
+}
+
 /// How far a subject has come.
 #[derive(Default)]
 pub(crate) struct Outcome {
-    pub(crate) rules: Vec<&'static str>,
+    pub(crate) trials: Vec<Trial>,
+    /// Those that have passed.
     pub(crate) random_cases: usize,
-    /// With the name of its rule, unless it was a random case.
-    pub(crate) failure: Option<(Option<&'static str>, Counterexample)>,
+}
+
+impl Outcome {
+    pub(crate) fn is_ok(&self) -> bool {
+        self.failures().next().is_none()
+    }
+
+    pub(crate) fn failures(&self) -> impl Iterator<Item = (Option<&'static str>, &Counterexample)> {
+        self.trials.iter().filter_map(|trial| match &trial.verdict {
+            Verdict::Failed(found) => Some((trial.rule, found)),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn passed(&self) -> impl Iterator<Item = &'static str> {
+        self.trials
+            .iter()
+            .filter(|trial| matches!(trial.verdict, Verdict::Passed))
+            .filter_map(|trial| trial.rule)
+    }
+
+    /// The rules that count towards a score.
+    pub(crate) fn required(&self) -> impl Iterator<Item = &'static str> {
+        self.trials
+            .iter()
+            .filter(|trial| !matches!(trial.verdict, Verdict::Warned(_)))
+            .filter_map(|trial| trial.rule)
+    }
+
+    fn hangs(&self) -> usize {
+        self.failures().filter(|(_, found)| found.symptom == Symptom::Hang).count()
+    }
 }
 
 /// What is being tested.
@@ -85,6 +167,11 @@ trait Subject {
 trait Shrink: Clone {
     /// Cases that are a step simpler, the greatest steps first. Each is sound input.
     fn smaller(&self) -> impl Iterator<Item = Self>;
+
+    /// Its failure is only a warning.
+    fn is_optional(&self) -> bool {
+        false
+    }
 }
 
 /// `items` with one run of them left out: halves first and single ones last. At least `least` stay.
@@ -112,39 +199,83 @@ fn pick<T: Clone>(items: &[T], random: &mut Rng) -> T {
     items[random.usize(..items.len())].clone()
 }
 
-/// `passed` is told of each rule that holds.
+/// `tried` is told of each rule.
 async fn test<S: Subject>(
     subject: &mut S,
     settings: Settings,
-    mut passed: impl FnMut(&str),
+    mut tried: impl FnMut(&Trial),
 ) -> io::Result<Outcome> {
-    let (mut random, mut rules) = (Rng::with_seed(settings.seed), subject.rules().into_iter());
-    let (mut outcome, mut slowest) = (Outcome::default(), None::<Duration>);
-    loop {
-        let (rule, case) = match rules.next() {
-            Some((rule, case)) => (Some(rule), case),
-            None if outcome.random_cases < settings.cases => (None, subject.random(&mut random)),
-            None => return Ok(outcome),
-        };
-        let start = Instant::now();
-        if let Some(first) = subject.run(&case, settings.timeout).await? {
-            // Each step of shrinking a hang waits, so it waits only far longer than a sound run took.
-            let brief = slowest
-                .map_or(settings.timeout, |slowest| 5 * slowest + Duration::from_millis(250));
-            outcome.failure = Some((
-                rule,
-                shrink(subject, case, first, [brief.min(settings.timeout), settings.timeout]).await,
-            ));
-            return Ok(outcome);
-        }
-        slowest = slowest.max(Some(start.elapsed()));
-        match rule {
-            Some(rule) => {
-                passed(rule);
-                outcome.rules.push(rule);
+    let mut session = Session { settings, outcome: Outcome::default(), slowest: Duration::ZERO };
+    let rules = subject.rules().into_iter().map(|(rule, case)| (Some(rule), Some(case)));
+    for (rule, case) in rules.chain([(None, None)]) {
+        let outcome = &session.outcome;
+        let verdict = match case {
+            _ if outcome.hangs() >= HOPELESS && outcome.passed().next().is_none() => {
+                Verdict::NotTried
             }
-            None => outcome.random_cases += 1,
+            Some(case) => session.judge(subject, case).await?,
+            // They would only find the same again.
+            None if !outcome.is_ok() => Verdict::NotTried,
+            None => session.judge_random_cases(subject).await?,
+        };
+        let trial = Trial { rule, verdict };
+        tried(&trial);
+        session.outcome.trials.push(trial);
+        if !session.outcome.is_ok() && !settings.tries_all {
+            break;
         }
+    }
+    Ok(session.outcome)
+}
+
+/// One subject's way through the cases.
+struct Session {
+    settings: Settings,
+    outcome: Outcome,
+    /// Of the cases that have passed.
+    slowest: Duration,
+}
+
+impl Session {
+    async fn judge<S: Subject>(&mut self, subject: &mut S, case: S::Case) -> io::Result<Verdict> {
+        // Far longer than a sound run takes, for one that is likely to hang.
+        let brief = (5 * self.slowest + Duration::from_millis(500)).min(self.settings.timeout);
+        let is_brief = case.is_optional() || self.outcome.hangs() > 0;
+        let timeout =
+            if is_brief { (2 * brief).min(self.settings.timeout) } else { self.settings.timeout };
+        let start = Instant::now();
+        let Some(mut found) = subject.run(&case, timeout).await? else {
+            self.slowest = self.slowest.max(start.elapsed());
+            return Ok(Verdict::Passed);
+        };
+        if case.is_optional() {
+            return Ok(Verdict::Warned(found));
+        }
+        let is_general =
+            self.outcome.passed().next().is_none() || found.symptom != Symptom::WrongOutput;
+        let can_shrink = case.smaller().next().is_some();
+        if self.outcome.is_ok()
+            && (found.symptom != Symptom::Hang || brief < LONGEST_SHRINK_OF_A_HANG)
+        {
+            found = shrink(subject, case, found, [brief, timeout]).await;
+        }
+        // Shrinking may have left nothing of what the rule is about.
+        if is_general && can_shrink {
+            found.slip.get_or_insert_with(|| found.symptom.heading().into());
+        }
+        Ok(Verdict::Failed(found))
+    }
+
+    async fn judge_random_cases<S: Subject>(&mut self, subject: &mut S) -> io::Result<Verdict> {
+        let mut random = Rng::with_seed(self.settings.seed);
+        while self.outcome.random_cases < self.settings.cases {
+            let case = subject.random(&mut random);
+            if let failed @ Verdict::Failed(_) = self.judge(subject, case).await? {
+                return Ok(failed);
+            }
+            self.outcome.random_cases += 1;
+        }
+        Ok(Verdict::Passed)
     }
 }
 
@@ -155,7 +286,11 @@ async fn shrink<S: Subject>(
     first: Counterexample,
     [brief, full]: [Duration; 2],
 ) -> Counterexample {
-    let (deadline, mut runs, mut has_shrunk) = (Instant::now() + LONGEST_SHRINK, 0, false);
+    let (longest, full) = match first.symptom {
+        Symptom::Hang => (LONGEST_SHRINK_OF_A_HANG, full.min(2 * brief)),
+        _ => (LONGEST_SHRINK, full),
+    };
+    let (deadline, mut runs, mut has_shrunk) = (Instant::now() + longest, 0, false);
     let fails = async |subject: &mut S, case: &S::Case, timeout| {
         subject
             .run(case, timeout)
@@ -178,7 +313,7 @@ async fn shrink<S: Subject>(
         }
         break;
     }
-    // What is shown has failed with the whole time to run in.
+    // What is shown has failed with more time to run in.
     let smallest = if has_shrunk { fails(subject, &case, full).await } else { None };
     smallest.unwrap_or(first)
 }

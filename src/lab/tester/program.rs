@@ -6,13 +6,14 @@ use fastrand::Rng;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
-    process::Command,
+    process::{Child, Command},
     time::timeout,
 };
 
 use super::{
-    Counterexample, Outcome, Settings, Shrink, Subject, Symptom, mta, outernet, portal, removals,
-    replacements, test,
+    Counterexample, Outcome, Settings, Shrink, Subject, Symptom, Trial, Verdict,
+    diagnosis::{place_of_difference, slip},
+    mta, outernet, portal, removals, replacements, test,
 };
 use crate::{
     Batch,
@@ -24,7 +25,7 @@ use crate::{
 /// Output beyond the right transcript's size by this much is a flood.
 const FLOOD: usize = 1 << 20;
 /// So much of the end of standard error is kept.
-const STDERR: usize = 2000;
+pub(super) const STDERR: usize = 2000;
 
 /// One case of a batch format.
 pub(super) trait Scenario: Shrink {
@@ -42,30 +43,78 @@ impl<S: Scenario> Shrink for Vec<S> {
     }
 }
 
-/// `passed` is told of each rule that holds. The error says that `command` cannot be started.
+/// `tried` is told of each rule. The error says that `command` cannot be started.
 pub(crate) async fn test_program(
     format: Format,
     command: &[OsString],
     settings: Settings,
-    passed: impl FnMut(&str),
+    tried: impl FnMut(&Trial),
+) -> io::Result<Outcome> {
+    let mut outcome = test_as(format, command, settings, tried).await?;
+    if let Some(Trial { verdict: Verdict::Failed(found), .. }) = outcome.trials.first_mut()
+        && (found.got.is_empty() || slip(&found.expected, &found.got).is_none())
+        && let Some(other) = other_format(format, command, settings.timeout).await
+    {
+        found.slip = Some(format!("the program solves another problem; add --format {other}"));
+    }
+    Ok(outcome)
+}
+
+async fn test_as(
+    format: Format,
+    command: &[OsString],
+    settings: Settings,
+    tried: impl FnMut(&Trial),
 ) -> io::Result<Outcome> {
     match format {
         Format::Outernet => {
-            test(&mut Program::<outernet::Case>(command, PhantomData), settings, passed).await
+            test(&mut Program::<outernet::Case>(command, PhantomData), settings, tried).await
         }
-        Format::Mta => {
-            test(&mut Program::<mta::Case>(command, PhantomData), settings, passed).await
-        }
+        Format::Mta => test(&mut Program::<mta::Case>(command, PhantomData), settings, tried).await,
         Format::Portal => {
-            test(&mut Program::<portal::Case>(command, PhantomData), settings, passed).await
+            test(&mut Program::<portal::Case>(command, PhantomData), settings, tried).await
         }
     }
 }
 
+/// The name of a format but the `tested` one, whose first rule the program passes.
+async fn other_format(
+    tested: Format,
+    command: &[OsString],
+    timeout: Duration,
+) -> Option<&'static str> {
+    async fn passes<S: Scenario>(tested: Format, command: &[OsString], wait: Duration) -> bool {
+        let mut program = Program::<S>(command, PhantomData);
+        S::FORMAT != tested && matches!(program.run(&S::rules()[0].1, wait).await, Ok(None))
+    }
+    let wait = timeout.min(Duration::from_secs(1));
+    let passed = tokio::join!(
+        passes::<outernet::Case>(tested, command, wait),
+        passes::<mta::Case>(tested, command, wait),
+        passes::<portal::Case>(tested, command, wait),
+    );
+    let names = <[bool; 3]>::from(passed).into_iter().zip(["outernet", "mta", "portal"]);
+    names.filter(|(has_passed, _)| *has_passed).map(|(_, name)| name).next()
+}
+
 struct Program<'a, S>(&'a [OsString], PhantomData<S>);
 
+/// Starts `command` in a group of its own, with all three streams piped.
+pub(super) fn spawn(command: &[OsString]) -> io::Result<(Child, Group)> {
+    let (program, arguments) = command.split_first().ok_or(io::ErrorKind::NotFound)?;
+    let child = Command::new(program)
+        .args(arguments)
+        .process_group(0)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()?;
+    let group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+    Ok((child, group))
+}
+
 /// Dropping it kills a program with all that it has started.
-struct Group(Option<Pid>);
+pub(super) struct Group(Option<Pid>);
 
 impl Drop for Group {
     fn drop(&mut self) {
@@ -101,13 +150,14 @@ impl<S: Scenario> Subject for Program<'_, S> {
             let place = batch.place_of(line_start(&expected, line));
             let cause =
                 place.map(|Place { line, .. }| format!(", which comes of input line {line}"));
+            let [right, wrong] = [&expected, &got]
+                .map(|text| text.split(|&byte| byte == b'\n').nth(line).unwrap_or_default());
+            let place =
+                (right.len() > 60).then(|| format!(", {}", place_of_difference(right, wrong)));
+            let [cause, place] = [cause, place].map(Option::unwrap_or_default);
             Some((
                 Symptom::WrongOutput,
-                format!(
-                    "the output differs first in its line {}{}",
-                    line + 1,
-                    cause.unwrap_or_default()
-                ),
+                format!("the output differs first in its line {}{cause}{place}", line + 1),
             ))
         };
         let failure = match ran {
@@ -115,6 +165,7 @@ impl<S: Scenario> Subject for Program<'_, S> {
             Err(_) => hang(),
         };
         Ok(failure.map(|(symptom, detail)| Counterexample {
+            slip: slip(&expected, &got).filter(|_| symptom == Symptom::WrongOutput).map(Into::into),
             symptom,
             detail,
             sent,
@@ -134,16 +185,7 @@ impl<S> Program<'_, S> {
         output: &mut Vec<u8>,
         errors: &mut Vec<u8>,
     ) -> io::Result<Option<(Symptom, String)>> {
-        let (program, arguments) = self.0.split_first().ok_or(io::ErrorKind::NotFound)?;
-        let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = command.spawn()?;
-        let group = Group(child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)));
+        let (mut child, group) = spawn(self.0)?;
         let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         let (Some(mut stdin), Some(stdout), Some(stderr)) = pipes else {
             unreachable!("all three are piped")

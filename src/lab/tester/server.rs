@@ -1,10 +1,10 @@
-//! A running server at one node's place in a network file. We play all its neighbours.
+//! A server at one node's place in a network file. We play all its neighbours.
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeMap, HashMap, HashSet, hash_map},
+    collections::{BTreeMap, HashMap, hash_map},
+    ffi::OsString,
     io, mem,
-    sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -15,134 +15,72 @@ use tokio::{
         TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
-    sync::mpsc,
     task::JoinSet,
     time::{Instant, sleep, timeout, timeout_at},
 };
 
 use super::{
-    Counterexample, Outcome, Settings, Shrink, Subject, Symptom,
-    events::{Event, Expected, LONGEST_REPLY, Reporter, in_words, position_of},
+    Counterexample, Outcome, Settings, Shrink, Subject, Symptom, Trial, Verdict,
+    events::{
+        Event, Events, Expected, LONGEST_REPLY, SETTLING, difference, in_words, position_of,
+        read_replies,
+    },
+    launched::Launched,
+    neighbours::{MOST_EVENTS, Neighbours},
     outernet::{Input, Routes, cast, random_inputs, smaller_inputs, write_inputs},
-    pick, test,
+    pick,
+    place::Place,
+    scenes::{Cast, Scene},
+    stage::Stage,
+    test,
 };
 use crate::{
-    FileError, Network,
-    network::{Dials, Listen, NodeSpec, Role},
-    protocol::{Codec, Endpoint, Frame, Name, Port, With},
+    protocol::{Codec, Frame, Name, Port},
     replay::{Offline, Request},
     routing::{Pattern, RouteSource, Table},
     text::describe,
-    transport::{connect, listen},
+    transport::connect,
 };
 
-/// Of a large node, so many ports and names are used.
-const MOST_PORTS: usize = 8;
+/// Of a large node, so many names are used.
 const MOST_NAMES: usize = 32;
-/// More events than this, that nobody has waited for, are a flood.
-const MOST_EVENTS: usize = 256;
-/// How long a case waits after its last reply, for anything that should not come.
-const SETTLING: Duration = Duration::from_millis(10);
 
-/// The part of a node's place that the statement's proxy can fill.
-pub(crate) struct Server {
-    name: Name,
-    routes: Routes,
-    /// The names that lead where we play nobody. No case asks for one.
-    unusable: HashSet<String>,
-    /// Where it listens, by port.
-    inputs: BTreeMap<u16, Endpoint>,
-    /// Where it dials, by port.
-    outputs: BTreeMap<u16, Endpoint>,
-}
-
-impl Server {
-    pub(crate) fn at(network: &Network, spec: &NodeSpec) -> Result<Self, FileError> {
-        let refuse = |why: &str| {
-            Err(FileError::whole_file(
-                network.source.name(),
-                format_args!("{} cannot be tested: {why}", spec.name),
-            ))
-        };
-        if network.has_tls() {
-            return refuse("the statement's proxy has no TLS, so use a file without [tls]");
+/// Starts `command` as the server, unless that is empty. `tried` is told of each rule. The error
+/// says why there could be no test.
+pub(crate) async fn test_server(
+    mut place: Place,
+    command: &[OsString],
+    settings: Settings,
+    tried: impl FnMut(&Trial),
+) -> io::Result<Outcome> {
+    let _claim = (!command.is_empty()).then(|| place.move_to_free_ports()).transpose()?;
+    let (mut neighbours, events) = Neighbours::new(place.outputs.clone());
+    neighbours.begin_case().await?;
+    let usable: Routes = place.routes.iter().take(MOST_NAMES).cloned().collect();
+    // The first port that can reach another leaves the most rules to try.
+    let mut ports: Vec<_> = place.inputs.keys().copied().collect();
+    ports.sort_by_key(|&port| Reverse(cast(&usable, &[port]).len()));
+    let for_start = settings.timeout;
+    let mut server = Server {
+        place,
+        usable,
+        ports,
+        neighbours,
+        events,
+        command,
+        for_start,
+        launched: None,
+        needs_reset: false,
+    };
+    if let Some(mut found) = server.start().await? {
+        if command.is_empty() {
+            return Err(io::Error::other(found.detail));
         }
-        let is_ordinary = |port| {
-            spec.peer(port).is_none_or(|peer| peer.dials == Dials::Both && !peer.shares_port)
-        };
-        let ports = spec
-            .ports
-            .iter()
-            .filter(|&(&port, _)| !port.is_local() && is_ordinary(port))
-            .take(MOST_PORTS);
-        let (mut inputs, mut outputs) = (BTreeMap::new(), BTreeMap::new());
-        for (port, details) in ports {
-            if let Listen::Own(endpoint) = &details.listen {
-                inputs.insert(port.number(), endpoint.seen_locally());
-            }
-            // A node with `transit = false` refuses what the statement passes on.
-            if let Role::Link(peer) = &details.role
-                && spec.is_transit
-            {
-                outputs.insert(port.number(), peer.address.clone());
-            }
-        }
-        if inputs.is_empty() {
-            return refuse("it has no link or terminal that listens on an address of its own");
-        }
-        let takes_anybody =
-            spec.terms(None).is_ok_and(|terms| terms.check(&With::default()).is_ok());
-        let automatic = spec.table.automatic_entries();
-        let named = spec
-            .table
-            .entries()
-            .iter()
-            .chain(&automatic)
-            .filter(|entry| matches!(entry.pattern, Pattern::Name(_)));
-        let (mut routes, mut unusable, mut seen) = (Routes::new(), HashSet::new(), HashSet::new());
-        for entry in named.filter(|entry| seen.insert(&entry.pattern)) {
-            let port = entry.port.number();
-            let is_usable = if port == 0 { takes_anybody } else { outputs.contains_key(&port) };
-            match is_usable {
-                true => routes.push((entry.pattern.to_string(), port)),
-                false => _ = unusable.insert(entry.pattern.to_string()),
-            }
-        }
-        Ok(Self { name: spec.name.clone(), routes, unusable, inputs, outputs })
+        found.slip = Some("the server does not listen on each port of its table".into());
+        let trial = Trial { rule: Some("the server listens"), verdict: Verdict::Failed(found) };
+        return Ok(Outcome { trials: vec![trial], random_cases: 0 });
     }
-
-    /// `passed` is told of each rule that holds. The error says why there could be no test.
-    pub(crate) async fn test(
-        self,
-        settings: Settings,
-        passed: impl FnMut(&str),
-    ) -> io::Result<Outcome> {
-        let (sender, events) = mpsc::channel(MOST_EVENTS);
-        let (mut neighbours, reporter) =
-            (JoinSet::new(), Reporter { sender, case: Arc::default() });
-        for (&port, address) in &self.outputs {
-            let listeners = listen(address).await.map_err(|error| {
-                io::Error::other(format!("cannot listen on {address} as the neighbour on port {port}: {}; stop that node", describe(&error)))
-            })?;
-            listeners
-                .into_iter()
-                .for_each(|listener| _ = neighbours.spawn(reporter.clone().accept(port, listener)));
-        }
-        let usable = self.routes.iter().take(MOST_NAMES).cloned().collect();
-        test(
-            &mut Trial {
-                server: self,
-                usable,
-                reporter,
-                events,
-                has_run: false,
-                needs_reset: false,
-            },
-            settings,
-            passed,
-        )
-        .await
-    }
+    test(&mut server, settings, tried).await
 }
 
 /// How the commands of a case go out.
@@ -156,13 +94,20 @@ enum Pace {
     Together,
 }
 
+/// Commands from one client on each port.
 #[derive(Clone)]
-struct Case {
+struct Script {
     inputs: Vec<Input>,
     pace: Pace,
 }
 
-impl Shrink for Case {
+#[derive(Clone)]
+enum Case {
+    Script(Script),
+    Scene(Scene),
+}
+
+impl Script {
     fn smaller(&self) -> impl Iterator<Item = Self> {
         let calmer =
             (self.pace != Pace::OneByOne).then(|| Self { pace: Pace::OneByOne, ..self.clone() });
@@ -172,25 +117,41 @@ impl Shrink for Case {
     }
 }
 
-struct Trial {
-    server: Server,
+impl Shrink for Case {
+    fn smaller(&self) -> impl Iterator<Item = Self> {
+        let script = if let Self::Script(script) = self { Some(script) } else { None };
+        script.into_iter().flat_map(Script::smaller).map(Self::Script)
+    }
+
+    fn is_optional(&self) -> bool {
+        matches!(self, Self::Scene(scene) if scene.is_optional())
+    }
+}
+
+struct Server<'a> {
+    place: Place,
     usable: Routes,
-    reporter: Reporter,
-    events: mpsc::Receiver<(u16, Event)>,
-    has_run: bool,
-    /// The last case has failed, and may have left sessions open.
+    /// Its inputs. The rules' commands come in on the first.
+    ports: Vec<u16>,
+    neighbours: Neighbours,
+    events: Events,
+    /// Empty for a server that was started by hand.
+    command: &'a [OsString],
+    for_start: Duration,
+    launched: Option<Launched>,
+    /// The last case may have left sessions open.
     needs_reset: bool,
 }
 
 /// A command, and all that it must cause.
 type Step = (Input, Vec<(u16, Event)>);
 
-impl Trial {
+impl Server<'_> {
     /// Leaves out each `TO` that would share an outgoing port with another session, since the
     /// statement does not say how a neighbour tells those apart. Every session ends with `QUIT`.
-    fn steps(&self, case: &Case) -> Vec<Step> {
+    fn steps(&self, case: &Script) -> Vec<Step> {
         let mut table = Table::default();
-        for (name, port) in &self.server.routes {
+        for (name, port) in &self.place.routes {
             if let Some((name, port)) = Name::parse(name.as_bytes()).zip(Port::new(*port)) {
                 table.push(Pattern::Name(name), port, RouteSource::Automatic);
             }
@@ -199,9 +160,9 @@ impl Trial {
             (Offline::new(&table), Expected::default(), BTreeMap::<u16, u16>::new());
         let mut step = |input: &Input, open: &mut BTreeMap<u16, u16>| {
             let to = input.line.strip_prefix("TO:");
-            let route = self.server.routes.iter().find(|(name, _)| to == Some(name));
+            let route = self.place.routes.iter().find(|(name, _)| to == Some(name));
             match route.map(|route| route.1) {
-                None if to.is_some_and(|to| self.server.unusable.contains(to)) => return None,
+                None if to.is_some_and(|to| self.place.unusable.contains(to)) => return None,
                 Some(out)
                     if out != 0
                         && open.iter().any(|(from, to)| *from != input.port && *to == out) =>
@@ -235,21 +196,71 @@ impl Trial {
         port: u16,
         wait: Duration,
     ) -> io::Result<(OwnedReadHalf, OwnedWriteHalf)> {
-        let address = &self.server.inputs[&port];
+        let address = &self.place.inputs[&port];
         let stream =
             timeout(wait, connect(address)).await.unwrap_or(Err(io::ErrorKind::TimedOut.into()));
         stream.map(TcpStream::into_split).map_err(|error| {
             io::Error::other(format!(
                 "no server takes connections at {address}, port {port} of {}: {}",
-                self.server.name,
+                self.place.name,
                 describe(&error)
             ))
         })
     }
 
+    /// Starts the server if that is our job, and makes sure that it listens on each of its ports.
+    async fn start(&mut self) -> io::Result<Option<Counterexample>> {
+        if !self.command.is_empty() {
+            self.launched = Some(Launched::start(self.command, self.place.table())?);
+        }
+        let deadline = Instant::now() + self.for_start;
+        for &port in &self.ports {
+            while let Err(absent) = self.connect(port, self.for_start).await {
+                if let Some(server) = self.launched.as_mut().filter(|_| Instant::now() < deadline)
+                    && server.ending(SETTLING).await.is_none()
+                {
+                    continue;
+                }
+                let found = Counterexample::new(Symptom::Crash, absent.to_string());
+                return Ok(Some(self.stop_after(found).await));
+            }
+        }
+        Ok(None)
+    }
+
+    /// After a failure, a server of our own starts afresh. Its end and its output may say more.
+    async fn stop_after(&mut self, mut found: Counterexample) -> Counterexample {
+        let Some(mut server) = self.launched.take() else { return found };
+        if let Some(ending) = server.ending(2 * SETTLING).await {
+            (found.symptom, found.detail) =
+                (Symptom::Crash, format!("{ending}, and {}", found.detail));
+        }
+        Counterexample { stderr: server.stop().await, ..found }
+    }
+
+    fn cast(&self) -> Option<Cast> {
+        let is_onward = |port: u16| port != 0 && port != self.ports[0];
+        let on = self.usable.iter().find(|route| is_onward(route.1))?.clone();
+        let other = self.usable.iter().find(|route| is_onward(route.1) && route.1 != on.1).cloned();
+        Some(Cast { is_plain: self.place.plain.contains(&on.1), on, other })
+    }
+
+    async fn play(&mut self, scene: Scene, wait: Duration) -> Option<Counterexample> {
+        let cast = self.cast()?;
+        let mut stage = Stage {
+            entrance: &self.place.inputs[&self.ports[0]],
+            neighbours: &mut self.neighbours,
+            events: &mut self.events,
+            wait,
+            story: String::new(),
+            clients: 0,
+        };
+        scene.play(&mut stage, &cast).await.err().map(|found| *found)
+    }
+
     /// A server may keep a session for each port, whatever becomes of its connection.
     async fn reset(&self, wait: Duration) {
-        for &port in self.server.inputs.keys() {
+        for &port in self.place.inputs.keys() {
             if let Ok((mut replies, mut commands)) = self.connect(port, wait).await {
                 _ = commands.write_all(b"QUIT\n").await;
                 _ = timeout(5 * SETTLING, replies.read(&mut [0; 64])).await;
@@ -279,7 +290,10 @@ impl Trial {
             got.push(event.clone());
             match position_of(&event, &due) {
                 Some(at) => _ = due.remove(at),
-                None => return Err(self.unexpected(&event).await),
+                None => match difference(&event, &due) {
+                    Some(detail) => return Err((Symptom::WrongOutput, detail)),
+                    None => return Err(self.unexpected(&event).await),
+                },
             }
         }
         Ok(())
@@ -305,14 +319,11 @@ impl Trial {
     }
 }
 
-impl Subject for Trial {
+impl Subject for Server<'_> {
     type Case = Case;
 
     fn rules(&self) -> Vec<(&'static str, Case)> {
-        // The first port that can reach another leaves the most rules to try.
-        let mut ports: Vec<_> = self.server.inputs.keys().copied().collect();
-        ports.sort_by_key(|&port| Reverse(cast(&self.usable, &[port]).len()));
-        let rules = cast(&self.usable, &ports);
+        let rules = cast(&self.usable, &self.ports);
         let richest = rules
             .iter()
             .map(|rule| &rule.1)
@@ -336,23 +347,47 @@ impl Subject for Trial {
             .into_iter()
             .map(|(name, inputs)| (name, inputs, Pace::OneByOne))
             .chain(of_sockets);
-        rules.map(|(name, inputs, pace)| (name, Case { inputs, pace })).collect()
+        let scripts =
+            rules.map(|(name, inputs, pace)| (name, Case::Script(Script { inputs, pace })));
+        let cast = self.cast();
+        let scenes = Scene::ALL
+            .into_iter()
+            .filter(|(_, scene)| cast.as_ref().is_some_and(|cast| scene.can_be_played(cast)));
+        scripts.chain(scenes.map(|(name, scene)| (name, Case::Scene(scene)))).collect()
     }
 
     fn random(&self, random: &mut Rng) -> Case {
-        let ports: Vec<_> = self.server.inputs.keys().copied().collect();
-        Case {
+        let ports: Vec<_> = self.place.inputs.keys().copied().collect();
+        Case::Script(Script {
             inputs: random_inputs(&self.usable, &ports, random),
             pace: pick(&[Pace::OneByOne, Pace::OneByOne, Pace::Together], random),
-        }
+        })
     }
 
     async fn run(&mut self, case: &Case, wait: Duration) -> io::Result<Option<Counterexample>> {
-        if mem::replace(&mut self.needs_reset, true) {
+        if !self.command.is_empty() && self.launched.is_none() {
+            if let Some(found) = self.start().await? {
+                return Ok(Some(found));
+            }
+        } else if self.needs_reset {
             self.reset(wait).await;
         }
-        self.reporter.case.fetch_add(1, Relaxed);
+        self.neighbours.begin_case().await?;
         while self.events.try_recv().is_ok() {}
+        let found = match case {
+            Case::Script(script) => self.follow(script, wait).await,
+            Case::Scene(scene) => self.play(*scene, wait).await,
+        };
+        self.needs_reset = found.is_some();
+        match found {
+            Some(found) => Ok(Some(self.stop_after(found).await)),
+            None => Ok(None),
+        }
+    }
+}
+
+impl Server<'_> {
+    async fn follow(&mut self, case: &Script, wait: Duration) -> Option<Counterexample> {
         let (steps, mut readers, mut connections) =
             (self.steps(case), JoinSet::new(), HashMap::new());
         let (mut sent, mut due, mut got, mut outcome) =
@@ -362,16 +397,14 @@ impl Subject for Trial {
             if let hash_map::Entry::Vacant(vacant) = connections.entry(port) {
                 let (replies, commands) = match self.connect(port, wait).await {
                     Ok(halves) => halves,
-                    Err(gone) if self.has_run => {
+                    Err(gone) => {
                         outcome = Err((Symptom::Crash, gone.to_string()));
                         break;
                     }
-                    Err(absent) => return Err(absent),
                 };
-                readers.spawn(self.reporter.clone().read_replies(port, replies));
+                readers.spawn(read_replies(self.neighbours.sender(), port, replies));
                 vacant.insert(commands);
             }
-            self.has_run = true;
             sent.extend(group.iter().map(|step| &step.0));
             (due, got) = (group.iter().flat_map(|step| step.1.clone()).collect(), Vec::new());
             let wire: String = group.iter().map(|step| step.0.wire()).collect();
@@ -391,7 +424,6 @@ impl Subject for Trial {
             got.push(stray);
         }
         readers.shutdown().await;
-        self.needs_reset = outcome.is_err();
         let lines = |events: &[(u16, Event)]| {
             events
                 .iter()
@@ -399,8 +431,9 @@ impl Subject for Trial {
                 .collect::<String>()
                 .into()
         };
-        Ok(outcome.err().map(|(symptom, detail)| Counterexample {
+        outcome.err().map(|(symptom, detail)| Counterexample {
             symptom,
+            slip: None,
             detail: match case.pace {
                 Pace::OneByOne => format!("at the last command, {detail}"),
                 Pace::ByteByByte => format!("at the last command, sent a byte at a time, {detail}"),
@@ -412,7 +445,7 @@ impl Subject for Trial {
             expected: lines(&due),
             got: lines(&got),
             stderr: Vec::new(),
-        }))
+        })
     }
 }
 
