@@ -50,6 +50,7 @@ mod roaming;
 mod sealed;
 mod security;
 mod send_all;
+mod servers;
 mod signals;
 mod spares;
 mod status;
