@@ -70,11 +70,15 @@ impl FaultSwitch {
         self.get().unwrap_or_default()
     }
 
-    /// Whether a packet of `piece` is lost. All that follows then waits for it.
-    fn loses(&self, piece: &io::Result<Vec<u8>>) -> bool {
-        let (loss, packets) =
-            (self.now().loss, piece.as_ref().map_or(0, |piece| piece.len().div_ceil(PACKET)));
-        loss > 0 && (0..packets).any(|_| fastrand::u32(..1_000_000) < loss)
+    /// Waits as TCP would, if a packet of so many bytes is lost.
+    async fn stall_if_lost(&self, length: usize) {
+        let (loss, start) = (self.now().loss, Instant::now());
+        if loss > 0 && (0..length.div_ceil(PACKET)).any(|_| fastrand::u32(..1_000_000) < loss) {
+            let end = |fault: LinkFault| {
+                if fault.loss > 0 { start + LEAST_STALL + 2 * fault.delay } else { start }
+            };
+            self.wait(|fault| Some(end(fault))).await;
+        }
     }
 
     /// Waits for the time that `due` gives, and asks again whenever the fault changes.
@@ -233,15 +237,14 @@ impl Line {
         };
         let arriving = async {
             while let Some((sent, piece)) = in_flight.recv().await {
-                let (luck, is_lost) = (2.0 * fastrand::f64(), self.switch.loses(&piece));
+                let luck = 2.0 * fastrand::f64();
                 let delay = |fault: LinkFault| {
-                    let stall =
-                        if is_lost { LEAST_STALL + 2 * fault.delay } else { Duration::ZERO };
-                    (stall + fault.delay + fault.jitter.mul_f64(luck)).saturating_sub(fault.jitter)
+                    (fault.delay + fault.jitter.mul_f64(luck)).saturating_sub(fault.jitter)
                 };
                 // TCP sends again what a network has swallowed, so silence holds bytes and loses none.
                 self.switch.wait(|fault| (!fault.is_silent).then(|| sent + delay(fault))).await;
                 let piece: Vec<u8> = piece?;
+                self.switch.stall_if_lost(piece.len()).await;
                 let before = self.carried.fetch_add(piece.len() as u64, Relaxed);
                 let room = self
                     .switch

@@ -142,6 +142,6 @@ fn a_lossy_link_stalls_and_loses_nothing_and_a_rate_may_be_in_bits() {
     assert!(said.contains("rate 95.4 MiB/s, loss 50%") && !said.contains("read as"), "{said}");
     let _nodes = lab.up();
     lab.write("file", "x".repeat(100_000));
-    assert!(time(|| _ = lab.run("outernet send B file").exits(0)) >= Duration::from_millis(200));
+    assert!(time(|| _ = lab.run("outernet send B file").exits(0)) >= Duration::from_millis(600));
     assert!(lab.inbox("in") == [lab.read("file")]);
 }
