@@ -17,7 +17,7 @@ const TEST: &str = "outernet test net.toml --node MINE";
 
 /// A text of `threads.py`, what takes its place, and the start of the rule that this breaks. Where a
 /// race decides which comes first, that is empty.
-const FAULTS: [(&str, &str, &str); 40] = [
+const FAULTS: [(&str, &str, &str); 42] = [
     ("session = Session()", "session = SHARED.setdefault(port, Session())", ""),
     ("session = Session()", "session = SHARED.setdefault(0, Session())", ""),
     (
@@ -107,6 +107,16 @@ const FAULTS: [(&str, &str, &str); 40] = [
     ("    return 300", "    return 300 if line.decode() else 0", "a line of the nodes"),
     ("    return 300", "    return 300 if line.split()[0] else 0", "a line of the nodes"),
     ("    return 300", "    session.end()\n    return 300", "an unknown command"),
+    (
+        "    return 300",
+        "    return 200 if line.startswith(b'VIA:') else 300",
+        "a line of the nodes",
+    ),
+    (
+        "reply = self.replies.readline()",
+        "reply = self.replies.readline() if command[0] != 68 or __import__('select').select([self.socket], [], [], 1)[0] else b'100'",
+        "",
+    ),
     ("ROUTES.get(name)", "ROUTES.get(name.upper())", "a name must match"),
     ("return 101 if self.is_open else 302", "return 101", "DATA with no session"),
     ("        session.end()\n        return code", "        return code", "a TO goes out"),
@@ -149,7 +159,7 @@ fn right_servers_of_three_styles_pass_and_do_no_harm() {
 
 #[test]
 #[ignore = "needs Python 3.11; run with --ignored"]
-fn forty_servers_that_do_harm_between_real_nodes_each_fail_the_rule_that_they_break() {
+fn over_forty_servers_that_do_harm_between_real_nodes_each_fail_the_rule_that_they_break() {
     let try_one = |&(right, wrong, rule): &(&str, &str, &str)| {
         let lab = lab_with(THREADS, right, wrong);
         let server = format!("{} changed.py", python(&lab));

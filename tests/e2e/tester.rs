@@ -214,10 +214,10 @@ fn our_own_node_passes_as_a_server_with_full_and_with_plain_links() {
             lab.read("net.toml").replace("terminals = [4]\n", &format!("terminals = [4]\n{more}")),
         );
         lab.run("outernet test net.toml --node MINE").fails(1, &["no server takes connections at"]);
-        let _node = lab.up_node("MINE");
+        let (_node, rules) = (lab.up_node("MINE"), if more.is_empty() { 37 } else { 36 });
         let report = lab.run("outernet test net.toml --node MINE --timeout 1m").exits(0);
         assert!(
-            report.ends_with("passed 37 rules and 100 random cases, with seed 1\n"),
+            report.ends_with(&format!("passed {rules} rules and 100 random cases, with seed 1\n")),
             "{report}"
         );
         let _neighbour = lab.up_node("LAB");

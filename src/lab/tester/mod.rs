@@ -254,9 +254,9 @@ impl Session {
         let is_general =
             self.outcome.passed().next().is_none() || found.symptom != Symptom::WrongOutput;
         let can_shrink = case.smaller().next().is_some();
-        if self.outcome.is_ok()
-            && (found.symptom != Symptom::Hang || brief < LONGEST_SHRINK_OF_A_HANG)
-        {
+        // A hang is worth shrinking only if each try is short, and no more hangs are to come.
+        let is_quick = brief < LONGEST_SHRINK_OF_A_HANG && !self.settings.tries_all;
+        if self.outcome.is_ok() && (found.symptom != Symptom::Hang || is_quick) {
             found = shrink(subject, case, found, [brief, timeout]).await;
         }
         // Shrinking may have left nothing of what the rule is about.

@@ -11,9 +11,12 @@ use super::{
     Symptom,
     events::SETTLING,
     neighbours::Manner,
-    stage::{ACCEPTED, ANY, REFUSED, Route, Stage, Step, message},
+    stage::{ACCEPTED, ANY, Codes, REFUSED, Route, Stage, Step, message},
 };
 use crate::{lab::neighbour::Answer, protocol::Code};
+
+/// Longer than the short timeouts after which a server might take silence for an answer.
+const PAUSE: Duration = Duration::from_millis(1200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Scene {
@@ -40,6 +43,13 @@ pub(super) struct Cast {
     pub(super) is_plain: bool,
 }
 
+impl Cast {
+    /// On a plain link, nothing tells that a write was lost.
+    fn for_a_lost_body(&self) -> Codes {
+        if self.is_plain { ANY } else { REFUSED }
+    }
+}
+
 impl Scene {
     pub(super) const ALL: [(&str, Self); 13] = [
         ("a client that is idle or slow holds up no other", Self::IdleClient),
@@ -63,7 +73,11 @@ impl Scene {
     }
 
     pub(super) fn can_be_played(self, cast: &Cast) -> bool {
-        self != Self::SilentNextHop || cast.other.is_some()
+        match self {
+            Self::SilentNextHop => cast.other.is_some(),
+            Self::Refusals => !cast.is_plain,
+            _ => true,
+        }
     }
 
     pub(super) async fn play(self, stage: &mut Stage<'_>, cast: &Cast) -> Step {
@@ -87,9 +101,8 @@ impl Scene {
             Self::HalfClose => half_close(stage, on).await,
             Self::CutBody => cut_body(stage, on).await,
             Self::NextHopDown => next_hop_down(stage, cast).await,
-            Self::Refusals if cast.is_plain => Ok(()),
             Self::Refusals => refusals(stage, cast).await,
-            Self::SilentNextHop => silent_next_hop(stage, on, other).await,
+            Self::SilentNextHop => silent_next_hop(stage, cast, other).await,
             Self::Crowd => crowd(stage, on).await,
             Self::Crlf => {
                 let mut client = stage.client().await?;
@@ -117,8 +130,7 @@ async fn idle_client(stage: &mut Stage<'_>, on: &Route, other: &Route) -> Step {
     sleep(SETTLING).await;
     let mut second = stage.client().await?;
     stage.ask(&mut second, b"HELLO\n", 300..=300).await?;
-    // Longer than a pause that a server could take for the end of its input.
-    sleep(Duration::from_millis(300)).await;
+    sleep(PAUSE).await;
     stage.ask(&mut first, b" and half.\n", ACCEPTED).await?;
     stage.arrive(vec![(on, b"half and half")]).await
 }
@@ -157,7 +169,11 @@ async fn strange_lines(stage: &mut Stage<'_>, on: &Route) -> Step {
         stage.ask(&mut client, line.as_bytes(), REFUSED).await?;
     }
     let mut client = stage.client().await?;
-    stage.ask(&mut client, b"VIA:NOBODY\n", 100..=300).await?;
+    let code = stage.ask(&mut client, b"VIA:NOBODY\n", ANY).await?;
+    if code != 100 && code != 300 {
+        let detail = "a node gives up after that reply to VIA".into();
+        return Err(stage.fault(Symptom::WrongOutput, detail, ["300", &code.to_string()]));
+    }
     stage.to(&mut client, on, ACCEPTED).await?;
     let long = [&[b'x'; 900][..], b"\n"].concat();
     for line in [&b"\n"[..], b"\xc3\x28\x00\n", b"TO:\xc3\x28\n", &long] {
@@ -192,18 +208,18 @@ async fn cut_body(stage: &mut Stage<'_>, on: &Route) -> Step {
     Ok(())
 }
 
-async fn next_hop_down(stage: &mut Stage<'_>, Cast { on, other, is_plain }: &Cast) -> Step {
+async fn next_hop_down(stage: &mut Stage<'_>, cast: &Cast) -> Step {
+    let Cast { on, other, .. } = cast;
     let (mut earlier, mut idle) = (stage.session(on).await?, stage.session(on).await?);
     stage.ask(&mut idle, b"QUIT\n", 200..=200).await?;
     stage.stop(on).await;
-    // On a plain link, nothing tells that a write was lost.
-    stage.ask(&mut earlier, &message(b"lost"), if *is_plain { ANY } else { REFUSED }).await?;
+    stage.ask(&mut earlier, &message(b"lost"), cast.for_a_lost_body()).await?;
     let mut client = stage.client().await?;
     if let Some(other) = other {
         stage.to(&mut client, other, ACCEPTED).await?;
     }
     // After a 3xx the old session goes on. After any other, a pipelined body must not reach it.
-    if !(300..400).contains(&stage.to(&mut client, on, ANY).await?) {
+    if !(300..400).contains(&stage.to(&mut client, on, REFUSED).await?) {
         stage.ask(&mut client, &message(b"astray"), REFUSED).await?;
         stage.nothing_arrives().await?;
     }
@@ -221,12 +237,16 @@ async fn refusals(stage: &mut Stage<'_>, Cast { on, .. }: &Cast) -> Step {
             "answers a body with 402",
             Manner { data: Answer::With(Code::ApplicationFailed), ..usual },
         ),
+        ("answers a body with 401", Manner { data: Answer::With(Code::Unconfirmed), ..usual }),
+        ("answers a body with 403", Manner { data: Answer::With(Code::OverLimit), ..usual }),
         ("hangs up after a body", Manner { data: Answer::HangUp, ..usual }),
     ] {
         stage.note(&format!("the next hop for {} {what}", on.0));
         stage.neighbours.set_manner(on.1, manner);
         let mut client = stage.client().await?;
-        stage.to(&mut client, on, ANY).await?;
+        stage
+            .to(&mut client, on, if manner.to == Answer::Usual { ACCEPTED } else { REFUSED })
+            .await?;
         stage.ask(&mut client, &message(b"not taken"), REFUSED).await?;
         stage.next_body(SETTLING).await;
         // Only the sender can know whether a second copy would do harm.
@@ -235,15 +255,17 @@ async fn refusals(stage: &mut Stage<'_>, Cast { on, .. }: &Cast) -> Step {
     stage.recover(on).await
 }
 
-async fn silent_next_hop(stage: &mut Stage<'_>, on: &Route, other: &Route) -> Step {
+async fn silent_next_hop(stage: &mut Stage<'_>, cast: &Cast, other: &Route) -> Step {
+    let on = &cast.on;
     let mut waiting = stage.session(on).await?;
     stage.note(&format!("the next hop for {} falls silent", on.0));
     stage.neighbours.set_manner(on.1, Manner { data: Answer::Silence, ..Manner::default() });
     stage.say(&mut waiting, &message(b"waits")).await;
     stage.arrive(vec![(on, b"waits")]).await?;
     deliver_each(stage, other, &[b"passes"]).await?;
+    sleep(PAUSE).await;
     stage.stop(on).await;
-    stage.reply(&mut waiting, ANY).await?;
+    stage.reply(&mut waiting, cast.for_a_lost_body()).await?;
     stage.recover(on).await
 }
 

@@ -78,7 +78,12 @@ pub(crate) async fn test_server(
         }
         found.slip = Some("the server does not listen on each port of its table".into());
         let trial = Trial { rule: Some("the server listens"), verdict: Verdict::Failed(found) };
-        return Ok(Outcome { trials: vec![trial], random_cases: 0 });
+        let others = server.rules().into_iter().filter(|_| settings.tries_all);
+        let others = others.map(|(rule, _)| Trial { rule: Some(rule), verdict: Verdict::NotTried });
+        return Ok(Outcome {
+            trials: [trial].into_iter().chain(others).collect(),
+            random_cases: 0,
+        });
     }
     test(&mut server, settings, tried).await
 }

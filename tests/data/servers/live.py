@@ -114,7 +114,7 @@ def use():
 
     running["LAB"].send_signal(signal.SIGSTOP)
     lab.socket.sendall(wire(b"never read"))
-    time.sleep(0.2)
+    time.sleep(1.5)
     shop.send("SHOP", b"while the lab is frozen")
     stop("LAB")
     assert 400 <= lab.ask() < 500, "a lost message is confirmed, or never answered"
