@@ -367,7 +367,7 @@ fn it_cannot_pass_for_another_node_or_replay_one() {
         ("LIAR", "R", "-- a sealed session must end here"),
     ] {
         let mut seal = liar.connect(liar.path("C", "LIAR").unwrap(), "C", &["outernet-seal/1"]);
-        let hello = [1, fastrand::u64(..), 0, 3_600_000].map(u64::to_be_bytes).concat();
+        let hello = [1, fastrand::u64(..), 0, 3_600_000, 0].map(u64::to_be_bytes).concat();
         let offer = format!("VIA:LIAR\nWITH:within=5000 from={origin}\nTO:{to}\n");
         let length = u32::try_from(offer.len()).unwrap().to_be_bytes();
         seal.write_all(&[&hello, &b"D"[..], &length, offer.as_bytes()].concat()).unwrap();
