@@ -209,7 +209,12 @@ fn the_map_fits_a_hundred_nodes_into_its_window_and_pans_and_zooms() {
         return box.left >= map.left && box.right <= map.right && box.top >= map.top && box.bottom <= Math.min(map.bottom, innerHeight);
     }).length";
     browser.wait_until(&format!("{in_view} === 100"));
-    browser.evaluate("$('#zoom-in').click(), $('#zoom-in').click()");
+    let zoom = |level: u8| {
+        browser.evaluate(&format!(
+            "$('#zoom').value = {level}, $('#zoom').dispatchEvent(new Event('input'))"
+        ))
+    };
+    zoom(2);
     browser.wait_until(&format!("{in_view} < 80"));
     let left = || browser.evaluate("$('#map svg').viewBox.baseVal.x").as_f64().unwrap();
     let before = left();
@@ -222,6 +227,6 @@ fn the_map_fits_a_hundred_nodes_into_its_window_and_pans_and_zooms() {
         json!({ "actions": [{ "type": "pointer", "id": "mouse", "actions": drag }] }),
     );
     assert!(left() > before);
-    browser.evaluate("$('#fit').click()");
+    zoom(0);
     browser.wait_until(&format!("{in_view} === 100"));
 }

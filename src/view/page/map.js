@@ -104,10 +104,7 @@ async function showNetwork(next) {
     showPicked().catch(showTrouble);
   });
   element("map").replaceChildren(drawing.svg);
-  const viewport = new Viewport(/** @type {SVGSVGElement} */ (element("map").querySelector("svg")));
-  element("zoom-in").onclick = () => viewport.zoom(1.5);
-  element("zoom-out").onclick = () => viewport.zoom(1 / 1.5);
-  element("fit").onclick = () => viewport.fit();
+  new Viewport(/** @type {SVGSVGElement} */ (element("map").querySelector("svg")), input("zoom"));
   const picked = next.nodes.find((node) => node.name === input("node").value) ?? next.nodes.find((node) => node.here);
   element("node").replaceChildren(...next.nodes.map((node) => new Option(node.name, node.name, false, node === picked)));
 }

@@ -8,24 +8,26 @@ const LEAST_DRAG = 4;
 export class Viewport {
   #svg;
   #whole;
+  #slider;
 
-  /** @param {SVGSVGElement} svg */
-  constructor(svg) {
+  /**
+   * @param {SVGSVGElement} svg
+   * @param {HTMLInputElement} slider its value is the number of times that the scale is doubled
+   */
+  constructor(svg, slider) {
     const { x, y, width, height } = svg.viewBox.baseVal;
-    [this.#svg, this.#whole] = [svg, { x, y, width, height }];
+    [this.#svg, this.#whole, this.#slider] = [svg, { x, y, width, height }, slider];
+    slider.value = "0";
+    slider.oninput = () => this.#zoom(2 ** slider.valueAsNumber / this.#scale());
     svg.addEventListener("wheel", (event) => this.#onWheel(event), { passive: false });
     svg.addEventListener("pointerdown", (event) => this.#drag(event));
-  }
-
-  fit() {
-    this.#show(this.#whole.x, this.#whole.y, 1);
   }
 
   /**
    * @param {number} factor
    * @param {{x: number, y: number}} [fixed] the point that stays in its place; by default the middle
    */
-  zoom(factor, fixed) {
+  #zoom(factor, fixed) {
     const { x, y, width, height } = this.#svg.viewBox.baseVal;
     const at = fixed ?? { x: x + width / 2, y: y + height / 2 };
     const scale = clamp(this.#scale() * factor, 1, MOST_ZOOM);
@@ -48,7 +50,8 @@ export class Viewport {
     const left = clamp(x, whole.x, whole.x + whole.width - width);
     const top = clamp(y, whole.y, whole.y + whole.height - height);
     this.#svg.setAttribute("viewBox", `${left} ${top} ${width} ${height}`);
-    this.#svg.classList.toggle("zoomed", scale > 1);
+    this.#svg.classList.toggle("zoomed", scale > 1.01);
+    this.#slider.valueAsNumber = Math.log2(scale);
   }
 
   /** @param {MouseEvent} event */
@@ -61,7 +64,7 @@ export class Viewport {
     // With nothing to zoom out of, the page scrolls.
     if (event.deltaY > 0 && !this.#svg.classList.contains("zoomed")) return;
     event.preventDefault();
-    this.zoom(event.deltaY > 0 ? 0.8 : 1.25, this.#pointAt(event));
+    this.#zoom(event.deltaY > 0 ? 0.8 : 1.25, this.#pointAt(event));
   }
 
   /** @param {PointerEvent} press */
