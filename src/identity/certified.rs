@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustls::{ClientConfig, ServerConfig, sign::SingleCertAndKey};
 
 use super::{
-    algorithms,
+    algorithms::{self, KeyExchange},
     certificates::{Folder, subject_name},
     expiry::Expiry,
     own::Identity,
@@ -19,7 +19,6 @@ pub(crate) struct Certified {
     identity: Identity,
     key: Arc<SingleCertAndKey>,
     authorities: Arc<Authorities>,
-    client: ClientConfig,
 }
 
 impl Certified {
@@ -29,9 +28,7 @@ impl Certified {
         let identity = Identity::load(folder, node)?;
         let key =
             Arc::new(SingleCertAndKey::from(identity.load_key(folder, &authorities.provider)?));
-
-        let client = algorithms::client(authorities.clone(), key.clone());
-        Ok(Self { identity, key, authorities, client })
+        Ok(Self { identity, key, authorities })
     }
 
     /// Why neighbours would refuse this node's own certificate now.
@@ -65,8 +62,8 @@ impl Certified {
     }
 
     /// For dialling. The server's name says which node must answer.
-    pub(super) fn client(&self) -> ClientConfig {
-        self.client.clone()
+    pub(super) fn client(&self, exchange: KeyExchange) -> ClientConfig {
+        algorithms::client(self.authorities.clone(), self.key.clone(), exchange)
     }
 
     pub(super) fn server(&self, caller: &Name) -> ServerConfig {

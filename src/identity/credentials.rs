@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use rustls::{ClientConfig, ServerConfig};
 
-use super::{certificates::Folder, certified::Certified, keyring::Keyring, refusal::Ends};
+use super::{
+    algorithms::KeyExchange, certificates::Folder, certified::Certified, keyring::Keyring,
+    refusal::Ends,
+};
 use crate::{protocol::Name, text::FileError};
 
 /// Tells the TLS of a seal from that of a link, which names no protocol.
@@ -47,11 +50,11 @@ impl Credentials {
 
     /// For dialling `peer`.
     pub(crate) fn client_config(&self, peer: &Name) -> Arc<ClientConfig> {
-        Arc::new(self.client(peer))
+        Arc::new(self.client(peer, KeyExchange::Classical))
     }
 
     pub(crate) fn seal_client_config(&self, last: &Name) -> Arc<ClientConfig> {
-        let mut client = self.client(last);
+        let mut client = self.client(last, KeyExchange::PostQuantum);
         client.alpn_protocols = vec![SEAL_ALPN.into()];
         // A seal's handshake may cross links with no TLS round it.
         client.enable_sni = false;
@@ -77,10 +80,10 @@ impl Credentials {
         }
     }
 
-    fn client(&self, peer: &Name) -> ClientConfig {
+    fn client(&self, peer: &Name, exchange: KeyExchange) -> ClientConfig {
         match self {
-            Self::Certified(certified) => certified.client(),
-            Self::Keys(keyring) => keyring.own.client(keyring.only(peer)),
+            Self::Certified(certified) => certified.client(exchange),
+            Self::Keys(keyring) => keyring.own.client(keyring.only(peer), exchange),
         }
     }
 
@@ -94,7 +97,7 @@ impl Credentials {
 
 #[cfg(test)]
 mod tests {
-    use rustls::{HandshakeKind, NamedGroup};
+    use rustls::{CipherSuite, HandshakeKind, NamedGroup};
     use tokio::io::duplex;
     use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -102,18 +105,28 @@ mod tests {
     use crate::identity::subject_name;
 
     #[tokio::test]
-    async fn two_nodes_agree_on_x25519_in_one_round_trip() {
+    async fn links_agree_on_x25519_and_seals_on_ml_kem_in_one_round_trip() {
         let (home, name) = (tempfile::tempdir().unwrap(), Name::parse(b"A").unwrap());
         let folder = Folder(home.path().into());
         folder.complete(&[&name], 1).unwrap();
         let own = Credentials::load(&folder, &name).unwrap();
-        let (near, far) = duplex(4096);
-        let dialling =
-            TlsConnector::from(own.client_config(&name)).connect(subject_name(&name), near);
-        let accepting = TlsAcceptor::from(own.server_config(&name)).accept(far);
-        let (dialled, _accepted) = tokio::try_join!(dialling, accepting).unwrap();
-        let (_, tls) = dialled.get_ref();
-        assert_eq!(tls.negotiated_key_exchange_group().unwrap().name(), NamedGroup::X25519);
-        assert_eq!(tls.handshake_kind(), Some(HandshakeKind::Full));
+        for (client, server, group) in [
+            (own.client_config(&name), own.server_config(&name), NamedGroup::X25519),
+            (
+                own.seal_client_config(&name),
+                own.seal_server_config(&name),
+                NamedGroup::X25519MLKEM768,
+            ),
+        ] {
+            let (near, far) = duplex(4096);
+            let dialling = TlsConnector::from(client).connect(subject_name(&name), near);
+            let accepting = TlsAcceptor::from(server).accept(far);
+            let (dialled, _accepted) = tokio::try_join!(dialling, accepting).unwrap();
+            let (_, tls) = dialled.get_ref();
+            assert_eq!(tls.negotiated_key_exchange_group().unwrap().name(), group);
+            assert_eq!(tls.handshake_kind(), Some(HandshakeKind::Full));
+            let cipher = tls.negotiated_cipher_suite().unwrap().suite();
+            assert_eq!(cipher, CipherSuite::TLS13_AES_128_GCM_SHA256);
+        }
     }
 }

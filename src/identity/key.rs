@@ -13,7 +13,7 @@ use rustls::{
 };
 
 use super::{
-    algorithms,
+    algorithms::{self, KeyExchange},
     certificates::{Folder, to_pem, unusable},
     known_keys::{KnownKeys, subject_key},
 };
@@ -77,9 +77,9 @@ impl SecretKey {
     }
 
     /// For dialling one of the `servers`.
-    pub(crate) fn client(&self, servers: KnownKeys) -> ClientConfig {
+    pub(crate) fn client(&self, servers: KnownKeys, exchange: KeyExchange) -> ClientConfig {
         let own = AlwaysResolvesClientRawPublicKeys::new(self.for_tls.clone());
-        algorithms::client(Arc::new(servers), Arc::new(own))
+        algorithms::client(Arc::new(servers), Arc::new(own), exchange)
     }
 
     /// For a call from one of the `callers`.

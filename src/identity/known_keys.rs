@@ -55,14 +55,7 @@ impl KnownKeys {
 /// rustls has a trait for each end, and both ask for these.
 macro_rules! signature_checks {
     () => {
-        fn verify_tls12_signature(
-            &self,
-            _: &[u8],
-            _: &CertificateDer<'_>,
-            _: &DigitallySignedStruct,
-        ) -> Result<HandshakeSignatureValid, Error> {
-            Err(Error::General("TLS 1.2 is not offered".into()))
-        }
+        algorithms::refuse_tls_12!();
 
         fn verify_tls13_signature(
             &self,

@@ -18,6 +18,7 @@ mod own;
 mod refusal;
 mod trust;
 
+pub(crate) use algorithms::KeyExchange;
 pub(crate) use audit::audit;
 pub(crate) use certificates::{Folder, subject_name};
 pub(crate) use certified::Certified;

@@ -146,14 +146,7 @@ impl ServerCertVerifier for Authorities {
         self.verify(Side::Server, name, own, chain, now).map(|()| ServerCertVerified::assertion())
     }
 
-    fn verify_tls12_signature(
-        &self,
-        _: &[u8],
-        _: &CertificateDer<'_>,
-        _: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        Err(Error::General("TLS 1.2 is not offered".into()))
-    }
+    algorithms::refuse_tls_12!();
 
     fn verify_tls13_signature(
         &self,
@@ -192,14 +185,7 @@ impl ClientCertVerifier for OneNode {
         &self.authorities.subjects
     }
 
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer<'_>,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, Error> {
-        self.authorities.verify_tls12_signature(message, certificate, signature)
-    }
+    algorithms::refuse_tls_12!();
 
     fn verify_tls13_signature(
         &self,

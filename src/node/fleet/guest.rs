@@ -9,7 +9,7 @@ use tokio::{io::copy_bidirectional, task::JoinSet, time::timeout};
 
 use super::talk::{Opening, SMALL, call, hear, in_time, say};
 use crate::{
-    identity::{Ends, GUEST_ALPN, KnownKeys, SecretKey, is_certificate_refusal},
+    identity::{Ends, GUEST_ALPN, KeyExchange, KnownKeys, SecretKey, is_certificate_refusal},
     network::Relay,
     node::Node,
     protocol::{Name, PublicKey},
@@ -43,7 +43,7 @@ impl Party {
         keys: KnownKeys,
         stream: Stream,
     ) -> io::Result<KeyHolder> {
-        let mut config = self.key.client(keys);
+        let mut config = self.key.client(keys, KeyExchange::PostQuantum);
         config.alpn_protocols = vec![OWNER_ALPN.into()];
         let ends = Ends::with_keys(self.name.as_str(), far.as_str());
         with_protocol(
@@ -53,7 +53,7 @@ impl Party {
 
     /// Shakes hands with the `relay` as its guest.
     pub(super) async fn visit(&self, relay: &Name, stream: Stream) -> io::Result<Stream> {
-        let mut config = self.key.client(KnownKeys::Any);
+        let mut config = self.key.client(KnownKeys::Any, KeyExchange::PostQuantum);
         config.alpn_protocols = vec![GUEST_ALPN.into()];
         let ends = Ends::with_keys(self.name.as_str(), relay.as_str());
         Ok(connect_with_key(config, relay, ends, stream).await?.stream)
