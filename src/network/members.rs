@@ -62,7 +62,7 @@ impl Member {
 }
 
 /// A `public` node, and an address at which it is or was.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Relay {
     pub(crate) name: Name,

@@ -2,15 +2,14 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use foldhash::HashMap;
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     guest::{STEP, admit},
     ledger::Standing,
     owner::{Change, Office},
     talk::{Opening, SMALL, Welcome, hear, in_time, say},
+    tasks::Tasks,
 };
 use crate::{
     engine::{Backoff, LinkState},
@@ -101,24 +100,17 @@ impl Office {
 
     /// Keeps a task at each `public` node that holds a token. Never ends.
     pub(super) async fn dial_invited_relays(self: Arc<Self>) {
-        let (mut plans, mut tasks) = (self.plan.subscribe(), HashMap::default());
+        let mut plans = self.plan.subscribe();
+        let mut tasks = Tasks::new();
         loop {
             let plan = plans.borrow_and_update().clone();
-            let mut wanted = HashMap::default();
-            for (name, public) in plan.applied.public_nodes() {
+            let jobs = plan.applied.public_nodes().filter_map(|(name, public)| {
                 let invitations = plan.members.invitations.iter();
                 let keys: Vec<_> =
                     invitations.filter(|(_, it)| it.name == *name).map(|(key, _)| *key).collect();
-                if keys.is_empty() {
-                    continue;
-                }
-                let job = (name.clone(), public.address.clone(), keys);
-                let task = tasks.remove(&job).unwrap_or_else(|| {
-                    AbortOnDropHandle::new(tokio::spawn(self.clone().dial_invited(job.clone())))
-                });
-                wanted.insert(job, task);
-            }
-            tasks = wanted;
+                (!keys.is_empty()).then(|| (name.clone(), public.address.clone(), keys))
+            });
+            tasks.follow(jobs, |job| self.clone().dial_invited(job));
             _ = plans.changed().await;
         }
     }

@@ -16,6 +16,7 @@ mod member;
 mod owner;
 mod restore;
 mod talk;
+mod tasks;
 
 use std::{
     fs::{self, Permissions},

@@ -5,18 +5,17 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use foldhash::HashMap;
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
 };
-use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     guest::STEP,
     on_disk,
     owner::Office,
     talk::{LARGE, hear, in_time, say},
+    tasks::Tasks,
 };
 use crate::{
     engine::Backoff,
@@ -33,7 +32,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 impl Office {
     /// Keeps a task at each `public` node, until that has shown its view. Never ends.
     pub(super) async fn ask_relays(self: Arc<Self>) {
-        let (mut plans, mut tasks) = (self.plan.subscribe(), HashMap::default());
+        let mut plans = self.plan.subscribe();
+        let mut tasks = Tasks::new();
         _ = timeout(FOR_UNKNOWN_RELAYS, self.ask_unknown_relays()).await;
         self.ledger.send_modify(|ledger| {
             ledger.has_asked = true;
@@ -41,15 +41,8 @@ impl Office {
         });
         loop {
             let plan = plans.borrow_and_update().clone();
-            let mut wanted = HashMap::default();
-            for relay in plan.applied.relays().filter(|relay| relay.name != plan.owner) {
-                let job = (relay.name.clone(), relay.address.clone());
-                let task = tasks.remove(&job).unwrap_or_else(|| {
-                    AbortOnDropHandle::new(tokio::spawn(self.clone().keep_asking(relay)))
-                });
-                wanted.insert(job, task);
-            }
-            tasks = wanted;
+            let relays = plan.applied.relays().filter(|relay| relay.name != plan.owner);
+            tasks.follow(relays, |relay| self.clone().keep_asking(relay));
             _ = plans.changed().await;
         }
     }
