@@ -4,6 +4,7 @@
 //! take bytes and events, and say what to do. Moving the bytes is left to their drivers: the
 //! daemon, the client, offline replay and the route checker.
 
+mod awaited;
 mod clock;
 mod custody;
 mod downstream;
@@ -38,6 +39,7 @@ mod verdict;
 mod walk;
 mod walk_round;
 
+pub(crate) use awaited::Awaited;
 pub(crate) use clock::{Moment, on_own_clock};
 pub(crate) use custody::{Custodian, Takeover, check_call, check_end, no_store, unknown_origin};
 pub(crate) use downstream::{

@@ -12,9 +12,9 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::Notify, time::Instant};
 
-use super::link::Peer;
+use super::{link::Peer, returns::Returns};
 use crate::{
-    engine::{Failure, LinkState, Twins},
+    engine::{Awaited, Failure, LinkState, Twins},
     network::Dials,
     protocol::Capabilities,
     telemetry::{PortMetrics, Topic},
@@ -68,6 +68,8 @@ pub(crate) struct Health {
     /// Why the last handshake that the neighbour dialled failed, if a certificate was the cause.
     refused_certificate: Mutex<Option<Box<str>>>,
     twins: Mutex<Twins>,
+    pub(crate) awaited: Mutex<Awaited>,
+    pub(crate) returns: Returns,
 }
 
 impl Health {
@@ -83,6 +85,8 @@ impl Health {
             use_begins: Notify::new(),
             refused_certificate: Mutex::default(),
             twins: Mutex::default(),
+            awaited: Mutex::default(),
+            returns: Returns::default(),
         }
     }
 

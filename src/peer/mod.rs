@@ -11,6 +11,7 @@ mod link;
 mod open;
 mod pending;
 mod pool;
+mod returns;
 mod spares;
 mod upstream;
 

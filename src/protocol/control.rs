@@ -136,13 +136,15 @@ impl fmt::Display for Greeting {
 }
 
 /// A line on a control connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum ControlLine {
     Beat,
     /// A beat from an end that has no use for the link.
     Rest,
     /// Asks the end that dials out for so many more spare connections.
     Spare(usize),
+    /// A node that the sender could not reach is worth another try.
+    Back(Name),
     /// The sender is shutting down.
     Bye,
 }
@@ -153,7 +155,11 @@ impl ControlLine {
             "BEAT" => Some(Self::Beat),
             "REST" => Some(Self::Rest),
             "BYE" => Some(Self::Bye),
-            _ => line.strip_prefix("SPARE ")?.parse().ok().map(Self::Spare),
+            _ => match line.split_once(' ')? {
+                ("SPARE", count) => count.parse().ok().map(Self::Spare),
+                ("BACK", node) => Name::parse(node.as_bytes()).map(Self::Back),
+                _ => None,
+            },
         })
     }
 }
@@ -164,6 +170,7 @@ impl fmt::Display for ControlLine {
             Self::Beat => f.write_str("BEAT"),
             Self::Rest => f.write_str("REST"),
             Self::Spare(count) => write!(f, "SPARE {count}"),
+            Self::Back(node) => write!(f, "BACK {node}"),
             Self::Bye => f.write_str("BYE"),
         }
     }

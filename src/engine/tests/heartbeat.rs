@@ -88,7 +88,7 @@ impl Link {
                     };
                 while beats {
                     let line = self.ends[end].beat(self.now);
-                    self.lines.push(line);
+                    self.lines.push(line.clone());
                     end = 1 - end;
                     beats = self.ends[end].on_line(line, self.now);
                 }
@@ -121,7 +121,7 @@ fn resting() -> Link {
 fn an_idle_link_beats_once_a_minute_until_either_end_uses_it() {
     for end in 0..2 {
         let mut link = resting();
-        assert_eq!(link.run(600), [ControlLine::Rest; 20]);
+        assert_eq!(link.run(600), vec![ControlLine::Rest; 20]);
         link.ends[end].on_use(link.now);
         assert!(link.run(20).len() >= 2 * 19);
         link.run(15);

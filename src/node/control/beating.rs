@@ -1,11 +1,11 @@
 //! A control connection, from its greeting to its end.
 
-use std::{fmt, time::Duration};
+use std::{fmt, mem, time::Duration};
 
 use socket2::SockRef;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Link;
+use super::{Link, returns::announce};
 use crate::{
     engine::{Failure, Heartbeat, LinkState, Pulse},
     network::Dials,
@@ -57,6 +57,7 @@ pub(super) async fn beat(
     let keeps_spares = peer.config().spec.dials == Dials::FarEnd;
     let dead = || Ended::Lost(Failure::Lost("the control connection has gone dead".into()));
     let mut was_resting = false;
+    let mut is_confirmed = false;
     if let Some(socket) =
         stream.duplex().socket().filter(|_| peer.config().limits.idle_beat().is_some())
     {
@@ -89,6 +90,11 @@ pub(super) async fn beat(
         if keeps_spares && let count @ 1.. = peer.spares.shortfall(limits.connect_timeout) {
             write_line(ControlLine::Spare(count), stream.queue());
         }
+        if duties.shows_health && stream.is_flushed() {
+            for name in peer.health.returns.take() {
+                write_line(ControlLine::Back(name), stream.queue());
+            }
+        }
         stream.flush_now();
         if stream.unsent() > MOST_UNSENT {
             return dead();
@@ -99,12 +105,18 @@ pub(super) async fn beat(
             () = stop.cancelled() => break,
             line = stream.decode_while_writing(ControlLine::decode) => line,
             () = peer.spares.demand.notified(), if keeps_spares => continue,
+            () = peer.health.returns.added.notified(), if duties.shows_health => continue,
             () = used, if was_resting => continue,
             () = sleep_until(wake.into()) => continue,
         };
         let line = match line {
             Err(error) => return Ended::Lost(lost(error)),
             Ok(Ok(ControlLine::Bye)) => return Ended::Bye,
+            Ok(Ok(ControlLine::Back(name))) => {
+                let waiting = peer.health.awaited.lock().on_back(&name);
+                announce(node, waiting);
+                continue;
+            }
             Ok(Ok(line)) => line,
             Ok(Err(garbled)) => {
                 let event = format!("ignored a {garbled} on the control connection");
@@ -117,6 +129,10 @@ pub(super) async fn beat(
         }
         if duties.shows_health {
             link.set_state(LinkState::Up);
+            if !mem::replace(&mut is_confirmed, true) {
+                let waiting = peer.health.awaited.lock().on_link_up();
+                announce(node, waiting);
+            }
         }
         let now = Instant::now().into();
         if heartbeat.on_line(line, now) {

@@ -6,6 +6,7 @@
 mod accepting;
 mod beating;
 mod dialling;
+mod returns;
 
 use std::sync::Arc;
 

@@ -6,10 +6,12 @@
 mod carrying;
 mod offering;
 
-use std::{collections::HashSet, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashSet, future::pending, pin::pin, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::{
+    sync::{Notify, futures::OwnedNotified},
     task::JoinSet,
     time::{Instant, sleep, timeout},
 };
@@ -19,21 +21,26 @@ pub(super) use self::carrying::lane;
 use super::state::Node;
 use crate::{
     engine::{NextTry, SlowStart},
-    protocol::Port,
+    protocol::{Name, Port},
     store::{CheckSchedule, QueueId, Store, StoreError},
     telemetry::Topic,
 };
 
 /// How often the store is tidied, and what `outernet queue` has done is noticed.
 const TICK: Duration = Duration::from_secs(1);
-/// The store that is being forwarded, and what ends its tasks.
+
 #[derive(Default)]
-pub(super) struct Forwarder(Mutex<Option<(Arc<Store>, CancellationToken)>>);
+pub(super) struct Forwarder {
+    /// The store that is being forwarded, and what ends its tasks.
+    running: Mutex<Option<(Arc<Store>, CancellationToken)>>,
+    /// What wakes the queues that end at a node.
+    returns: Mutex<HashMap<Name, Arc<Notify>>>,
+}
 
 impl Forwarder {
     /// Starts or stops with the node's store. After any reload, each queue is tried at once.
     pub(super) fn follow_config(node: &Arc<Node>) {
-        let (store, mut running) = (node.config().store.clone(), node.forwarder.0.lock());
+        let (store, mut running) = (node.config().store.clone(), node.forwarder.running.lock());
         if running.as_ref().map(|(store, _)| Arc::as_ptr(store)) != store.as_ref().map(Arc::as_ptr)
         {
             running.take().inspect(|(_, stop)| stop.cancel());
@@ -47,6 +54,17 @@ impl Forwarder {
             }
         }
         node.context.retry.notify_waiters();
+    }
+
+    /// Has the queues that end at `node` tried at once.
+    pub(super) fn on_back(&self, node: &Name) {
+        if let Some(queues) = self.returns.lock().remove(node) {
+            queues.notify_waiters();
+        }
+    }
+
+    fn return_of(&self, node: &Name) -> OwnedNotified {
+        self.returns.lock().entry(node.clone()).or_default().clone().notified_owned()
     }
 }
 
@@ -163,8 +181,10 @@ impl Worker {
         let watch = self.store.watchers.watch(queue);
         while !self.is_draining() {
             let retry = self.node.context.retry.notified();
+            let mut back = None;
             let tried = match self.store.head(queue).await {
                 Ok(Some(head)) => {
+                    back = Some(self.node.forwarder.return_of(&head.key.end));
                     self.try_once(&head, &mut tries).await.map(|tried| (tried, head.next_expiry))
                 }
                 Ok(None) => break,
@@ -180,10 +200,17 @@ impl Worker {
             }
             let to_expiry =
                 Duration::from_millis(expiry.saturating_sub(self.store.now()).max(1) as u64);
+            let back = async {
+                match back {
+                    Some(back) => back.await,
+                    None => pending().await,
+                }
+            };
             let news = async {
                 tokio::select! {
                     biased;
                     () = retry => {}
+                    () = back => {}
                     () = watch.changed.notified(), if tried == Tried::OutOfReach => {}
                 }
             };

@@ -9,6 +9,7 @@
 
 mod disk;
 mod edges;
+mod healing;
 mod plan;
 mod queues;
 mod reach;
@@ -132,6 +133,15 @@ fn a_dishonest_relay_can_only_delay_an_envelope() {
         "envelopes replayed late",
     ];
     run_sealed_seeds(|random| queues::simulate(random, Enveloped, None), &outcomes);
+}
+
+#[test]
+fn a_queue_is_tried_as_soon_as_a_later_link_comes_up() {
+    let unsealed = run_range(0..40, |random| healing::simulate(random, Sessions::Unsealed));
+    let sealed = run_range(0..12, |random| healing::simulate(random, Sessions::Sealed));
+    for tally in [unsealed, sealed] {
+        assert!(tally.contains_key("queues that were woken"));
+    }
 }
 
 #[test]

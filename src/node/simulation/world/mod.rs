@@ -316,7 +316,17 @@ impl World {
         }
     }
 
-    async fn start(self: &Arc<Self>, node: usize) {
+    pub(super) fn hold_time(&self) -> Duration {
+        self.network.limits.hold
+    }
+
+    /// Drains a node, which stays off until it is started.
+    pub(super) async fn stop(&self, node: usize) {
+        let life = self.state.lock().lives[node].take();
+        life.expect("it is running").node.drain().await;
+    }
+
+    pub(super) async fn start(self: &Arc<Self>, node: usize) {
         let (store, crashed) = (self.open_store(node).await, CancellationToken::new());
         let dialler =
             FaultyDialler { world: Arc::downgrade(self), from: node, crashed: crashed.clone() };
