@@ -18,7 +18,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::path::Path;
 use crate::{
     engine::{Course, Resumable, SealError},
-    protocol::Name,
+    protocol::{Mode, Name},
     transport::{BufferedStream, Duplex, Progress},
 };
 
@@ -81,6 +81,13 @@ impl Seal {
     pub(crate) fn of(stream: &BufferedStream) -> Option<&Arc<Self>> {
         let stream: &dyn Any = stream.duplex();
         stream.downcast_ref::<SealedStream>().map(|stream| &stream.seal)
+    }
+
+    pub(crate) fn begin_session(&self, mode: Mode, patience: Duration) {
+        self.set_patience(patience);
+        let mut state = self.state.lock();
+        state.machine.on_session(mode);
+        state.wake_carrier_for_output();
     }
 
     pub(crate) fn set_patience(&self, patience: Duration) {

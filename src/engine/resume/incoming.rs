@@ -7,7 +7,7 @@ use bytes::{Buf, BytesMut};
 
 use super::{
     Violation,
-    budget::{FREE_WINDOW, LARGEST_WINDOW, Share, WindowBudget},
+    budget::{FREE_WINDOW, HEAD_START, LARGEST_WINDOW, Share, WindowBudget},
 };
 use crate::protocol::Ack;
 
@@ -97,6 +97,13 @@ impl Incoming {
     pub(super) fn on_new_path(&mut self) {
         self.epoch = 0;
         self.owes_ack = true;
+    }
+
+    pub(super) fn give_head_start(&mut self) {
+        if self.window < HEAD_START && !self.is_finished && self.share.can_spare_head_start() {
+            self.window = HEAD_START;
+            self.owes_ack = true;
+        }
     }
 
     pub(super) fn ask_for_ack(&mut self) {

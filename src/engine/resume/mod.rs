@@ -24,7 +24,7 @@ use incoming::Incoming;
 pub(crate) use liveness::{Liveness, Watch};
 use outgoing::Outgoing;
 
-use crate::protocol::{Segment, UnknownSegment};
+use crate::protocol::{Mode, Segment, UnknownSegment};
 
 /// Which end of a stream this is. The first opens its paths.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,6 +171,14 @@ impl Resumable {
             self.cut.get_or_insert(cut);
             self.outgoing.discard();
             self.is_over = true;
+        }
+    }
+
+    /// Notes that a session in `mode` begins. A tunnel gets credit before it asks, since that would
+    /// cost it a round trip. If it stays slow, it gives the credit back at its next beat.
+    pub(crate) fn on_session(&mut self, mode: Mode) {
+        if mode == Mode::Stream {
+            self.incoming.give_head_start();
         }
     }
 

@@ -1,5 +1,5 @@
 use super::{
-    budget::{FREE_WINDOW, LARGEST_WINDOW},
+    budget::{FREE_WINDOW, HEAD_START, LARGEST_WINDOW},
     exercise::Exercised,
     *,
 };
@@ -62,6 +62,28 @@ fn the_window_opens_in_one_round_trip_and_an_idle_stream_gives_it_back() {
     }
     assert_eq!((budget.left(), first.held(), last.held()), (PLENTY, 0, 0));
     assert!(round_trip(&mut first, &mut last) <= FREE_WINDOW);
+}
+
+#[test]
+fn a_tunnel_has_a_head_start_while_the_budget_is_ample() {
+    let budget = WindowBudget::new(14 * HEAD_START);
+    let mut pairs = [(); 5].map(|()| pair(&budget));
+    for (first, last) in &mut pairs {
+        last.on_session(Mode::Stream);
+        pass(last, first);
+    }
+    assert!(budget.left() > 11 * HEAD_START);
+    let (first, last) = &mut pairs[4];
+    assert_eq!(round_trip(first, last), FREE_WINDOW);
+    let (first, last) = &mut pairs[0];
+    assert_eq!(round_trip(first, last), HEAD_START);
+
+    let before = budget.left();
+    let (first, last) = &mut pairs[1];
+    first.on_beat();
+    pass(first, last);
+    pass(last, first);
+    assert_eq!(budget.left() - before, HEAD_START - FREE_WINDOW);
 }
 
 #[test]

@@ -90,7 +90,8 @@ impl Opener {
     pub(super) async fn open(&mut self, route: &mut Route) -> Offered<Outlet> {
         if let Entry::Seal(seal) = &self.entry {
             let Limits { link_timeout, resume_timeout, .. } = *self.config.limits;
-            seal.set_patience(patience(route.with.mode, link_timeout, resume_timeout));
+            let mode = route.with.mode;
+            seal.begin_session(mode, patience(mode, link_timeout, resume_timeout));
         }
         if route.with.mode.has_ids() {
             Box::pin(self.open_with_ids(route)).await
@@ -154,7 +155,11 @@ impl Opener {
             Some(PortTarget::Link(peer, _)) => {
                 let request =
                     Request { route, client: self.client, follows: &mut self.follows, spent };
-                return Ok(peer.open(request).await?.map(Outlet::Upstream));
+                let offered = peer.open(request).await;
+                if let Err(refusal) = &offered {
+                    peer.health.awaited.lock().on_refusal(route, self.arrived_on, refusal);
+                }
+                return Ok(offered?.map(Outlet::Upstream));
             }
             Some(PortTarget::Terminal(terminal)) => {
                 only_messages(mode, "a terminal").map(|()| App::Terminal(terminal.clone()))?

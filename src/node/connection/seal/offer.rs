@@ -84,7 +84,8 @@ impl Opener {
             let is_behind = config.view_allows(last, route);
             return Err(if is_behind { from_node_behind(reply) } else { reply });
         }
-        seal.set_patience(patience(route.with.mode, limits.link_timeout, limits.resume_timeout));
+        let mode = route.with.mode;
+        seal.begin_session(mode, patience(mode, limits.link_timeout, limits.resume_timeout));
         let (node, limits) = (node.context.clone(), limits.clone());
         let lease = SealLease { node, limits, key, last: last.clone(), course };
         let upstream = Upstream::sealed(stream, lease);
