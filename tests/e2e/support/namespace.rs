@@ -1,11 +1,13 @@
 //! A host of the test's own: a network namespace, which needs root and iproute2.
 
 use std::{
-    net::{Ipv4Addr, TcpListener, TcpStream},
-    os::fd::OwnedFd,
-    process::Child,
-    sync::Mutex,
+    fs::File,
+    net::{Ipv4Addr, TcpStream},
+    os::fd::AsFd,
+    thread,
 };
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use super::{Lab, Peer, Process};
 
@@ -13,14 +15,13 @@ use super::{Lab, Peer, Process};
 pub(crate) struct Namespace<'a> {
     lab: &'a Lab,
     name: String,
-    netcats: Mutex<Vec<Child>>,
 }
 
 impl<'a> Namespace<'a> {
     pub(crate) fn new(lab: &'a Lab) -> Self {
         let name = format!("outernettest{}", fastrand::u64(..));
         lab.run(&format!("ip netns add {name}")).exits(0);
-        let namespace = Self { lab, name, netcats: Mutex::default() };
+        let namespace = Self { lab, name };
         namespace.run("ip link set lo up");
         namespace
     }
@@ -55,25 +56,24 @@ impl<'a> Namespace<'a> {
         Process::spawn(self.lab.shell(&self.script(command)))
     }
 
-    /// A connection to `port` on this host's loopback. Netcat carries it across, because a thread
-    /// cannot enter a namespace without unsafe code.
+    /// Does `work` on a thread whose sockets are this host's.
+    pub(crate) fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let handle = File::open(format!("/run/netns/{}", self.name)).unwrap();
+        let inside = || {
+            move_into_link_name_space(handle.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        thread::scope(|scope| scope.spawn(inside).join().unwrap())
+    }
+
+    /// A connection to `port` on this host's loopback.
     pub(crate) fn connect(&self, port: u16) -> Peer {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        let near = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
-        let far = OwnedFd::from(listener.accept().unwrap().0);
-        let mut netcat = self.lab.shell(&self.script(&format!("nc -N 127.0.0.1 {port}")));
-        netcat.stdin(far.try_clone().unwrap()).stdout(far);
-        self.netcats.lock().unwrap().push(netcat.spawn().unwrap());
-        Peer::new(near)
+        Peer::new(self.enter(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap()))
     }
 }
 
 impl Drop for Namespace<'_> {
     fn drop(&mut self) {
-        for netcat in self.netcats.get_mut().into_iter().flatten() {
-            _ = netcat.kill();
-            _ = netcat.wait();
-        }
         self.lab.run(&format!("ip netns delete {}", self.name));
     }
 }
