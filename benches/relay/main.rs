@@ -12,6 +12,7 @@ mod fleet;
 mod folders;
 mod growth;
 mod mesh;
+mod overlays;
 mod seals;
 mod sink;
 mod store;
@@ -31,7 +32,7 @@ fn main() {
         return;
     }
     let chosen: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with('-')).collect();
-    let parts: [(&str, fn()); 21] = [
+    let parts: [(&str, fn()); 22] = [
         ("bulk", work::bulk),
         ("small", work::small),
         ("latency", work::round_trip),
@@ -41,6 +42,7 @@ fn main() {
         ("tls", work::tls),
         ("tunnel", tunnels::all),
         ("seal", seals::all),
+        ("overlay", overlays::all),
         ("inbox", work::inbox),
         ("store", store::all),
         ("file", store::large_file),

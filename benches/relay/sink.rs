@@ -1,6 +1,11 @@
 //! The far end for every relay: it finds the end of each command, and confirms it.
 
-use std::{io, net::SocketAddr, sync::OnceLock, thread};
+use std::{
+    io,
+    net::{Ipv4Addr, SocketAddr},
+    sync::OnceLock,
+    thread,
+};
 
 use memchr::{memchr, memmem::Finder};
 use tokio::{
@@ -10,24 +15,27 @@ use tokio::{
 
 use crate::client::{read, runtime};
 
-/// Starts the sink, on a thread of its own, at the first call.
+/// The sink on loopback, which the first call starts.
 pub(crate) fn address() -> SocketAddr {
     static ADDRESS: OnceLock<SocketAddr> = OnceLock::new();
-    *ADDRESS.get_or_init(|| {
-        let runtime = runtime();
-        let socket = TcpSocket::new_v4().unwrap();
-        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let listener = runtime.block_on(async { socket.listen(8192) }).unwrap();
-        let address = listener.local_addr().unwrap();
-        thread::spawn(move || {
-            runtime.block_on(async {
-                while let Ok((stream, _)) = listener.accept().await {
-                    tokio::spawn(serve(stream));
-                }
-            });
+    *ADDRESS.get_or_init(|| start(Ipv4Addr::LOCALHOST))
+}
+
+/// Starts a sink on a thread of its own.
+pub(crate) fn start(host: Ipv4Addr) -> SocketAddr {
+    let runtime = runtime();
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind((host, 0).into()).unwrap();
+    let listener = runtime.block_on(async { socket.listen(8192) }).unwrap();
+    let address = listener.local_addr().unwrap();
+    thread::spawn(move || {
+        runtime.block_on(async {
+            while let Ok((stream, _)) = listener.accept().await {
+                tokio::spawn(serve(stream));
+            }
         });
-        address
-    })
+    });
+    address
 }
 
 async fn serve(mut stream: TcpStream) -> io::Result<()> {

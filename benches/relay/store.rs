@@ -199,8 +199,9 @@ pub(crate) struct Bastion {
 
 impl Bastion {
     /// The round trip is between the sender and the bastion.
-    pub(crate) fn start(round_trip: Duration) -> Self {
-        Self::with(round_trip, "nodes.C.app = { inbox = 'in', keep_names = true }\n")
+    fn sealed(round_trip: Duration) -> Self {
+        let inbox = "tls.sealed = true\nnodes.C.app = { inbox = 'in', keep_names = true }\n";
+        Self::with(round_trip, inbox)
     }
 
     pub(crate) fn has_rsync(&self) -> bool {
@@ -253,14 +254,14 @@ impl Bastion {
             lab.run(check).exits(0);
             Some(amount / seconds)
         });
-        let names = ["Outernet, TLS", "`rsync --fsync`, `ssh -J`"];
+        let names = ["Outernet, sealed", "`rsync --fsync`, `ssh -J`"];
         table::print(work, &names, &results, names[1]);
     }
 }
 
 fn small_files() {
     const FILES: usize = 2000;
-    let bastion = Bastion::start(Duration::from_millis(40));
+    let bastion = Bastion::sealed(Duration::from_millis(40));
     for (number, bytes) in random_bytes(FILES * 4096).chunks(4096).enumerate() {
         bastion.lab.write(&format!("files/{}/{number}", number % 20), bytes);
     }
@@ -269,7 +270,7 @@ fn small_files() {
 }
 
 pub(crate) fn large_file() {
-    let bastion = Bastion::start(Duration::ZERO);
+    let bastion = Bastion::sealed(Duration::ZERO);
     bastion.lab.write("file", random_bytes(512 * MIB));
     let work = "512 MiB through a bastion into an inbox, MiB/s";
     bastion.compare(work, 512.0, ["C file", "file"], "cmp file \"$(find in -type f)\"");

@@ -130,10 +130,12 @@ fn plain() {
 
 fn encrypted() {
     let (nodes, ssh) = (Nodes::start(TLS), OpenSsh::start());
+    let sealed = Nodes::start(&format!("{TLS}\ntls.sealed = true"));
     let released = Nodes::released(TLS);
     compare(
         "An encrypted tunnel through a bastion, MiB/s",
         &[
+            ("Outernet, sealed", &|| Some(sealed.bulk())),
             (Kind::OuternetWithTls.name(), &|| Some(nodes.bulk())),
             (Kind::ReleasedWithTls.name(), &|| Some(released.as_ref()?.bulk())),
             ("`ssh -J -L`", &|| Some(ssh.as_ref()?.bulk())),
