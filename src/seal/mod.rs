@@ -4,6 +4,7 @@
 //! node exchanges them over one [`Path`] after another.
 
 pub(crate) mod envelope;
+mod heap;
 mod path;
 mod seals;
 mod stream;

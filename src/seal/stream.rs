@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::path::Path;
+use super::{heap::keep_freed_buffers, path::Path};
 use crate::{
     engine::{Course, Resumable, SealError},
     protocol::{Mode, Name},
@@ -64,6 +64,7 @@ impl State {
 
 impl Seal {
     pub(crate) fn new(far: Name, machine: Resumable, patience: Duration) -> Arc<Self> {
+        keep_freed_buffers();
         let state = State {
             machine,
             reader: None,
