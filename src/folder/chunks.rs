@@ -109,6 +109,17 @@ impl<'a> Pieces<'a> {
         Ok(Some(Piece::Data(&bytes[..length])))
     }
 
+    /// The next piece, if it is this chunk of the old version. That spares the search for its end.
+    pub(super) fn next_if(&mut self, chunk: &KnownChunk) -> io::Result<Option<Piece<'_>>> {
+        if self.unused.len() < chunk.length {
+            self.refill()?;
+        }
+        let start = self.buffer[self.unused.clone()].get(..chunk.length);
+        let found = start.filter(|bytes| !bytes.is_empty() && id_of(bytes) == chunk.id);
+        self.unused.start += found.map_or(0, <[u8]>::len);
+        Ok(found.map(Piece::Data))
+    }
+
     fn skip_hole(&mut self) -> io::Result<u64> {
         let Range { start, end } = self.range;
         let find = |whence| match seek(self.file, whence) {
@@ -177,7 +188,7 @@ impl Base {
         let size =
             file.as_ref().and_then(|file| file.metadata().ok()).map_or(0, |details| details.len());
         let power = (size >> 16).next_power_of_two().ilog2().clamp(AVERAGES[0], AVERAGES[1]);
-        let (chunks, ids): (Vec<_>, Vec<_>) = match &file {
+        let chunks = match &file {
             None => Vec::new(),
             Some(file) if size < WORTH_TWO_THREADS => chunks_in(file, 0..size, 1 << power, buffer),
             // The sender waits meanwhile. A few chunks after the middle, both cut at the same places again.
@@ -188,15 +199,16 @@ impl Base {
                 let front = chunks_in(file, 0..size / 2, 1 << power, buffer);
                 io::Result::Ok([front, back.join().unwrap_or_default()].concat())
             })?,
-        }
-        .into_iter()
-        .unzip();
+        };
         output.put_tag(SIGNATURE)?;
         output.put_number(power.into())?;
-        output.put_number(ids.len() as u64)?;
-        output.write_all(ids.as_flattened())?;
+        output.put_number(chunks.len() as u64)?;
+        for (place, id) in &chunks {
+            output.put_number(place.end - place.start)?;
+            output.write_all(id)?;
+        }
         output.flush()?;
-        Ok(Self { file, chunks })
+        Ok(Self { file, chunks: chunks.into_iter().map(|(place, _)| place).collect() })
     }
 
     /// `None` if there is no such chunk, or it can no longer be read.
@@ -212,7 +224,13 @@ impl Base {
 /// What the sender has been told of a [`Base`].
 pub(super) struct Signature {
     pub(super) average: usize,
+    chunks: Vec<KnownChunk>,
     numbers: HashMap<ChunkId, u32>,
+}
+
+pub(super) struct KnownChunk {
+    length: usize,
+    id: ChunkId,
 }
 
 impl Signature {
@@ -220,12 +238,21 @@ impl Signature {
         input.expect_tag(SIGNATURE)?;
         let average = 1 << input.get_at_most(AVERAGES[1].into())?.max(AVERAGES[0].into());
         let count = input.get_at_most(MOST_CHUNKS as u64)? as u32;
-        let numbers =
-            (0..count).map(|number| Ok((input.get_array()?, number))).collect::<io::Result<_>>()?;
-        Ok(Self { average, numbers })
+        let mut chunks = Vec::new();
+        for _ in 0..count {
+            let length = input.get_at_most(LARGEST_PIECE as u64)? as usize;
+            chunks.push(KnownChunk { length, id: input.get_array()? });
+        }
+        let numbers = chunks.iter().map(|chunk| chunk.id).zip(0..).collect();
+        Ok(Self { average, chunks, numbers })
     }
 
-    pub(super) fn number_of(&self, chunk: &[u8]) -> Option<u32> {
-        self.numbers.get(&id_of(chunk)).copied()
+    pub(super) fn chunk(&self, number: u32) -> Option<&KnownChunk> {
+        self.chunks.get(number as usize)
+    }
+
+    pub(super) fn number_of(&self, piece: Piece<'_>) -> Option<u32> {
+        let Piece::Data(bytes) = piece else { return None };
+        self.numbers.get(&id_of(bytes)).copied()
     }
 }

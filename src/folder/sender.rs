@@ -257,9 +257,27 @@ impl Sender<'_, '_> {
 
         let average = signature.map(|signature| signature.average);
         let mut pieces = Pieces::new(file, digester.length()..size, average, &mut self.buffer)?;
-        while let Some(piece) = pieces.next()? {
+        // A chunk that the receiver has is most often followed by the same one as there.
+        let mut likely = Some(0);
+        loop {
+            let guess =
+                signature.zip(likely).and_then(|(signature, number)| signature.chunk(number));
+            let guessed = match guess {
+                Some(chunk) => pieces.next_if(chunk)?,
+                None => None,
+            };
+            let (piece, number) = match guessed {
+                Some(piece) => (piece, likely),
+                None => match pieces.next()? {
+                    Some(piece) => {
+                        (piece, signature.and_then(|signature| signature.number_of(piece)))
+                    }
+                    None => break,
+                },
+            };
+            likely = number.map(|number| number + 1);
             digester.add(piece);
-            let sent = put_piece(output, piece, signature).map_err(Trouble::Stream)?;
+            let sent = put_piece(output, piece, number).map_err(Trouble::Stream)?;
             self.report.bytes += sent;
             self.progress.fetch_add(sent, Relaxed);
         }
@@ -271,21 +289,15 @@ impl Sender<'_, '_> {
     }
 }
 
-/// Gives the bytes of content that it has written.
-fn put_piece(
-    output: &mut dyn Write,
-    piece: Piece<'_>,
-    signature: Option<&Signature>,
-) -> io::Result<u64> {
-    let (tag, number) = match piece {
-        Piece::Hole(length) => (HOLE, length),
-        Piece::Data(bytes) => match signature.and_then(|signature| signature.number_of(bytes)) {
-            Some(number) => (CHUNK, number.into()),
-            None => {
-                output.put_tag(DATA)?;
-                return output.put_bytes(bytes).map(|()| bytes.len() as u64);
-            }
-        },
+/// Gives the bytes of content that it has written. With its number as a `chunk`, it needs none.
+fn put_piece(output: &mut dyn Write, piece: Piece<'_>, chunk: Option<u32>) -> io::Result<u64> {
+    let (tag, number) = match (piece, chunk) {
+        (Piece::Hole(length), _) => (HOLE, length),
+        (Piece::Data(_), Some(number)) => (CHUNK, number.into()),
+        (Piece::Data(bytes), None) => {
+            output.put_tag(DATA)?;
+            return output.put_bytes(bytes).map(|()| bytes.len() as u64);
+        }
     };
     output.put_tag(tag)?;
     output.put_number(number).map(|()| 0)
