@@ -25,6 +25,8 @@ pub(super) async fn simulate(random: Rng, sessions: Sessions) -> Tally {
         return Tally::new();
     }
     world.heal();
+    // A node may have crashed as it started.
+    sleep(SOON).await;
     world.stop(END).await;
     let mut senders = Vec::new();
     for entry in (0..NODES).filter(|&node| node != END && world.has_store(node)) {
