@@ -21,7 +21,7 @@ pub(super) struct Init {
     #[arg(long = "relay", value_name = "NAME=ADDR", value_parser = relay)]
     relays: Vec<Relay>,
     /// This machine's own address, if every node can reach that
-    #[arg(long, value_name = "ADDR")]
+    #[arg(long, value_name = "ADDR", value_parser = public_address)]
     public: Option<Endpoint>,
     /// The name of this machine's node
     #[arg(long, default_value = "HQ", value_parser = short_name)]
@@ -35,10 +35,18 @@ pub(super) struct Init {
 }
 
 fn relay(text: &str) -> Result<Relay, String> {
-    let wrong =
-        || format!("{} is no relay: write NAME=HOST:PORT, as in R1=r1.example:443", quoted(text));
+    let wrong = || format!("{} is no relay: write NAME=HOST, as in R1=r1.example", quoted(text));
     let (name, address) = text.split_once('=').ok_or_else(wrong)?;
-    Ok(Relay { name: short_name(name)?, address: address.parse()? })
+    Ok(Relay { name: short_name(name)?, address: public_address(address)? })
+}
+
+/// With no port it has that of HTTPS, which firewalls and proxies let through.
+fn public_address(text: &str) -> Result<Endpoint, String> {
+    if text.contains(':') && !text.ends_with(']') {
+        text.parse()
+    } else {
+        format!("{text}:443").parse()
+    }
 }
 
 impl Init {
@@ -71,7 +79,7 @@ impl Init {
         let is_kept = file.exists();
         if !is_kept && self.relays.is_empty() && self.public.is_none() {
             return Err(Failure::BadInput(
-                "nodes need an address to dial: give --relay NAME=HOST:PORT, or --public HOST:PORT for this machine".into(),
+                "nodes need an address to dial: give --relay NAME=HOST, or --public HOST for this machine".into(),
             ));
         }
         let source = if is_kept {
