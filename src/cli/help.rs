@@ -1,4 +1,4 @@
-//! What `--help` adds to the definition: commands grouped by task, and an example for each.
+//! What `--help` adds to the definition: commands grouped by task, and for each its details and an example.
 
 use std::fmt::Write;
 
@@ -17,7 +17,7 @@ const GROUPS: [(&str, &[(&str, &str)]); 6] = [
     (
         "Run a fleet",
         &[
-            ("init", "--relay R1=r1.example:443 --relay R2=r2.example:443"),
+            ("init", "--relay R1=r1.example --relay R2=r2.example"),
             ("invite", "R1 R2 edge-01 edge-02"),
             ("join", "TOKEN"),
             ("apply", "--dry-run"),
@@ -57,6 +57,17 @@ const GROUPS: [(&str, &[(&str, &str)]); 6] = [
     ("Set up a shell", &[("completions", "bash"), ("man", "")]),
 ];
 
+/// The rules of each command, under its name. `help COMMAND` and the man page show them.
+const DETAILS: &str = include_str!("details.txt");
+
+fn sections() -> impl Iterator<Item = (&'static str, &'static str)> {
+    DETAILS.split("## ").filter_map(|section| section.trim_end().split_once('\n'))
+}
+
+fn details(command: &str) -> Option<&'static str> {
+    sections().find(|(name, _)| *name == command).map(|(_, details)| details)
+}
+
 pub(super) fn with_groups_and_examples(mut top: Command) -> Command {
     let (header, literal) = (*top.get_styles().get_header(), *top.get_styles().get_literal());
     // clap has headings for options only, so the list of commands goes into its template.
@@ -70,8 +81,14 @@ pub(super) fn with_groups_and_examples(mut top: Command) -> Command {
             };
             _ = writeln!(list, "  {literal}{name:11}{literal:#}  {about}");
             let example = format!("{header}Example:{header:#}\n  outernet {name} {arguments}");
-            top = top
-                .mut_subcommand(name, |command| command.after_help(example.trim_end().to_owned()));
+            let short = example.trim_end();
+            let long = match details(name) {
+                Some(details) => format!("{details}\n\n{short}"),
+                None => short.into(),
+            };
+            top = top.mut_subcommand(name, |command| {
+                command.after_help(short.to_owned()).after_long_help(long)
+            });
         }
         list.push('\n');
     }
@@ -94,6 +111,21 @@ mod tests {
             let words = example.split_whitespace().skip(1);
             let parsed = definition().try_get_matches_from(words).unwrap();
             assert_eq!(parsed.subcommand_name(), Some(name));
+        }
+    }
+
+    #[test]
+    fn all_details_are_shown_and_name_only_flags_that_exist() {
+        for (name, details) in super::sections() {
+            let command = definition().find_subcommand(name).expect(name).clone();
+            assert!(command.get_after_long_help().unwrap().to_string().starts_with(details));
+            let words = details.split(|c: char| !c.is_ascii_lowercase() && c != '-');
+            for flag in
+                words.filter_map(|word| word.strip_prefix("--").filter(|flag| !flag.is_empty()))
+            {
+                let exists = command.get_arguments().any(|it| it.get_long() == Some(flag));
+                assert!(exists, "{name} --{flag}");
+            }
         }
     }
 }
