@@ -1,6 +1,8 @@
 //! The bytes on the wire: commands, bodies and replies.
 //!
 //! This module owns syntax only. What a command means is left to `engine`.
+//!
+#![doc = include_str!("between_nodes.md")]
 
 mod answer;
 mod body;
