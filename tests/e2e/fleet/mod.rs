@@ -10,7 +10,7 @@ use std::fs;
 
 use crate::{
     manual::blocks,
-    support::{Fleet, Lab, eventually, in_repository},
+    support::{Fleet, Lab, Sshd, eventually, in_repository},
 };
 
 macro_rules! stories {
@@ -58,22 +58,32 @@ fn a_crash_at_any_rename_of_a_join_is_mended_by_running_it_again() {
 }
 
 #[test]
-#[ignore = "needs root, nftables and uptime; run with --ignored"]
-fn the_lines_of_the_manual_work_behind_nat() {
+#[ignore = "needs root, nftables, OpenSSH and uptime; run with --ignored"]
+fn the_guide_works_behind_nat() {
     let lab = Lab::new();
     let fleet = Fleet::behind_nat(&lab);
-    let page = fs::read_to_string(in_repository("docs/fleet.md")).unwrap();
-    let page = page
-        .replace("r1.example:443", &fleet.relays[0])
-        .replace("r2.example:443", &fleet.relays[1]);
+    let [guide, reference] = ["docs/first-fleet.md", "docs/fleet.md"].map(|page| {
+        let page = fs::read_to_string(in_repository(page)).unwrap();
+        let [r1, r2] = fleet.relays.each_ref().map(|relay| relay.trim_end_matches(":443"));
+        page.replace("r1.example", r1).replace("r2.example", r2)
+    });
+    let [addition, file] = [&guide, &reference]
+        .map(|page| blocks(page).find(|(language, _)| *language == "toml").unwrap().1);
+    let as_table = |text: &str| text.parse::<toml::Table>().unwrap();
+    let _sshd = Sshd::start_in(&lab, fleet.host("edge-01").unwrap(), "edge-01", 50).unwrap();
     let (mut running, mut invitations, mut printed) = (Vec::new(), String::new(), String::new());
-    let (_, file) = blocks(&page).find(|(language, _)| *language == "toml").unwrap();
     for line in
-        blocks(&page).filter(|(language, _)| *language == "sh").flat_map(|(_, it)| it.lines())
+        blocks(&guide).filter(|(language, _)| *language == "sh").flat_map(|(_, it)| it.lines())
     {
-        match line.split("  #").next().unwrap().trim() {
-            "" => {}
-            "outernet up &" => running.push(fleet.spawn("HQ", "outernet up")),
+        if line == "outernet apply" {
+            fleet.edit(|file| file + addition);
+        }
+        match line {
+            "outernet up &" => {
+                assert_eq!(as_table(file), as_table(&lab.read("HQ/network.toml")));
+                fleet.edit(|file| file.replace("127.0.0.1:22", "@50"));
+                running.push(fleet.spawn("HQ", "outernet up"));
+            }
             "outernet join TOKEN" => {
                 let lines: Vec<_> = invitations.lines().collect();
                 // The devices come first, and R1 last.
@@ -86,7 +96,7 @@ fn the_lines_of_the_manual_work_behind_nat() {
                 fleet.settle();
             }
             command => {
-                lab.write("line", command);
+                lab.write("line", command.replace("ssh -o", "ssh -F ssh/config -o"));
                 let out = fleet.run("HQ", "bash line").exits(0);
                 if command.starts_with("outernet invite R1") {
                     invitations = out.clone();
@@ -100,6 +110,6 @@ fn the_lines_of_the_manual_work_behind_nat() {
         printed.contains("edge-07 is removed. Every node that knew of it has heard."),
         "{printed}"
     );
-    let as_table = |text: &str| text.parse::<toml::Table>().unwrap();
-    assert_eq!(as_table(file), as_table(&lab.read("HQ/network.toml")));
+    assert!(printed.contains("\nLinux\n"), "{printed}");
+    assert_eq!(lab.read("edge-20/site/index.html"), "Hello\n");
 }
