@@ -2,7 +2,10 @@
 //!
 //! A store is a folder. `store.db` is an SQLite database, `bodies` has the large bodies of queued
 //! messages, and `parts` those that are still arriving or were cut short. One process owns it, by
-//! a lock on the file `lock`. All its state is in those, so its memory does not grow with them.
+//! a lock on the file `lock`. `commits` counts the commits, `reserve` keeps room for a full disk, and
+//! `pushes` numbers the pushes.
+//!
+//! All its state is in those, so its memory does not grow with them.
 
 mod check;
 mod chores;
