@@ -135,10 +135,10 @@ fn read(file: &str) -> String {
 
 #[test]
 #[ignore = "needs a Docker engine, `docker compose` and netcat; run with --ignored"]
-fn the_containers_of_the_readme_work() {
+fn the_containers_of_the_manual_work() {
     let project = Project::new(&read("docker-compose.yml"), &read("config/compose.toml"));
-    let readme = read("README.md");
-    let (_, block) = blocks(&readme).find(|(_, block)| block.starts_with("docker")).unwrap();
+    let page = read("docs/operating.md");
+    let (_, block) = blocks(&page).find(|(_, block)| block.starts_with("docker")).unwrap();
     let mut printed = Vec::new();
     for command in block.lines() {
         printed.push(project.run(&relocated(command)).exits(0));

@@ -1,6 +1,9 @@
-//! The commands in the README and the tutorial, run as written but for their port numbers.
+//! The commands in the README and the guides, run as written but for their port numbers.
 
-use std::{fs, mem};
+use std::{
+    fs, mem,
+    path::{Path, PathBuf},
+};
 
 use crate::{
     examples::relocated,
@@ -47,7 +50,7 @@ fn follow(page: &str) -> (usize, String) {
     }
     lab.write("examples/proxy.py", fs::read(in_repository("examples/proxy.py")).unwrap());
     let (mut jobs, mut printed, mut count) = (Vec::<Process>::new(), String::new(), 0);
-    let (mut has_dialled, mut runs_demo) = (false, false);
+    let mut has_dialled = false;
     for (language, block) in blocks(&fs::read_to_string(in_repository(page)).unwrap()) {
         if language == "toml" {
             lab.set_network(&relocated(block));
@@ -62,18 +65,10 @@ fn follow(page: &str) -> (usize, String) {
             let command = command.replace("7080", "%80");
             let daemon = command.trim_end_matches(" &").strip_prefix("outernet up");
             match (daemon, command.as_str()) {
-                // Other tests run these: the compose test, and `.ci/run`.
-                _ if command.starts_with("docker") => break,
+                // `.ci/run` runs these.
                 _ if command.starts_with("cargo") => continue,
-                (Some(""), _) => {
-                    runs_demo = true;
-                    jobs.push(lab.start("exec outernet up config/demo.toml"))
-                }
+                (Some(""), _) => jobs.push(lab.start("exec outernet up config/demo.toml")),
                 (Some(arguments), _) => {
-                    // The README says to stop the demo before its jobs.
-                    if mem::take(&mut runs_demo) {
-                        printed += &jobs.remove(0).stop().exits(0);
-                    }
                     jobs.push(lab.start(&format!("exec outernet up{arguments}")))
                 }
                 // A reader gives the device a moment to dial in.
@@ -114,11 +109,30 @@ fn follow(page: &str) -> (usize, String) {
 #[ignore = "needs netcat and Python 3.11; run with --ignored"]
 fn the_readme_works() {
     let (count, printed) = follow("README.md");
-    assert!(
-        count == 15 && printed.contains("by way of RED BLUE WHITE\nHELLO\n"),
-        "{count}: {printed}"
-    );
-    assert!(printed.contains(" edge-01\nHello\n"), "{printed}");
+    assert!(count == 3 && printed.contains("by way of RED BLUE WHITE\nHELLO\n"), "{printed}");
+}
+
+/// The guide's own test runs them.
+#[test]
+fn the_fleet_of_the_readme_is_that_of_the_guide() {
+    let [readme, guide] = ["README.md", "docs/first-fleet.md"]
+        .map(|page| fs::read_to_string(in_repository(page)).unwrap());
+    let (_, lines) = blocks(&readme).find(|(language, _)| *language == "text").unwrap();
+    for line in lines.lines() {
+        let command = line.split('#').next().unwrap().trim();
+        assert!(guide.lines().any(|line| line == command), "{command}");
+    }
+}
+
+#[test]
+fn a_device_that_dials_out_is_reached() {
+    let (count, printed) = follow("docs/mesh.md");
+    assert!(count == 3 && printed.contains(" edge-01\nHello\n"), "{printed}");
+}
+
+#[test]
+fn a_folder_waits_for_a_host_that_is_off() {
+    assert_eq!(follow("docs/queues.md").0, 6);
 }
 
 #[test]
@@ -136,16 +150,38 @@ fn bringing_your_own_proxy_works() {
     assert!(count == 8 && printed.contains("for LAB, by way of LAB\nHello\n"), "{printed}");
 }
 
+/// The README, and the pages in `docs`.
+fn pages() -> impl Iterator<Item = PathBuf> {
+    let files = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = files.filter(|file| file.extension().is_some_and(|kind| kind == "md"));
+    pages.chain([in_repository("README.md")])
+}
+
+fn has_anchor(page: &Path, anchor: &str) -> bool {
+    let text = fs::read_to_string(page).unwrap().to_lowercase().replace([',', '\'', '`'], "");
+    let mut headings = text.lines().filter_map(|line| line.strip_prefix('#'));
+    headings.any(|heading| {
+        heading.trim_matches(['#', ' ']).replace('.', "").replace(' ', "-") == anchor
+    })
+}
+
 #[test]
-fn every_link_in_the_manual_leads_to_a_file() {
-    let pages = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
-    for page in pages
-        .filter(|page| page.extension().is_some_and(|kind| kind == "md"))
-        .chain(["README.md", "CONTRIBUTING.md"].map(in_repository))
-    {
-        for link in fs::read_to_string(&page).unwrap().split("](").skip(1) {
-            let target = link.split([')', '#']).next().unwrap();
-            assert!(page.parent().unwrap().join(target).exists(), "{target} in {page:?}");
+fn every_link_in_the_manual_leads_to_a_file_and_its_heading() {
+    for page in pages().chain([in_repository("CONTRIBUTING.md")]) {
+        for rest in fs::read_to_string(&page).unwrap().split("](").skip(1) {
+            let link = rest.split(')').next().unwrap();
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target =
+                if file.is_empty() { page.clone() } else { page.parent().unwrap().join(file) };
+            assert!(target.exists(), "{link} in {page:?}");
+            assert!(anchor.is_empty() || has_anchor(&target, anchor), "{link} in {page:?}");
         }
     }
+}
+
+#[test]
+fn the_manual_stays_short() {
+    let words = |page| fs::read_to_string(page).unwrap().split_whitespace().count();
+    assert!(pages().map(words).sum::<usize>() <= 20_000);
+    assert!(words(in_repository("docs/first-fleet.md")) < 800);
 }
