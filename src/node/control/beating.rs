@@ -90,7 +90,7 @@ pub(super) async fn beat(
         if keeps_spares && let count @ 1.. = peer.spares.shortfall(limits.connect_timeout) {
             write_line(ControlLine::Spare(count), stream.queue());
         }
-        if duties.shows_health && stream.is_flushed() {
+        if duties.shows_health && stream.unsent() < MOST_UNSENT / 4 {
             for name in peer.health.returns.take() {
                 write_line(ControlLine::Back(name), stream.queue());
             }
