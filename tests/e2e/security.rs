@@ -10,6 +10,7 @@ use std::{
 use rcgen::{CertificateParams, Issuer, KeyPair, date_time_ymd};
 use rustls::{
     ClientConfig, ClientConnection, RootCertStore, StreamOwned,
+    crypto::aws_lc_rs,
     pki_types::{CertificateDer, pem::PemObject},
 };
 
@@ -165,8 +166,11 @@ fn plain_text_and_a_missing_certificate_are_refused() {
 
     let mut roots = RootCertStore::empty();
     roots.add(CertificateDer::from_pem_file(lab.path("certs/outernet-ca.crt")).unwrap()).unwrap();
-    #[expect(deprecated, reason = "it takes the provider that the node uses")]
-    let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+    let config = ClientConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     let anonymous =
         ClientConnection::new(Arc::new(config), "B.outernet".try_into().unwrap()).unwrap();
     let mut stream = StreamOwned::new(anonymous, lab.connect(11).0.into_inner());
