@@ -67,7 +67,8 @@ fn a_transfer_that_is_cut_goes_on_and_a_changed_source_starts_again() {
     assert!(link.carried() < SIZE / 10 * 11, "{} bytes were carried", link.carried());
     assert!(fs::read(lab.path("in").join(&lab.list("in")[0])).unwrap() == bytes);
 
-    bytes.truncate(SIZE / 10);
+    // More must be left than sockets can buffer, or A may hand over the body's end and answer 401.
+    bytes.truncate(SIZE / 2);
     lab.write("file", &bytes);
     link.cut_after(SIZE / 20);
     lab.run("outernet send --id x B file").fails(1, &["(400)"]);
