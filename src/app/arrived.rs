@@ -1,6 +1,6 @@
 //! Delivering messages with ids whose bodies are whole, from a session or out of an envelope.
 
-use std::{future::poll_fn, path::PathBuf, sync::Arc};
+use std::{future::poll_fn, path::PathBuf, slice, sync::Arc};
 
 use bytes::BytesMut;
 
@@ -15,11 +15,11 @@ use super::{
 };
 use crate::{
     engine::{
-        Answer, Memory, after, bad_message, history, on_own_clock, refused_before, relative_path,
-        time_left,
+        Answer, Memory, after, bad_message, history, on_own_clock, overtaken, refused_before,
+        relative_path, time_left,
     },
     protocol::{Bounce, Code, FailureKind, Label, Reply, escape},
-    store::{Content, Digest, DropOnDisk, Key, NewFile, NewMessage},
+    store::{Attempt, Claim, Content, Digest, DropOnDisk, Key, NewFile, NewMessage},
     telemetry::Topic,
     text::quoted,
 };
@@ -35,6 +35,48 @@ pub(super) struct Arrived {
 impl Once {
     /// For a target that takes batches. The messages after the last outcome were not tried.
     pub(super) async fn deliver_together(
+        &self,
+        context: Arc<SinkContext>,
+        arrived: Vec<Arrived>,
+    ) -> Vec<Result<(), Reply>> {
+        let mut arrived = self.store.disk.guard(arrived);
+        let (_turn, first_overtaken) = match self.take_turn(&context, &arrived).await {
+            Ok(turn) => turn,
+            Err(refusal) => return vec![Err(refusal)],
+        };
+        let Some(place) = first_overtaken else {
+            return self.deliver_batch(context, arrived.into_inner()).await;
+        };
+        let mut rest = self.store.disk.guard(arrived.split_off(place));
+        rest[0].content.discard();
+        let mut outcomes = self.deliver_batch(context, arrived.into_inner()).await;
+        if outcomes.len() == place && outcomes.iter().all(Result::is_ok) {
+            outcomes.push(Err(overtaken()));
+        }
+        outcomes
+    }
+
+    /// Keeps the envelopes of the same queue waiting, and finds the first message that one of them
+    /// has overtaken. Only a message with an `attempt` can have been in any.
+    async fn take_turn(
+        &self,
+        context: &SinkContext,
+        arrived: &[Arrived],
+    ) -> Result<(Option<Claim>, Option<usize>), Reply> {
+        let attempt_of = |(place, Arrived { label, key, digest, .. }): (usize, &Arrived)| {
+            Some((place, Attempt { key: *key, number: label.attempt?, hash: digest.hash }))
+        };
+        let attempts: Vec<_> = arrived.iter().enumerate().filter_map(attempt_of).collect();
+        if attempts.is_empty() {
+            return Ok((None, None));
+        }
+        let pair = Key::of_pair(&self.origin, &context.heading.destination);
+        let turn = self.store.claim(vec![pair]).await?;
+        let first = self.store.first_overtaken(attempts).await.map_err(|error| error.refusal())?;
+        Ok((Some(turn), first))
+    }
+
+    async fn deliver_batch(
         &self,
         context: Arc<SinkContext>,
         arrived: Vec<Arrived>,
@@ -115,7 +157,13 @@ impl Once {
         mut context: Arc<SinkContext>,
         message: Arrived,
     ) -> Result<(), Reply> {
-        let Arrived { label, key, content, digest } = message;
+        let mut message = self.store.disk.guard(message);
+        let (_turn, first_overtaken) = self.take_turn(&context, slice::from_ref(&message)).await?;
+        if first_overtaken.is_some() {
+            message.content.discard();
+            return Err(overtaken());
+        }
+        let Arrived { label, key, content, digest } = message.into_inner();
         let content = self.store.disk.guard(content);
         let attempt = label.attempt.map(|attempt| key.of_attempt(attempt));
         Arc::make_mut(&mut context).heading.label = Some(label);

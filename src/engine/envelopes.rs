@@ -6,7 +6,9 @@ use super::{
     once::{after, bad_message},
     session::Route,
 };
-use crate::protocol::{Code, FailureKind, Item, Manifest, MessageKind, Name, Reply, Timestamp};
+use crate::protocol::{
+    Code, FailureKind, Item, Manifest, MessageKind, Name, Reason, Reply, Timestamp,
+};
 
 const REFUSED_BEFORE: &str = "it has refused another copy of this message";
 
@@ -46,6 +48,17 @@ pub(crate) fn has_expired(
     now: Timestamp,
 ) -> bool {
     item.expires.min(after(manifest.time, remember)) <= now
+}
+
+/// An envelope overtakes the earlier messages that have expired since this time. Any that seem older
+/// were sealed by a clock that has been set right since, and come again.
+pub(crate) fn earliest_overtaken(manifest: &Manifest, hold: Duration) -> Timestamp {
+    manifest.time.saturating_sub(after(0, hold))
+}
+
+/// For a message that has expired in its envelope, and comes again after a later one.
+pub(crate) fn overtaken() -> Reply {
+    bad_message(Reason::Overtaken)
 }
 
 /// Whether the destination leaves an envelope with the relay after this refusal of one of its

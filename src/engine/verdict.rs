@@ -25,6 +25,7 @@ impl fmt::Display for Verdict<'_> {
         let is_sealed = code.is_accepted() && reply.typed_reason() == Some(Reason::Sealed);
         let (cause, neighbour) = match reply.typed_reason() {
             Some(Reason::ShuttingDown) => return write!(f, "{node} is shutting down"),
+            Some(why @ Reason::Overtaken) => return write!(f, "expired at {node}: {why}"),
             Some(Reason::AtNextHop { cause, neighbour }) => (Some(cause), Some(neighbour)),
             _ => (reply.reason(), None),
         };

@@ -8,6 +8,7 @@ const SHUTTING_DOWN: &str = "shutting down";
 const ONLY_STREAMS: &str = "a `tcp` application takes streams, not messages";
 const NO_MAIN_APPLICATION: &str = "it has no main application; name one, as in NODE/APP";
 const ONLY_TRANSFERS: &str = "a `folder` takes only `outernet push` and `outernet pull`";
+const OVERTAKEN: &str = "a later message has gone ahead of it";
 const SEALED: &str = "sealed";
 const NEXT_HOP: &str = " (next hop ";
 
@@ -18,6 +19,8 @@ pub(crate) enum Reason<'a> {
     OnlyStreams,
     OnlyTransfers,
     NoMainApplication,
+    /// The message has expired by its destination's clock.
+    Overtaken,
     /// With the first node's acceptance of a `TO`.
     Sealed,
     /// A path shows only the port, so the reason names the neighbour there.
@@ -33,6 +36,7 @@ impl<'a> Reason<'a> {
     pub(super) fn parse(text: &'a str) -> Self {
         match (text, text.strip_suffix(')').and_then(|rest| rest.rsplit_once(NEXT_HOP))) {
             (SHUTTING_DOWN, _) => Self::ShuttingDown,
+            (OVERTAKEN, _) => Self::Overtaken,
             (SEALED, _) => Self::Sealed,
             (NO_MAIN_APPLICATION, _) => Self::NoMainApplication,
             (ONLY_STREAMS, _) => Self::OnlyStreams,
@@ -52,6 +56,7 @@ impl fmt::Display for Reason<'_> {
             Self::OnlyStreams => f.write_str(ONLY_STREAMS),
             Self::OnlyTransfers => f.write_str(ONLY_TRANSFERS),
             Self::NoMainApplication => f.write_str(NO_MAIN_APPLICATION),
+            Self::Overtaken => f.write_str(OVERTAKEN),
             Self::Sealed => f.write_str(SEALED),
             Self::AtNextHop { cause, neighbour } => write!(f, "{cause}{NEXT_HOP}{neighbour})"),
             Self::Other(words) => f.write_str(words),

@@ -21,7 +21,8 @@ pub(super) fn check(connection: &Connection) -> Result<(), StoreError> {
     if finding != "ok" {
         return Err(StoreError::Damaged(finding.lines().last().unwrap_or_default().into()));
     }
-    for table in ["store", "progress", "ids", "staged", "handed_on", "envelopes", "correspondents"]
+    for table in
+        ["store", "progress", "ids", "staged", "handed_on", "envelopes", "correspondents", "lapsed"]
     {
         let mut query = db.prepare(&format!("SELECT * FROM {table}"))?;
         query.query_map((), verify)?.collect::<Result<(), _>>()?;

@@ -16,6 +16,7 @@ use super::{
     folder::{BODIES, DATABASE},
     format::configured,
     ids,
+    lapses::forget_lapses,
     publishing::forget_published,
     reports::forget_handed_on,
 };
@@ -62,7 +63,8 @@ impl Store {
                 )?;
                 let reports = delete.execute((now.elapsed, step))?;
                 let handed_on = forget_handed_on(db, now, remember, step)?;
-                Ok(reports.max(handed_on).max(ids::forget(db, before, step)?))
+                let lapses = forget_lapses(db, before, step)?;
+                Ok(reports.max(handed_on).max(lapses).max(ids::forget(db, before, step)?))
             });
             if forgotten.await? < step as usize {
                 return self.shrink().await;

@@ -35,6 +35,11 @@ impl Key {
         Self { digest, cluster: u32::from_le_bytes(cluster).max(1) }
     }
 
+    /// Stands for all the messages from `origin` to `destination`. No id is empty.
+    pub(crate) fn of_pair(origin: &Origin, destination: &str) -> Self {
+        Self::new(origin, destination, b"")
+    }
+
     /// Stands for one attempt at this id. No origin is empty, so it is the key of no message.
     pub(crate) fn of_attempt(self, attempt: i64) -> Self {
         let mut digest = [0; 16];
