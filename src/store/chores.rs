@@ -8,7 +8,7 @@ use std::{
 use rusqlite::InterruptHandle;
 
 use super::{
-    Store,
+    Revision, Store,
     check::check,
     database::FOR_EVER,
     envelopes::drop_spent_envelopes,
@@ -23,6 +23,13 @@ use super::{
 use crate::{engine::after, protocol::Timestamp};
 
 const DAY: Timestamp = 24 * 3600 * 1000;
+
+/// The longest that a store goes without tidying, though nothing in it has changed.
+const LONGEST_REST: Timestamp = 60_000;
+
+/// The store as it was last tidied, and the machine's uptime then.
+#[derive(Default)]
+pub(crate) struct TidySchedule(Option<(Revision, Timestamp)>);
 
 /// When a store is checked next, in the machine's uptime. The first check is due at once.
 #[derive(Default)]
@@ -42,8 +49,24 @@ impl Drop for InterruptOnDrop {
 }
 
 impl Store {
+    /// An idle store has only old records to forget, and that can wait for a small part of their time.
+    pub(crate) async fn tidy_if_due(
+        self: &Arc<Self>,
+        schedule: &mut TidySchedule,
+    ) -> Result<(), StoreError> {
+        let (revision, now, limits) = (self.revision(), self.folder.files.uptime(), self.limits());
+        let rest = after(0, limits.remember.min(limits.hold) / 16).min(LONGEST_REST);
+        let is_tidy = schedule.0.is_some_and(|(tidied, at)| tidied == revision && now < at + rest);
+        let has_leftovers = !self.published.lock().is_empty() || !self.discarded.lock().is_empty();
+        if !is_tidy || has_leftovers || self.condition.lock().is_nearly_full {
+            self.tidy().await?;
+            schedule.0 = Some((revision, now));
+        }
+        Ok(())
+    }
+
     /// Forgets the ids, parts and reports that have had their time.
-    pub(crate) async fn tidy(self: &Arc<Self>) -> Result<(), StoreError> {
+    async fn tidy(self: &Arc<Self>) -> Result<(), StoreError> {
         self.recover().await?;
         let (remember, step) = (self.limits().remember, self.reserve.step());
         let before = self.clock.now().running.saturating_sub(after(0, remember));

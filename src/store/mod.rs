@@ -48,7 +48,7 @@ use std::{
     sync::Arc,
 };
 
-pub(crate) use chores::CheckSchedule;
+pub(crate) use chores::{CheckSchedule, TidySchedule};
 pub(crate) use content::{Content, Digest, QueuedBody};
 pub(crate) use disk::{Disk, DiskError, DropOnDisk, NOT_ANSWERING};
 pub(crate) use envelopes::{SealedBatch, Unsent};
@@ -88,6 +88,13 @@ use crate::{
 /// one run together on a disk.
 pub(crate) fn new_id() -> String {
     uuid::Uuid::now_v7().to_string()
+}
+
+/// Differs from an earlier one if what the store holds may have changed since.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Revision {
+    changes: u64,
+    kept_bytes: u64,
 }
 
 /// The open store of one node.
@@ -132,6 +139,11 @@ impl Store {
         self.clock.now().elapsed
     }
 
+    pub(crate) fn revision(&self) -> Revision {
+        let changes = self.condition.lock().changes;
+        Revision { changes, kept_bytes: self.parts.kept_bytes() }
+    }
+
     /// What is wrong with the store until an operator acts. Anyone may read it, so it has no paths.
     pub(crate) fn alarms(&self) -> Vec<String> {
         let condition = self.condition.lock();
@@ -159,6 +171,7 @@ impl Store {
     pub(crate) fn set_limits(&self, limits: Arc<Limits>) {
         self.parts.set_limit(limits.queue);
         *self.limits.lock() = limits;
+        self.condition.lock().changes += 1;
     }
 
     /// Runs `work` off the runtime's threads.

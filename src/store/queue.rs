@@ -214,6 +214,7 @@ impl Store {
 
     /// Takes note of what `outernet queue` has done to the files.
     pub(crate) async fn notice_edits(self: &Arc<Self>) -> Result<(), StoreError> {
+        self.condition.lock().changes += 1;
         let noticed = self.on_disk(|store| {
             store.parts.forget_missing();
             Ok(())

@@ -43,6 +43,8 @@ pub(super) struct Condition {
     pub(super) damage: Option<String>,
     /// The log is to give its space back after the next commit.
     pub(super) empties_log: bool,
+    /// Goes up whenever the database may have changed.
+    pub(super) changes: u64,
 }
 
 pub(super) struct Writer {
@@ -141,6 +143,7 @@ impl Writer {
         self.state = State::Open(Box::new(Open { connection, progress, witness, file_ids }));
         let mut condition = self.condition.lock();
         condition.is_open = true;
+        condition.changes += 1;
         condition.obstacle = None;
         Ok(())
     }
@@ -316,6 +319,7 @@ impl Writer {
             Ok(Some(progress)) => {
                 open.progress = *progress;
                 open.witness.note(progress.commits);
+                self.condition.lock().changes += 1;
             }
             Err(StoreError::Full) => {
                 self.reserve.release(&open.connection);

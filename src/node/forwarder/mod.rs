@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, futures::OwnedNotified},
     task::JoinSet,
-    time::{Instant, sleep, timeout},
+    time::{Instant, Interval, MissedTickBehavior, interval_at, timeout},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -22,12 +22,18 @@ use super::state::Node;
 use crate::{
     engine::{NextTry, SlowStart},
     protocol::{Name, Port},
-    store::{CheckSchedule, QueueId, Store, StoreError},
+    store::{CheckSchedule, QueueId, Store, StoreError, TidySchedule},
     telemetry::Topic,
 };
 
 /// How often the store is tidied, and what `outernet queue` has done is noticed.
 const TICK: Duration = Duration::from_secs(1);
+
+fn ticks_from(start: Instant) -> Interval {
+    let mut ticks = interval_at(start, TICK);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    ticks
+}
 
 #[derive(Default)]
 pub(super) struct Forwarder {
@@ -120,8 +126,12 @@ impl Worker {
     async fn supervise(self) {
         let context = &self.node.context;
         let (mut tasks, mut busy, mut edits) = (JoinSet::new(), HashSet::new(), None);
-        let mut chores = pin!(self.chores());
-        let mut checks = pin!(self.checks());
+        let mut summed_up = None;
+        // They share their ticks, so that an idle node wakes once for all three.
+        let start = Instant::now() + TICK;
+        let mut ticks = ticks_from(start);
+        let mut chores = pin!(self.chores(ticks_from(start)));
+        let mut checks = pin!(self.checks(ticks_from(start)));
         while !self.is_draining() {
             let changed = context.retry.notified();
             let round = async {
@@ -133,7 +143,12 @@ impl Worker {
                 for queue in queues.into_iter().filter(|queue| busy.insert(*queue)) {
                     tasks.spawn(self.clone().forward(queue));
                 }
-                self.store.summary().await?;
+                // The age of a waiting message changes by itself.
+                let revision = Some(self.store.revision());
+                if !busy.is_empty() || summed_up != revision {
+                    self.store.summary().await?;
+                    summed_up = revision;
+                }
                 Ok(())
             };
             if let Err(error) = round.await {
@@ -147,30 +162,31 @@ impl Worker {
                 Some(Ok(queue)) = tasks.join_next() => { busy.remove(&queue); }
                 () = self.store.changed.notified() => {}
                 () = changed => {}
-                () = sleep(TICK) => {}
+                _ = ticks.tick() => {}
             }
         }
         while tasks.join_next().await.is_some() {}
     }
 
     /// Never ends.
-    async fn chores(&self) {
+    async fn chores(&self, mut ticks: Interval) {
+        let mut schedule = TidySchedule::default();
         loop {
-            sleep(TICK).await;
-            if let Err(error) = self.store.tidy().await {
+            ticks.tick().await;
+            if let Err(error) = self.store.tidy_if_due(&mut schedule).await {
                 self.log_failure(&error);
             }
         }
     }
 
     /// Never ends.
-    async fn checks(&self) {
+    async fn checks(&self, mut ticks: Interval) {
         let mut schedule = CheckSchedule::default();
         loop {
             if let Err(error) = self.store.check_if_due(&mut schedule).await {
                 self.log_failure(&error);
             }
-            sleep(TICK).await;
+            ticks.tick().await;
         }
     }
 
