@@ -38,6 +38,7 @@ mod reserve;
 mod salvage;
 mod staging;
 mod summary;
+mod undeliverable;
 mod views;
 mod watchers;
 mod witness;
