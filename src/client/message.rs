@@ -13,7 +13,7 @@ use bytes::Bytes;
 use super::{
     ClientError,
     file_reader::{FileReader, Growth},
-    pipeline::{Body, Outgoing, Source},
+    outgoing::{Body, Outgoing, Source},
 };
 use crate::{
     protocol::{Label, Reply},

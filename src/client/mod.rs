@@ -5,6 +5,7 @@ mod connection;
 mod error;
 mod file_reader;
 mod message;
+mod outgoing;
 mod pipeline;
 mod pushes;
 mod send_all;
@@ -26,7 +27,8 @@ pub(crate) use self::{
     error::PathTimeout,
     file_reader::{FileReader, Growth},
     message::FileSource,
-    pipeline::{Body, Outgoing, Pipeline, Source, Step, Window},
+    outgoing::{Body, Outgoing, Source},
+    pipeline::{Pipeline, Step, Window},
     send_all::Event,
     survey::NodeStatus,
 };

@@ -3,11 +3,11 @@
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    io::{self, Read},
+    io,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use bytes::BytesMut;
@@ -17,69 +17,16 @@ use tokio::{
     time::{Instant, Sleep, sleep},
 };
 
-use super::{ClientError, Connection, LONGEST_REPLY, PathTimeout, READ_SIZE};
+use super::{
+    ClientError, Connection, LONGEST_REPLY, PathTimeout, READ_SIZE,
+    outgoing::{Body, Outgoing, Piece, Source},
+};
 use crate::{
     engine::{Answer, Failure, SlowStart, Upstream},
     protocol::{Capabilities, Code, Label, Mode, Verb, escape},
     store::{Digest, Disk},
     transport::BufferedStream,
 };
-
-/// A body that is read when it is sent, as often as that takes. All of it blocks.
-pub(crate) trait Source: Send + Sync {
-    fn memory(&self) -> usize {
-        0
-    }
-
-    fn digest(&self) -> io::Result<Digest>;
-    /// The reader fails, at the latest at the end, if the body is not what it was.
-    fn read_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>>;
-}
-
-#[derive(Clone)]
-pub(crate) enum Body {
-    Bytes(Vec<u8>),
-    Large(Arc<dyn Source>),
-}
-
-/// A message, until it is confirmed or given up.
-pub(crate) struct Outgoing<T> {
-    pub(crate) tag: T,
-    /// With no word, the message goes as a plain `DATA`.
-    pub(crate) label: Label,
-    pub(crate) body: Body,
-    /// The receiver may have a part of it, which is worth a question.
-    pub(crate) may_resume: bool,
-    /// The latest try has left out such a part.
-    pub(crate) was_resumed: bool,
-    /// A try in this pipeline may have delivered it.
-    pub(crate) is_in_doubt: bool,
-    pub(crate) since: SystemTime,
-    /// What the latest try counts as in flight.
-    pub(crate) in_flight: u64,
-}
-
-impl<T> Outgoing<T> {
-    pub(crate) fn new(tag: T, label: Label, body: Body) -> Self {
-        Self {
-            tag,
-            label,
-            body,
-            may_resume: false,
-            was_resumed: false,
-            is_in_doubt: false,
-            since: SystemTime::now(),
-            in_flight: 0,
-        }
-    }
-
-    fn memory(&self) -> usize {
-        match &self.body {
-            Body::Bytes(bytes) => bytes.len(),
-            Body::Large(source) => source.memory(),
-        }
-    }
-}
 
 /// How much may wait for its answer.
 #[derive(Clone, Copy)]
@@ -494,29 +441,5 @@ impl<'a, T, F: FnMut(Step<'_, T>)> Session<'a, T, F> {
         let error =
             if any_in_doubt { ClientError::NoReply(error) } else { ClientError::Connection(error) };
         self.error.get_or_insert(error);
-    }
-}
-
-/// Some of a large body, ready for the wire.
-struct Piece {
-    escaped: BytesMut,
-    length: u64,
-    /// `None` after the last piece.
-    rest: Option<Box<dyn Read + Send>>,
-}
-
-impl Piece {
-    /// This blocks.
-    fn read(mut reader: Box<dyn Read + Send>) -> io::Result<Self> {
-        const SIZE: usize = 2 * READ_SIZE;
-        let (mut plain, mut length) = (vec![0; SIZE], 0);
-        while length < SIZE
-            && let more @ 1.. = reader.read(&mut plain[length..])?
-        {
-            length += more;
-        }
-        let mut escaped = BytesMut::with_capacity(length + length / 16);
-        escape(&plain[..length], &mut escaped);
-        Ok(Self { escaped, length: length as u64, rest: (length == SIZE).then_some(reader) })
     }
 }

@@ -10,7 +10,8 @@ use tokio::{
 use super::{
     Client, ClientError,
     message::{Message, Receipt},
-    pipeline::{Outgoing, Pipeline, Step, Window},
+    outgoing::Outgoing,
+    pipeline::{Pipeline, Step, Window},
 };
 use crate::{
     engine::Backoff,
