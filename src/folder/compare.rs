@@ -12,8 +12,8 @@ use foldhash::{HashSet, quality::RandomState};
 use rustix::fs::FileType;
 
 use super::{
-    chunks::WORTH_COMPARING,
     commit::{Edit, Visit},
+    delta::WORTH_COMPARING,
     digest::{Digest, Digester},
     dir::{Attributes, DEEPEST, Dir, Found, Step},
     list::{Entry, Head, Item},

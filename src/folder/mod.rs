@@ -14,6 +14,7 @@
 mod chunks;
 mod commit;
 mod compare;
+mod delta;
 mod digest;
 mod dir;
 mod list;

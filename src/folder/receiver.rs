@@ -12,9 +12,10 @@ use std::{
 use tempfile::spooled_tempfile_in;
 
 use super::{
-    chunks::{Base, LARGEST_PIECE, Piece},
+    chunks::{LARGEST_PIECE, Piece},
     commit::is_disk_full,
     compare::{Comparison, Findings, Target},
+    delta::Base,
     digest::Digester,
     dir::{Attributes, Dir, start_writing_back},
     list::Head,

@@ -13,7 +13,8 @@ use std::{
 use tempfile::{SpooledTempFile, spooled_tempfile};
 
 use super::{
-    chunks::{Piece, Pieces, Signature},
+    chunks::Piece,
+    delta::{Delta, Signature},
     digest::{Digest, Digester},
     dir::{Attributes, Dir, Step},
     list::{Entry, Item, Source, Walk, cannot_read},
@@ -255,27 +256,8 @@ impl Sender<'_, '_> {
         };
         begin().map_err(Trouble::Stream)?;
 
-        let average = signature.map(|signature| signature.average);
-        let mut pieces = Pieces::new(file, digester.length()..size, average, &mut self.buffer)?;
-        // A chunk that the receiver has is most often followed by the same one as there.
-        let mut likely = Some(0);
-        loop {
-            let guess =
-                signature.zip(likely).and_then(|(signature, number)| signature.chunk(number));
-            let guessed = match guess {
-                Some(chunk) => pieces.next_if(chunk)?,
-                None => None,
-            };
-            let (piece, number) = match guessed {
-                Some(piece) => (piece, likely),
-                None => match pieces.next()? {
-                    Some(piece) => {
-                        (piece, signature.and_then(|signature| signature.number_of(piece)))
-                    }
-                    None => break,
-                },
-            };
-            likely = number.map(|number| number + 1);
+        let mut delta = Delta::new(file, digester.length()..size, signature, &mut self.buffer)?;
+        while let Some((piece, number)) = delta.next()? {
             digester.add(piece);
             let sent = put_piece(output, piece, number).map_err(Trouble::Stream)?;
             self.report.bytes += sent;
