@@ -152,7 +152,11 @@ fn a_large_answer_waits_for_a_slow_reader() {
     while total < SIZE - 1_000_000 {
         total += pipe.read(&mut piece).unwrap() as u64;
     }
-    assert!(nodes.memory("VmHWM").max(call.memory("VmHWM")) < 32.0);
+    for process in [&nodes, &call] {
+        // The pages of a debug build's own code come to several times as much.
+        let data = process.memory("VmHWM") - process.memory("RssFile");
+        assert!(data < 8.0, "{data} MiB");
+    }
     assert_eq!(total + std::io::copy(&mut pipe, &mut std::io::sink()).unwrap(), SIZE);
     call.wait().exits(0);
 }
