@@ -7,6 +7,16 @@ RUN target="$(rustc -vV | sed -n 's/^host: //p')" \
  && mkdir -p /out/empty \
  && cp "target/$target/release/outernet" /out/outernet
 
+# For config/fleet, where a shell hands the tokens over.
+FROM busybox:stable AS with-shell
+COPY --from=build /out/outernet /bin/outernet
+# A new volume takes its owner from the image's folder.
+COPY --from=build --chown=65532:65532 /out/empty /data
+COPY --from=build --chown=65532:65532 /out/empty /tokens
+COPY --from=build --chown=65532:65532 /out/empty /tmp
+USER 65532:65532
+ENV OUTERNET_HOME=/data
+
 FROM scratch
 COPY --from=build /out/outernet /outernet
 # A new volume takes its owner from the image's folder.

@@ -10,7 +10,7 @@
 # machines must not see each other's.
 
 x-node: &node
-  build: { context: ../.., dockerfile: config/fleet/Dockerfile }
+  build: { context: ../.., target: with-shell }
   read_only: true
   tmpfs: ["/tmp:uid=65532,gid=65532,size=256m"]
   cap_drop: [ALL]

@@ -428,14 +428,11 @@ fn two_relays_are_stopped_in_turn_under_load_and_nothing_is_lost() {
 fn the_fleet_of_the_example_enrols_itself() {
     let file = read("config/fleet/docker-compose.yml");
     let project = Project::new(&file.replace("context: ../..", "context: ."), "");
-    let dockerfile = read("config/fleet/Dockerfile");
-    let final_stage = &dockerfile[dockerfile.rfind("\nFROM ").unwrap()..];
-    let shell = "FROM scratch\nCOPY busybox /bin/\nRUN [\"/bin/busybox\", \"--install\", \"/bin\"]";
-    let final_stage = final_stage.replace("FROM busybox:stable", shell);
-    project.lab.write(
-        "config/fleet/Dockerfile",
-        format!("FROM scratch AS build\nCOPY out /out\n{final_stage}"),
-    );
+    let dockerfile = read("Dockerfile");
+    let stages = &dockerfile[dockerfile.find("\nFROM busybox").unwrap()..];
+    let shell = "FROM scratch AS busybox\nCOPY busybox /bin/\nRUN [\"/bin/busybox\", \"--install\", \"/bin\"]";
+    let stages = stages.replace("busybox:stable", "busybox");
+    project.lab.write("Dockerfile", format!("FROM scratch AS build\nCOPY out /out\n{shell}{stages}"));
     project.lab.run("cp /bin/busybox .").exits(0);
 
     let commands = file.lines().filter_map(|line| line.strip_prefix("#   docker compose "));
