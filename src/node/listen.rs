@@ -2,10 +2,7 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use tokio::{
-    task::JoinSet,
-    time::{interval, sleep},
-};
+use tokio::{task::JoinSet, time::sleep};
 
 use super::{
     admission::{attach, attach_forward, attach_public},
@@ -17,8 +14,6 @@ use crate::{
     text::describe,
     transport::{Listener, is_out_of_descriptors, tune},
 };
-
-const POOL_SWEEP: Duration = Duration::from_secs(1);
 
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
@@ -33,16 +28,9 @@ pub(super) async fn supervise(
     for (entrance, listener) in listeners {
         accepting.spawn(accept(node.clone(), entrance, listener));
     }
-    let tend_pool = async {
-        let mut sweeps = interval(POOL_SWEEP);
-        loop {
-            sweeps.tick().await;
-            node.context.pool.expire();
-        }
-    };
     tokio::select! {
         _ = stop => {}
-        () = tend_pool => {}
+        () = node.context.pool.tend() => {}
     }
     accepting.shutdown().await;
 }

@@ -28,6 +28,8 @@ pub(crate) struct NodeContext {
     pub(crate) started: Instant,
     /// Ends the forwarder's pauses: a link has come up, or the node has changed.
     pub(crate) retry: Notify,
+    /// A link that was up is so no longer.
+    pub(crate) link_lost: Notify,
     pub(super) dialler: Box<dyn Dialler>,
     pub(super) lingering: Arc<Semaphore>,
 }
@@ -46,6 +48,7 @@ impl NodeContext {
             pool: Pool::default(),
             started: Instant::now(),
             retry: Notify::new(),
+            link_lost: Notify::new(),
             dialler: Box::new(dialler),
             lingering: Arc::new(Semaphore::new(MOST_LINGERING)),
         }

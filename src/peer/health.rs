@@ -196,6 +196,8 @@ impl Peer {
         }
         if new == LinkState::Up {
             self.node.retry.notify_waiters();
+        } else if old == LinkState::Up {
+            self.node.link_lost.notify_waiters();
         }
         self.health.changed.notify_waiters();
         old

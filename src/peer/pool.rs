@@ -7,13 +7,17 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use crate::transport::BufferedStream;
 
 /// For the whole node.
 const MOST_IDLE: usize = 64;
 const LONGEST_IDLE: Duration = Duration::from_secs(10);
+const BETWEEN_SWEEPS: Duration = Duration::from_secs(1);
 
 /// What a connection was dialled for. A reload that gives a port another peer gives it a new key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,6 +35,7 @@ pub(crate) struct Pool {
     /// Oldest first.
     idle: Mutex<VecDeque<Idle>>,
     keys: AtomicU32,
+    added: Notify,
 }
 
 impl Pool {
@@ -44,6 +49,7 @@ impl Pool {
         idle.push_back(Idle { key, stream, since: Instant::now() });
         drop(idle);
         drop(evicted);
+        self.added.notify_one();
     }
 
     /// The newest connection for `key` that is not known to be dead.
@@ -62,6 +68,17 @@ impl Pool {
     /// Closes the connections of a peer that has failed, since they have probably failed too.
     pub(super) fn forget(&self, key: PoolKey) {
         self.idle.lock().retain(|idle| idle.key != key);
+    }
+
+    /// Closes what is old or dead. Never ends, and does not wake while the pool is empty.
+    pub(crate) async fn tend(&self) {
+        loop {
+            self.expire();
+            if self.idle.lock().is_empty() {
+                self.added.notified().await;
+            }
+            sleep(BETWEEN_SWEEPS).await;
+        }
     }
 
     pub(crate) fn expire(&self) {

@@ -1,6 +1,7 @@
 //! A member's part: it runs the newest view that it can use, and tells the owner which that is.
 
 use std::{
+    future::pending,
     io,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
@@ -36,8 +37,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// For a member that has a link and needs nothing. An owner that is off calls it when it is back.
 const LONGEST_IDLE_PAUSE: Duration = Duration::from_secs(6 * 3600);
 
-/// How often a member looks whether it has lost all its links.
-const WATCH: Duration = Duration::from_secs(1);
+/// A member that has lost its last link gives it so long to come back.
+const FOR_A_LINK: Duration = Duration::from_secs(1);
 
 const LINKS_ONLY: &str = "; it runs only its links until that is mended";
 
@@ -385,11 +386,16 @@ async fn seek_owner(
     let link_lost = async {
         // A pause that began with no link is left to run out.
         let is_watched = pause.is_none() || has_link(node, true);
+        if !is_watched {
+            return pending().await;
+        }
         loop {
-            sleep(WATCH).await;
-            if is_watched && !has_link(node, true) {
-                break;
+            let lost = node.context.link_lost.notified();
+            sleep(FOR_A_LINK).await;
+            if !has_link(node, true) {
+                return;
             }
+            lost.await;
         }
     };
     tokio::select! {

@@ -22,7 +22,7 @@ use super::state::Node;
 use crate::{
     engine::{NextTry, SlowStart},
     protocol::{Name, Port},
-    store::{CheckSchedule, QueueId, Store, StoreError, TidySchedule},
+    store::{CheckSchedule, QueueId, Revision, Store, StoreError, TidySchedule},
     telemetry::Topic,
 };
 
@@ -162,10 +162,23 @@ impl Worker {
                 Some(Ok(queue)) = tasks.join_next() => { busy.remove(&queue); }
                 () = self.store.changed.notified() => {}
                 () = changed => {}
-                _ = ticks.tick() => {}
+                () = self.next_look(&mut ticks, summed_up, busy.is_empty()) => {}
             }
         }
         while tasks.join_next().await.is_some() {}
+    }
+
+    /// Waits for a tick. A store that has nothing to send, edit or mend is left alone for several.
+    async fn next_look(&self, ticks: &mut Interval, summed_up: Option<Revision>, is_idle: bool) {
+        const MOST_TICKS: usize = 10;
+        let is_empty = self.store.last_summary().is_some_and(|summary| summary.bytes == 0);
+        let may_rest = is_idle && is_empty && self.store.alarms().is_empty();
+        for _ in 0..MOST_TICKS {
+            ticks.tick().await;
+            if !may_rest || summed_up != Some(self.store.revision()) {
+                return;
+            }
+        }
     }
 
     /// Never ends.
