@@ -151,7 +151,7 @@ impl Office {
             ))));
         }
         let is_apply = matches!(request.command, Command::Apply { .. });
-        // The holder of a token waits by itself for the relays to hear.
+        // A token is news only to the relays.
         let is_awaited = !matches!(&request.command, Command::Invite(invite) if !invite.replaces);
         let Done { before, tokens, changes } =
             match self.change(|done| Change::Command { request, done }).await? {
@@ -160,7 +160,9 @@ impl Office {
             };
         let tokens = tokens.iter().map(|token| (token.name.clone(), token.to_string())).collect();
         let mut outcome = Outcome { tokens, changes, ..Outcome::default() };
-        if is_awaited && !is_dry_run {
+        if !is_awaited {
+            self.await_relays(&self.plan(), None).await;
+        } else if !is_dry_run {
             let plan = self.plan();
             let is_concerned = |name: &&Name| {
                 plan.digest(name) != before.digest(name)

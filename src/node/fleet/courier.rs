@@ -3,7 +3,11 @@
 use std::{io, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
-use tokio::{sync::Semaphore, task::JoinSet, time::sleep};
+use tokio::{
+    sync::Semaphore,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
 
 use super::{
     ledger::Standing,
@@ -24,7 +28,24 @@ const AT_ONCE: usize = 64;
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 const LONGEST_PAUSE_FOR_RELAY: Duration = Duration::from_secs(2);
 
+/// A new key waits so long for the relays to hear of it. Otherwise its first dials would be refused.
+const FOR_THE_RELAYS: Duration = Duration::from_secs(2);
+
 impl Office {
+    /// Until each relay that is up has the view of `plan`, but for one that is only `joining`.
+    pub(super) async fn await_relays(&self, plan: &Plan, joining: Option<&Name>) {
+        let mut ledgers = self.ledger.subscribe();
+        let have_heard = ledgers.wait_for(|ledger| {
+            let mut relays = plan.relays().filter(|relay| Some(*relay) != joining);
+            relays.all(|relay| {
+                let state = ledger.entry(plan, relay).and_then(|entry| entry.state.as_ref());
+                state.is_some_and(|state| state.number >= plan.members.serial)
+                    || ledger.standing(plan, relay) != Standing::Pending
+            })
+        });
+        _ = timeout(FOR_THE_RELAYS, have_heard).await;
+    }
+
     /// Keeps a task at each member that is behind. Never ends.
     pub(super) async fn deliver_views(self: Arc<Self>) {
         let (mut plans, mut ledgers) = (self.plan.subscribe(), self.ledger.subscribe());

@@ -2,11 +2,10 @@
 
 use std::{io, sync::Arc, time::Duration};
 
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::{
     guest::{STEP, admit},
-    ledger::Standing,
     owner::{Change, Office},
     talk::{Opening, SMALL, Welcome, hear, in_time, say},
     tasks::Tasks,
@@ -21,9 +20,6 @@ use crate::{
     transport::{KeyHolder, Stream, connect_to_node, describe_failure, within},
 };
 
-/// A new member waits so long for its relay to hear of it. Otherwise its first dial would be refused.
-const FOR_THE_RELAY: Duration = Duration::from_secs(2);
-
 impl Office {
     /// Whoever is at the other end sees any failure, and tries again.
     pub(super) async fn receive(self: Arc<Self>, visitor: Visitor) {
@@ -31,12 +27,12 @@ impl Office {
             match visitor {
                 Visitor::Guest(_, mut stream) => {
                     admit(&mut stream).await?;
-                    self.receive_guest(stream, None).await
+                    self.receive_guest(stream).await
                 }
                 Visitor::Member(name, mut stream) => match hear(&mut stream, SMALL).await? {
                     Opening::Member => self.talk(&name, stream).await,
                     Opening::Guest if self.plan().is_relay(&name) => {
-                        self.receive_guest(stream, Some(&name)).await
+                        self.receive_guest(stream).await
                     }
                     _ => Ok(()),
                 },
@@ -50,15 +46,15 @@ impl Office {
         .await;
     }
 
-    async fn receive_guest(&self, stream: Stream, relay: Option<&Name>) -> io::Result<()> {
-        self.serve_guest(self.own.accept(KnownKeys::Any, stream).await?, relay).await
+    async fn receive_guest(&self, stream: Stream) -> io::Result<()> {
+        self.serve_guest(self.own.accept(KnownKeys::Any, stream).await?).await
     }
 
-    async fn serve_guest(&self, guest: KeyHolder, relay: Option<&Name>) -> io::Result<()> {
+    async fn serve_guest(&self, guest: KeyHolder) -> io::Result<()> {
         let KeyHolder { mut stream, key, .. } = guest;
         match hear(&mut stream, SMALL).await? {
             Opening::Join(new) => {
-                let welcome = self.welcome(key, new, relay).await?;
+                let welcome = self.welcome(key, new).await?;
                 say(&mut stream, &welcome).await
             }
             Opening::Member => {
@@ -72,26 +68,13 @@ impl Office {
         }
     }
 
-    async fn welcome(
-        &self,
-        invited: PublicKey,
-        key: PublicKey,
-        relay: Option<&Name>,
-    ) -> io::Result<Welcome> {
+    async fn welcome(&self, invited: PublicKey, key: PublicKey) -> io::Result<Welcome> {
         let name = match self.change(|done| Change::Enrol { invited, key, done }).await? {
             Ok(name) => name,
             Err(refusal) => return Ok(refusal),
         };
         let plan = self.plan();
-        if let Some(relay) = relay {
-            let mut ledgers = self.ledger.subscribe();
-            let has_heard = ledgers.wait_for(|ledger| {
-                let state = ledger.entry(&plan, relay).and_then(|entry| entry.state.as_ref());
-                state.is_some_and(|state| state.number >= plan.members.serial)
-                    || ledger.standing(&plan, relay) != Standing::Pending
-            });
-            _ = timeout(FOR_THE_RELAY, has_heard).await;
-        }
+        self.await_relays(&plan, Some(&name)).await;
         if plan.key_of(&name) != Some(key) {
             return Ok(Welcome::Refused(format!("{name} has been removed")));
         }
@@ -127,7 +110,7 @@ impl Office {
                     let stream = within(STEP, "no connection", connect_to_node(&address)).await?;
                     let relay =
                         self.own.connect(&name, keys.iter().copied().collect(), stream).await?;
-                    in_time(self.serve_guest(relay, None)).await
+                    in_time(self.serve_guest(relay)).await
                 };
                 let failure = dial.await.err().map(|error| describe_failure(&error));
                 let invitations = &self.plan().members.invitations;

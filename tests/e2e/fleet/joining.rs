@@ -210,3 +210,18 @@ fn a_device_whose_clock_says_1970_joins_and_works() {
     assert!(device.log.wait_for("listening: ").starts_with("1970-"));
     fleet.wait_until_it_answers("a/true");
 }
+
+#[test]
+fn a_device_that_joins_right_after_its_invitation_is_refused_by_no_relay() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let _core = fleet.with_relays("");
+    fleet.settle();
+    for name in ["a", "b", "c"] {
+        let device = fleet.add(name);
+        fleet.settle();
+        let log = device.stop().log;
+        assert!(log.contains("has joined") && !log.contains("does not know"), "{log}");
+        fleet.at_hq(&format!("remove {name}")).exits(0);
+    }
+}
