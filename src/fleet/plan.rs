@@ -1,6 +1,7 @@
 //! One version of the whole fleet, as its owner knows it, and the view of each member.
 
 use std::{
+    borrow::Cow,
     collections::{BTreeMap, BTreeSet},
     sync::Arc,
 };
@@ -86,6 +87,8 @@ pub(crate) struct Plan {
     offers: HashMap<Name, Offers>,
     /// Of the view of each member but the owner.
     digests: HashMap<Name, String>,
+    /// The contents of the relays' views, which are large, and are sent after every change.
+    for_relays: HashMap<Name, String>,
 }
 
 impl Plan {
@@ -106,16 +109,17 @@ impl Plan {
         let network = Network::of_fleet(applied.source.clone(), home.path(), roster)?;
         let offers = offers(&network);
         let (network, owner) = (Arc::new(network), owner.clone());
-        let mut plan =
-            Self { applied, members, network, owner, offers, digests: HashMap::default() };
+        let (digests, for_relays) = Default::default();
+        let mut plan = Self { applied, members, network, owner, offers, digests, for_relays };
+        let relays = plan.others().filter(|name| plan.is_relay(name));
+        plan.for_relays = relays.map(|name| (name.clone(), plan.new_content(name))).collect();
         let stale = before.and_then(|before| plan.touched_since(before));
         let digest_of = |name: &Name| {
             let is_fresh = stale.as_ref().is_some_and(|stale| !stale.contains(name));
             let known = before.filter(|_| is_fresh).and_then(|before| before.digests.get(name));
             known.cloned().unwrap_or_else(|| digest(&plan.content(name)))
         };
-        let others = plan.members.members.keys().filter(|name| **name != plan.owner);
-        plan.digests = others.map(|name| (name.clone(), digest_of(name))).collect();
+        plan.digests = plan.others().map(|name| (name.clone(), digest_of(name))).collect();
         Ok(plan)
     }
 
@@ -185,7 +189,11 @@ impl Plan {
         all.filter(|name| members.contains_key(*name)).collect()
     }
 
-    fn content(&self, name: &Name) -> String {
+    fn content(&self, name: &Name) -> Cow<'_, str> {
+        self.for_relays.get(name).map_or_else(|| self.new_content(name).into(), Cow::from)
+    }
+
+    fn new_content(&self, name: &Name) -> String {
         let (known, is_relay) = (self.acquaintances(name), self.is_relay(name));
         let member = |name: &&Name| {
             let Member { key, port, .. } = self.members.members[*name];
