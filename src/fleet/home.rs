@@ -152,7 +152,7 @@ impl Home {
     }
 
     pub(crate) fn save_membership(&self, membership: &Membership) -> Result<(), FileError> {
-        self.write_toml(MEMBERSHIP, membership)
+        self.write_generated(MEMBERSHIP, toml::to_string(membership))
     }
 
     pub(crate) fn key(&self) -> Result<SecretKey, FileError> {
@@ -290,7 +290,7 @@ impl Home {
     }
 
     pub(crate) fn save_members(&self, members: &Members) -> Result<(), FileError> {
-        self.write_toml(Members::FILE, members)
+        self.write_generated(Members::FILE, members.to_toml())
     }
 
     /// The file as the operator has edited it.
@@ -327,8 +327,12 @@ impl Home {
         network.map_err(|why| FileError::whole_file(&shown(&self.0.join(VIEW)), why))
     }
 
-    fn write_toml(&self, name: &str, value: &impl Serialize) -> Result<(), FileError> {
-        let text = toml::to_string(value).map_err(|error| FileError::whole_file(name, error))?;
+    fn write_generated(
+        &self,
+        name: &str,
+        text: Result<String, toml::ser::Error>,
+    ) -> Result<(), FileError> {
+        let text = text.map_err(|error| FileError::whole_file(name, error))?;
         self.write(name, format!("# outernet writes this file.\n{text}").as_bytes())
     }
 

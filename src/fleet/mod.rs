@@ -5,6 +5,7 @@
 mod changes;
 mod former;
 mod home;
+mod members_file;
 mod plan;
 mod register;
 #[cfg(test)]

@@ -82,6 +82,20 @@ fn a_view_has_only_those_that_its_member_talks_to_and_none_of_their_settings() {
 }
 
 #[test]
+fn the_members_file_gives_back_what_was_written() {
+    let plan = fleet(&["R1", "007", "true", "camera"]);
+    let (mut members, _) = invite(&plan, "waiting");
+    members.end(&name("true"), &plan.owner).unwrap();
+    let camera = members.members.get_mut(&name("camera")).unwrap();
+    camera.knows = plan.applied.relays().collect();
+    camera.runs = Some("digest".into());
+    for members in [members, fleet(&[]).members] {
+        let text = Source::new(Members::FILE, members.to_toml().unwrap().into()).unwrap();
+        assert_eq!(Members::from_source(&text).unwrap(), members);
+    }
+}
+
+#[test]
 fn a_plan_that_follows_another_has_the_views_of_one_made_afresh() {
     let (mut random, mut now) = (fastrand::Rng::with_seed(1), fleet(&[]));
     for _ in 0..60 {
