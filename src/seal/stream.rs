@@ -17,7 +17,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{heap::keep_freed_buffers, path::Path};
 use crate::{
-    engine::{Course, Resumable, SealError},
+    engine::{Course, Resumable, SealError, patience},
+    network::Limits,
     protocol::{Mode, Name},
     transport::{BufferedStream, Duplex, Progress},
 };
@@ -84,8 +85,8 @@ impl Seal {
         stream.downcast_ref::<SealedStream>().map(|stream| &stream.seal)
     }
 
-    pub(crate) fn begin_session(&self, mode: Mode, patience: Duration) {
-        self.set_patience(patience);
+    pub(crate) fn begin_session(&self, mode: Mode, limits: &Limits) {
+        self.set_patience(patience(mode, limits.link_timeout, limits.resume_timeout));
         let mut state = self.state.lock();
         state.machine.on_session(mode);
         state.wake_carrier_for_output();

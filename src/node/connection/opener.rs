@@ -12,9 +12,7 @@ use crate::{
     app::{App, Deliveries, Heading, SinkContext},
     engine::{
         Accepted, Bearer, Failover, Failure, Offered, Passage, Route, Session, only_messages,
-        patience,
     },
-    network::Limits,
     node::{
         config::{PortTarget, RuntimeConfig},
         reception::Visitor,
@@ -89,9 +87,7 @@ impl Opener {
     /// Leaves `route` with the port that gave the answer.
     pub(super) async fn open(&mut self, route: &mut Route) -> Offered<Outlet> {
         if let Entry::Seal(seal) = &self.entry {
-            let Limits { link_timeout, resume_timeout, .. } = *self.config.limits;
-            let mode = route.with.mode;
-            seal.begin_session(mode, patience(mode, link_timeout, resume_timeout));
+            seal.begin_session(route.with.mode, &self.config.limits);
         }
         if route.with.mode.has_ids() {
             Box::pin(self.open_with_ids(route)).await

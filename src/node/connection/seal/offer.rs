@@ -9,7 +9,7 @@ use super::{
     dial::{PathFinder, suspect},
 };
 use crate::{
-    engine::{Accepted, Course, Failure, Offer, Offered, Route, Step, from_node_behind, patience},
+    engine::{Accepted, Course, Failure, Offer, Offered, Route, Step, from_node_behind},
     node::connection::{opener::Opener, outlet::Outlet},
     peer::{SealLease, Upstream, lost},
     protocol::{Capabilities, Code, Name, Reason, Reply},
@@ -84,8 +84,7 @@ impl Opener {
             let is_behind = config.view_allows(last, route);
             return Err(if is_behind { from_node_behind(reply) } else { reply });
         }
-        let mode = route.with.mode;
-        seal.begin_session(mode, patience(mode, limits.link_timeout, limits.resume_timeout));
+        seal.begin_session(route.with.mode, limits);
         let (node, limits) = (node.context.clone(), limits.clone());
         let lease = SealLease { node, limits, key, last: last.clone(), course };
         let upstream = Upstream::sealed(stream, lease);
