@@ -103,6 +103,10 @@ impl Peer {
     fn report_dial_failure(&self, config: &PeerConfig, failure: &Failure) {
         self.note_use(Some(failure));
         self.node.metrics(self.port).inspect(|metrics| metrics.dial_failures.inc());
+        // A standby link is tried for any detour, and is not meant to be up.
+        if config.spec.is_standby {
+            return;
+        }
         let event = match config.neighbour().filter(|_| config.spec.dials == Dials::FarEnd) {
             Some(name) => format!("cannot reach {name}: {failure}"),
             None => format!("cannot reach {}: {failure}", config.spec.address),
