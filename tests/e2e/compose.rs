@@ -432,7 +432,9 @@ fn the_fleet_of_the_example_enrols_itself() {
     let stages = &dockerfile[dockerfile.find("\nFROM busybox").unwrap()..];
     let shell = "FROM scratch AS busybox\nCOPY busybox /bin/\nRUN [\"/bin/busybox\", \"--install\", \"/bin\"]";
     let stages = stages.replace("busybox:stable", "busybox");
-    project.lab.write("Dockerfile", format!("FROM scratch AS build\nCOPY out /out\n{shell}{stages}"));
+    project
+        .lab
+        .write("Dockerfile", format!("FROM scratch AS build\nCOPY out /out\n{shell}{stages}"));
     project.lab.run("cp /bin/busybox .").exits(0);
 
     let commands = file.lines().filter_map(|line| line.strip_prefix("#   docker compose "));
