@@ -26,6 +26,9 @@ use super::{
 /// A longer list goes to a file.
 pub(super) const IN_MEMORY: usize = 2 << 20;
 
+/// The numbers of chunks fill no buffer, and the receiver should copy while this side still reads.
+const FLUSH_EVERY: u64 = 4 << 20;
+
 /// For a file that is rewritten while it is read.
 const TRIES: usize = 3;
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
@@ -258,8 +261,12 @@ impl Sender<'_, '_> {
 
         let mut delta = Delta::new(file, digester.length()..size, signature, &mut self.buffer)?;
         while let Some((piece, number)) = delta.next()? {
+            let place = digester.length();
             digester.add(piece);
             let sent = put_piece(output, piece, number).map_err(Trouble::Stream)?;
+            if number.is_some() && place / FLUSH_EVERY != digester.length() / FLUSH_EVERY {
+                output.flush().map_err(Trouble::Stream)?;
+            }
             self.report.bytes += sent;
             self.progress.fetch_add(sent, Relaxed);
         }
