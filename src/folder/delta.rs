@@ -90,9 +90,12 @@ impl Base {
         Ok(Self { file, chunks: chunks.into_iter().map(|(place, _)| place).collect() })
     }
 
-    /// `None` if there is no such chunk, or it can no longer be read.
-    pub(super) fn chunk<'a>(&self, number: u64, buffer: &'a mut Vec<u8>) -> Option<&'a [u8]> {
-        let place = self.chunks.get(usize::try_from(number).ok()?)?;
+    pub(super) fn place_of(&self, chunk: u64) -> Option<Range<u64>> {
+        self.chunks.get(usize::try_from(chunk).ok()?).cloned()
+    }
+
+    /// `None` if that can no longer be read.
+    pub(super) fn read<'a>(&self, place: Range<u64>, buffer: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         let length = (place.end - place.start) as usize;
         buffer.resize(length.max(buffer.len()), 0);
         self.file.as_ref()?.read_exact_at(&mut buffer[..length], place.start).ok()?;

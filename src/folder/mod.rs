@@ -14,6 +14,7 @@
 mod chunks;
 mod commit;
 mod compare;
+mod contents;
 mod delta;
 mod digest;
 mod dir;

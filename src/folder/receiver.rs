@@ -4,34 +4,30 @@ use std::{
     ffi::OsString,
     fs::File,
     io::{self, BufWriter, Read, Write},
-    os::unix::{ffi::OsStringExt, fs::FileExt},
+    os::unix::ffi::OsStringExt,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::AtomicU64,
 };
 
 use tempfile::spooled_tempfile_in;
 
 use super::{
-    chunks::{LARGEST_PIECE, Piece},
     commit::is_disk_full,
     compare::{Comparison, Findings, Target},
+    contents::{Contents, Place},
     delta::Base,
-    digest::Digester,
-    dir::{Attributes, Dir, start_writing_back},
+    dir::Dir,
     list::Head,
     report::{NOT_ALL_COPIED, Report},
     request::Options,
     scope::Scope,
-    sender::{BEGIN, CHUNK, DATA, FAILED, FINISH, HOLE, IN_MEMORY, Want, rewound},
+    sender::{IN_MEMORY, Want, rewound},
     staging::{Staging, staged_name},
-    wire::{Get, Wire, malformed, unexpected},
+    wire::{Get, Wire},
 };
 
 /// Of a path that has as many steps as a request and a list together can give it.
 const LONGEST_PATH: usize = 128 * 1024;
-
-/// So much of a large file gathers in memory, before the disk starts on it.
-const WRITE_BEHIND: u64 = 8 << 20;
 
 pub(super) struct Receiver<'a> {
     pub(super) target: Target<'a>,
@@ -170,114 +166,4 @@ fn open_below(root: &Dir, path: &Path) -> io::Result<File> {
     let mut steps = path.iter();
     let name = steps.next_back().unwrap_or_default();
     steps.try_fold(root.open_dir(".")?, |folder, step| folder.open_dir(step))?.open_file(name)
-}
-
-/// Where one file is staged.
-struct Place<'a> {
-    folder: &'a Dir,
-    name: &'a str,
-    /// The bytes that an earlier try has left there.
-    start: u64,
-}
-
-/// Reads the contents of one file after another.
-struct Contents<'a> {
-    progress: &'a AtomicU64,
-    bytes: u64,
-    buffer: Vec<u8>,
-}
-
-/// One try of one file.
-struct Arriving {
-    file: Option<File>,
-    attributes: Attributes,
-    size: u64,
-    digester: Digester,
-    ends_in_hole: bool,
-    has_lost_base: bool,
-}
-
-impl Arriving {
-    fn add(&mut self, piece: Piece<'_>) -> io::Result<()> {
-        let (place, length) = (self.digester.length(), piece.length());
-        if length > self.size - place {
-            return Err(malformed("more of a file than its size"));
-        }
-        if let (Some(file), Piece::Data(bytes)) = (&self.file, piece) {
-            file.write_all_at(bytes, place)?;
-            if place / WRITE_BEHIND != (place + length) / WRITE_BEHIND {
-                start_writing_back(file);
-            }
-        }
-        self.ends_in_hole = matches!(piece, Piece::Hole(_));
-        self.digester.add(piece);
-        Ok(())
-    }
-}
-
-impl Contents<'_> {
-    /// With no `place`, the file is read and dropped. The inner error says why this one has failed.
-    fn read(
-        &mut self,
-        input: &mut dyn Read,
-        place: Option<&Place<'_>>,
-        base: Option<&Base>,
-    ) -> io::Result<Result<(), String>> {
-        let mut arriving = None;
-        loop {
-            match (input.get_tag()?, &mut arriving) {
-                (FAILED, _) => return Ok(Err(input.get_text()?)),
-                (BEGIN, _) => arriving = Some(self.begin(input, place)?),
-                (HOLE, Some(arriving)) => arriving.add(Piece::Hole(input.get_number()?))?,
-                (DATA, Some(arriving)) => {
-                    let length = input.get_at_most(LARGEST_PIECE as u64)? as usize;
-                    self.buffer.resize(length.max(self.buffer.len()), 0);
-                    input.read_exact(&mut self.buffer[..length])?;
-                    arriving.add(Piece::Data(&self.buffer[..length]))?;
-                    self.bytes += length as u64;
-                    self.progress.fetch_add(length as u64, Relaxed);
-                }
-                (CHUNK, Some(arriving)) => match base
-                    .ok_or_else(unexpected)?
-                    .chunk(input.get_number()?, &mut self.buffer)
-                {
-                    Some(chunk) if !arriving.has_lost_base => arriving.add(Piece::Data(chunk))?,
-                    _ => arriving.has_lost_base = true,
-                },
-                (FINISH, Some(Arriving { file, attributes, size, digester, ends_in_hole, .. })) => {
-                    if input.get_array()? != digester.digest() || digester.length() != *size {
-                        return Ok(Err("did not arrive as it was sent; its old version may have changed meanwhile".into()));
-                    }
-                    if let Some(file) = file {
-                        if *ends_in_hole {
-                            file.set_len(*size)?;
-                        }
-                        attributes.give_to(file)?;
-                    }
-                    return Ok(Ok(()));
-                }
-                _ => return Err(unexpected()),
-            }
-        }
-    }
-
-    fn begin(&mut self, input: &mut dyn Read, place: Option<&Place<'_>>) -> io::Result<Arriving> {
-        let (attributes, size) = (Attributes::get(input)?, input.get_at_most(i64::MAX as u64)?);
-        let (file, digester) = match (input.get_at_most(size)?, place) {
-            (0, place) => {
-                let create = |place: &Place<'_>| {
-                    place.folder.create_file(place.name, attributes.mode & 0o600)
-                };
-                (place.map(create).transpose()?, Digester::default())
-            }
-            (start, Some(place)) if start == place.start => {
-                let file = place.folder.open_for_update(place.name)?;
-                file.set_len(start)?;
-                let digester = Digester::of_file(&file, start, &mut self.buffer)?;
-                (Some(file), digester)
-            }
-            _ => return Err(malformed("the rest of a file whose start is not here")),
-        };
-        Ok(Arriving { file, attributes, size, digester, ends_in_hole: false, has_lost_base: false })
-    }
 }

@@ -191,6 +191,21 @@ fn only_the_chunks_that_are_lacking_cross_the_link() {
 }
 
 #[test]
+fn parts_of_a_file_that_move_or_repeat_are_taken_from_its_old_version() {
+    const MB: usize = 1_000_000;
+    let lab = Lab::chain(3, &format!("{FOLDERS}nodes.A.ports.2.peer = '@50'"));
+    let (link, _nodes) = (lab.forwarder(50, 11), lab.up());
+    let mut old = vec![0; 9 * MB];
+    fastrand::Rng::with_seed(1).fill(&mut old);
+    lab.write("conf/file", &old);
+    let new = [&old[6 * MB..], b"new", &old[..3 * MB], &old[MB..5 * MB]].concat();
+    lab.write("site/file", &new);
+    lab.run("outernet push site C/conf").exits(0);
+    assert!(fs::read(lab.path("conf/file")).unwrap() == new);
+    assert!(link.carried() < MB, "{} bytes were carried", link.carried());
+}
+
+#[test]
 fn pushes_to_one_folder_take_turns() {
     let lab = Lab::chain(3, FOLDERS);
     let _nodes = lab.up();
