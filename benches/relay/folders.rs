@@ -112,7 +112,8 @@ fn twenty_devices() {
     let _devices: Vec<_> = (1..=20).map(|number| fleet.add(&format!("d{number}"))).collect();
     lab.run(&TREE.replace("20000", "200")).exits(0);
     let folder = lab.path("").display().to_string();
-    let rsync = format!("seq 20 | xargs -P 20 -I N {RSYNC} {folder}site/ target:{folder}dN/conf/");
+    let rsync =
+        format!("seq 20 | xargs -P 20 -I {{}} {RSYNC} {folder}site/ target:{folder}d{{}}/conf/");
     let push =
         format!("OUTERNET_VIA= outernet push --home {folder}HQ {folder}site @devices/conf 2>&1");
     let results =
