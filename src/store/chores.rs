@@ -133,7 +133,12 @@ impl Store {
             }
             has_shrunk = true;
         }
-        self.condition.lock().empties_log |= has_shrunk;
+        if has_shrunk {
+            let mut condition = self.condition.lock();
+            condition.empties_log = true;
+            // No row has changed, but there may be more to give back at the next tick.
+            condition.changes += 1;
+        }
         Ok(())
     }
 

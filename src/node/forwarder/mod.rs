@@ -26,7 +26,7 @@ use crate::{
     telemetry::Topic,
 };
 
-/// How often the store is tidied, and what `outernet queue` has done is noticed.
+/// How often a store in use is tidied, and what `outernet queue` has done is noticed.
 const TICK: Duration = Duration::from_secs(1);
 
 fn ticks_from(start: Instant) -> Interval {
