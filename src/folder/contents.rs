@@ -77,23 +77,27 @@ impl Arriving {
             self.run.start = chunk.start;
         }
         self.run.end = chunk.end;
-        loop {
+        while !self.has_lost_base {
             let end = self.run.start + COPY_SIZE - self.digester.length() % COPY_SIZE;
             if end > self.run.end {
-                return Ok(());
+                break;
             }
             self.copy_up_to(end, base, buffer)?;
         }
+        Ok(())
     }
 
     fn end_run(&mut self, base: &Base, buffer: &mut Vec<u8>) -> io::Result<()> {
-        if self.run.is_empty() { Ok(()) } else { self.copy_up_to(self.run.end, base, buffer) }
+        if self.run.is_empty() || self.has_lost_base {
+            return Ok(());
+        }
+        self.copy_up_to(self.run.end, base, buffer)
     }
 
     fn copy_up_to(&mut self, end: u64, base: &Base, buffer: &mut Vec<u8>) -> io::Result<()> {
         match base.read(self.run.start..end, buffer) {
-            Some(bytes) if !self.has_lost_base => self.add(Piece::Data(bytes))?,
-            _ => self.has_lost_base = true,
+            Some(bytes) => self.add(Piece::Data(bytes))?,
+            None => self.has_lost_base = true,
         }
         self.run.start = end;
         Ok(())
