@@ -18,7 +18,7 @@ use crate::{
         Answer, Memory, after, bad_message, history, on_own_clock, overtaken, refused_before,
         relative_path, time_left,
     },
-    protocol::{Bounce, Code, FailureKind, Label, Reply, escape},
+    protocol::{Bounce, Code, FailureKind, Label, MessageKind, Reply, escape},
     store::{Attempt, Claim, Content, Digest, DropOnDisk, Key, NewFile, NewMessage},
     telemetry::Topic,
     text::quoted,
@@ -63,6 +63,11 @@ impl Once {
         context: &SinkContext,
         arrived: &[Arrived],
     ) -> Result<(Option<Claim>, Option<usize>), Reply> {
+        let kind = match self.target {
+            Target::App(_) => MessageKind::Message,
+            Target::Call(_) => MessageKind::Call,
+            _ => return Ok((None, None)),
+        };
         let attempt_of = |(place, Arrived { label, key, digest, .. }): (usize, &Arrived)| {
             Some((place, Attempt { key: *key, number: label.attempt?, hash: digest.hash }))
         };
@@ -70,8 +75,8 @@ impl Once {
         if attempts.is_empty() {
             return Ok((None, None));
         }
-        let pair = Key::of_pair(&self.origin, &context.heading.destination);
-        let turn = self.store.claim(vec![pair]).await?;
+        let queue = Key::of_queue(&self.origin, &context.heading.destination, kind);
+        let turn = self.store.claim(vec![queue]).await?;
         let first = self.store.first_overtaken(attempts).await.map_err(|error| error.refusal())?;
         Ok((Some(turn), first))
     }

@@ -10,7 +10,7 @@ use tokio::{sync::Notify, time::timeout};
 use super::{Store, error::StoreError, publishing::staged, record::verify};
 use crate::{
     engine::{Memory, Moment},
-    protocol::{Code, Origin, Reply, Timestamp},
+    protocol::{Code, MessageKind, Origin, Reply, Timestamp},
 };
 
 /// Stands for one id of one origin at one destination. It displays in hexadecimal.
@@ -35,9 +35,9 @@ impl Key {
         Self { digest, cluster: u32::from_le_bytes(cluster).max(1) }
     }
 
-    /// Stands for all the messages from `origin` to `destination`. No id is empty.
-    pub(crate) fn of_pair(origin: &Origin, destination: &str) -> Self {
-        Self::new(origin, destination, b"")
+    /// Stands for a whole queue of `origin`. No id has a zero byte.
+    pub(crate) fn of_queue(origin: &Origin, destination: &str, kind: MessageKind) -> Self {
+        Self::new(origin, destination, &[0, kind as u8])
     }
 
     /// Stands for one attempt at this id. No origin is empty, so it is the key of no message.

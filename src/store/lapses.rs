@@ -16,6 +16,9 @@ use crate::{
     protocol::{Item, Manifest, Timestamp},
 };
 
+/// Any more are not noted, so that no member can fill the disk with them.
+const MOST_LAPSED: i64 = 100_000;
+
 /// One attempt at a message that an envelope may have carried.
 pub(crate) struct Attempt {
     pub(crate) key: Key,
@@ -30,23 +33,34 @@ impl Store {
         manifest: &Manifest,
         is_live: impl Fn(&Item) -> bool,
     ) -> Result<(), StoreError> {
-        let Manifest { origin, destination, items, .. } = manifest;
-        let pair = Key::of_pair(origin, destination).digest;
+        let Manifest { origin, destination, kind, items, .. } = manifest;
+        let queue = Key::of_queue(origin, destination, *kind).digest;
         let key_of = |item: &Item| Key::new(origin, destination, &item.id).of_attempt(item.attempt);
         let (live, lapsed): (Vec<_>, Vec<_>) = items.iter().partition(|item| is_live(item));
-        let last_live = live.last().map(|item| item.attempt);
+        for some in lapsed.chunks(self.reserve.step() as usize) {
+            let rows: Vec<_> =
+                some.iter().map(|item| (key_of(item), item.attempt, item.expires)).collect();
+            let noted = self.promise(move |db, now| {
+                let mut count = db.prepare_cached("SELECT count(*) FROM lapsed")?;
+                if count.query_row((), |row| row.get::<_, i64>(0))? >= MOST_LAPSED {
+                    return Ok(());
+                }
+                let mut insert = db.prepare_cached(
+                    "INSERT INTO lapsed VALUES (?1, ?2, ?3, ?4, ?5, FALSE)
+                     ON CONFLICT DO UPDATE SET expires = ?4, noted = ?5 WHERE expires < ?4",
+                )?;
+                for (key, attempt, expires) in rows {
+                    insert.execute((key.digest, queue, attempt, expires, now.running))?;
+                }
+                Ok(())
+            });
+            noted.await?;
+        }
+
+        let Some(last_live) = live.last().map(|item| item.attempt) else { return Ok(()) };
         let live: Vec<_> = live.into_iter().map(key_of).collect();
-        let lapsed: Vec<_> =
-            lapsed.into_iter().map(|item| (key_of(item), item.attempt, item.expires)).collect();
         let earliest = earliest_overtaken(manifest, self.limits().hold);
-        self.transact_at(move |db, now| {
-            let mut insert = db.prepare_cached(
-                "INSERT INTO lapsed VALUES (?1, ?2, ?3, ?4, ?5, FALSE)
-                 ON CONFLICT DO UPDATE SET expires = ?4, noted = ?5 WHERE expires < ?4",
-            )?;
-            for (key, attempt, expires) in lapsed {
-                insert.execute((key.digest, pair, attempt, expires, now.running))?;
-            }
+        self.transact(move |db| {
             if is_empty(db)? {
                 return Ok(());
             }
@@ -57,9 +71,9 @@ impl Store {
             }
             db.prepare_cached(
                 "UPDATE lapsed SET is_overtaken = TRUE
-                 WHERE pair = ? AND attempt < ? AND NOT is_overtaken AND expires > ?",
+                 WHERE queue = ? AND attempt < ? AND NOT is_overtaken AND expires > ?",
             )?
-            .execute((pair, last_live, earliest))?;
+            .execute((queue, last_live, earliest))?;
             Ok(())
         })
         .await

@@ -144,19 +144,19 @@ CREATE TABLE correspondents (
     confirmed INTEGER NOT NULL DEFAULT 0
 ) STRICT, WITHOUT ROWID;
 
--- The attempts that came in an envelope after their time. A pair is a digest of an origin and a
--- destination. They matter only to order, so a salvage drops them.
+-- The attempts that came in an envelope after their time. A queue is a digest of one at their
+-- origin. They matter only to order, so a salvage drops them.
 CREATE TABLE lapsed (
     key BLOB PRIMARY KEY,
-    pair BLOB NOT NULL,
+    queue BLOB NOT NULL,
     attempt INTEGER NOT NULL,
     -- On the clock that is shared with the origin.
     expires INTEGER NOT NULL,
     noted INTEGER NOT NULL,
     is_overtaken INTEGER NOT NULL,
-    checksum INTEGER AS (checksum(key, pair, attempt, expires, noted, is_overtaken)) STORED
+    checksum INTEGER AS (checksum(key, queue, attempt, expires, noted, is_overtaken)) STORED
 ) STRICT;
-CREATE INDEX lapsed_in_order ON lapsed (pair, attempt) WHERE NOT is_overtaken;
+CREATE INDEX lapsed_in_order ON lapsed (queue, attempt) WHERE NOT is_overtaken;
 CREATE INDEX lapsed_by_age ON lapsed (noted);
 
 -- An update would give a damaged record a checksum that fits it.

@@ -113,7 +113,9 @@ impl Recipient<'_> {
         if !live.is_empty() {
             check_view(manifest, &self.keyring.owner, self.node.newest_view.load(Relaxed))?;
         }
-        self.store.note_lapses(manifest, is_live).await.map_err(|error| error.refusal())?;
+        if matches!(manifest.kind, MessageKind::Message | MessageKind::Call) {
+            self.store.note_lapses(manifest, is_live).await.map_err(|error| error.refusal())?;
+        }
         let mut outcomes = self.deliver(manifest, live).await?.into_iter();
         let finding = |item: &Item| {
             let fate = match is_live(item).then(|| outcomes.next()).flatten() {
