@@ -33,6 +33,7 @@ mod network;
 mod node;
 mod peer;
 mod protocol;
+mod reading;
 mod replay;
 mod routing;
 mod seal;

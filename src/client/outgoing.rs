@@ -11,6 +11,7 @@ use bytes::BytesMut;
 use super::READ_SIZE;
 use crate::{
     protocol::{Label, escape},
+    reading::fill,
     store::Digest,
 };
 
@@ -82,12 +83,8 @@ impl Piece {
     /// This blocks.
     pub(super) fn read(mut reader: Box<dyn Read + Send>) -> io::Result<Self> {
         const SIZE: usize = 2 * READ_SIZE;
-        let (mut plain, mut length) = (vec![0; SIZE], 0);
-        while length < SIZE
-            && let more @ 1.. = reader.read(&mut plain[length..])?
-        {
-            length += more;
-        }
+        let mut plain = vec![0; SIZE];
+        let length = fill(&mut reader, &mut plain)?;
         let mut escaped = BytesMut::with_capacity(length + length / 16);
         escape(&plain[..length], &mut escaped);
         Ok(Self { escaped, length: length as u64, rest: (length == SIZE).then_some(reader) })

@@ -19,7 +19,7 @@ use hpke::{
 #[cfg(test)]
 use self::tests::setup_sender;
 use super::key::SecretKey;
-use crate::protocol::PublicKey;
+use crate::{protocol::PublicKey, reading::fill};
 
 const RECORD: usize = 256 * 1024;
 const TAG: usize = 16;
@@ -130,17 +130,6 @@ impl<R: Read> Read for Decrypter<R> {
 
 fn undecryptable() -> io::Error {
     io::Error::new(ErrorKind::InvalidData, "it is damaged, or for another key")
-}
-
-/// Reads until `buffer` is full or `input` has ended.
-fn fill(input: &mut impl Read, buffer: &mut [u8]) -> io::Result<usize> {
-    let mut length = 0;
-    while length < buffer.len()
-        && let more @ 1.. = input.read(&mut buffer[length..])?
-    {
-        length += more;
-    }
-    Ok(length)
 }
 
 #[cfg(test)]
