@@ -104,6 +104,7 @@ impl<N: Topology + Mesh + Applications> Custodian<'_, N> {
         match (route.with.mode, &custody.holder) {
             (Mode::Hold, None) => Takeover::AtOnce,
             (_, None) => Takeover::Never,
+            (_, Some(holder)) if route.stays_with(holder) => Takeover::Never,
             (_, Some(holder)) if !self.may_follow(holder, route, arrived_on) => Takeover::Never,
             (Mode::Hold, Some(_)) => Takeover::AsLastResort,
             (_, Some(_)) => Takeover::BehindEarlier,

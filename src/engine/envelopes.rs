@@ -7,7 +7,7 @@ use super::{
     session::Route,
 };
 use crate::protocol::{
-    Code, FailureKind, Item, Manifest, MessageKind, Name, Reason, Reply, Timestamp,
+    Code, FailureKind, Item, Manifest, MessageKind, Mode, Name, Reason, Reply, Timestamp,
 };
 
 const REFUSED_BEFORE: &str = "it has refused another copy of this message";
@@ -19,6 +19,19 @@ impl Route {
     /// Whether the session carries envelopes, which go without a seal so that a store can take them.
     pub(crate) fn is_for_envelopes(&self) -> bool {
         self.with.mode.has_ids() && self.with.custody().kind.is_encrypted()
+    }
+
+    /// Whether the session must not move to another path, where another relay might take the rest.
+    /// An origin gives each relay a queue's envelopes from the oldest on, and so they keep their order.
+    pub(super) fn keeps_to_one_store(&self) -> bool {
+        self.is_for_envelopes() && self.with.mode == Mode::Hold
+    }
+
+    /// Whether no store on the way may take the messages from their `holder`. A relay that handed
+    /// some envelopes on could then deliver later ones first.
+    pub(super) fn stays_with(&self, holder: &Name) -> bool {
+        let is_origin = self.with.origin.as_ref().is_some_and(|origin| origin.node == *holder);
+        self.is_for_envelopes() && !is_origin
     }
 }
 
@@ -48,6 +61,12 @@ pub(crate) fn has_expired(
     now: Timestamp,
 ) -> bool {
     item.expires.min(after(manifest.time, remember)) <= now
+}
+
+/// Whether an expired message of this `kind` must not follow a later one. Only an application
+/// can tell the order of what it gets.
+pub(crate) fn can_be_overtaken(kind: MessageKind) -> bool {
+    matches!(kind, MessageKind::Message | MessageKind::Call)
 }
 
 /// An envelope overtakes the earlier messages that have expired since this time. Any that seem older

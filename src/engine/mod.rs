@@ -46,8 +46,9 @@ pub(crate) use downstream::{
     Action, ClientCheck, Decoded, Downstream, Event, Output, Phase, Run, shutting_down,
 };
 pub(crate) use envelopes::{
-    FOR_THE_RECEIPT, check_view, earliest_overtaken, has_expired, is_for_later, is_overdue,
-    is_refused_before, needs_envelope, not_now, outdates_envelopes, overtaken, refused_before,
+    FOR_THE_RECEIPT, can_be_overtaken, check_view, earliest_overtaken, has_expired, is_for_later,
+    is_overdue, is_refused_before, needs_envelope, not_now, outdates_envelopes, overtaken,
+    refused_before,
 };
 pub(crate) use failover::Failover;
 pub(crate) use failure::Failure;

@@ -401,6 +401,10 @@ impl Session {
                     Reply::from(Code::Unreachable).because("a reload has moved the application");
                 Err(self.for_client(moved, router.name, None))
             }
+            Ok(_) if route.keeps_to_one_store() => {
+                let moved = Reply::from(Code::Unreachable).because("the path may have changed");
+                Err(self.for_client(moved, router.name, None))
+            }
             Ok(port) => {
                 // The node before now waits for a body's answer, which may take far longer.
                 let with = With { within: None, ..route.with.clone() };

@@ -135,6 +135,16 @@ fn a_dishonest_relay_can_only_delay_an_envelope() {
     run_sealed_seeds(|random| queues::simulate(random, Enveloped, None), &outcomes);
 }
 
+/// In these worlds, a queue would be split between relays by a session that moved, or by a relay that
+/// handed envelopes on.
+#[test]
+fn envelopes_keep_their_order_through_a_failover() {
+    for seed in [1027, 2205, 3203] {
+        let tally = run(seed, |random| queues::simulate(random, Enveloped, None));
+        assert!(tally.contains_key("messages whose order was checked"), "{seed}");
+    }
+}
+
 #[test]
 fn a_queue_is_tried_as_soon_as_a_later_link_comes_up() {
     let unsealed = run_range(0..40, |random| healing::simulate(random, Sessions::Unsealed));

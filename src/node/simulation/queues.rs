@@ -175,6 +175,7 @@ impl Run {
                 && (self.mode == Mode::Once || !may_pass_other_stores)
             {
                 assert!(last.replace(found[0]) < Some(found[0]), "{id} overtook another");
+                world.count("messages whose order was checked");
             }
             world.count(&format!("answered {code:?}, arrived: {has_arrived}"));
             explained += found.len();
