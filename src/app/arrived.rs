@@ -15,10 +15,10 @@ use super::{
 };
 use crate::{
     engine::{
-        Answer, Memory, after, bad_message, history, on_own_clock, overtaken, refused_before,
-        relative_path, time_left,
+        Answer, Memory, after, bad_message, can_be_overtaken, history, on_own_clock, overtaken,
+        refused_before, relative_path, time_left,
     },
-    protocol::{Bounce, Code, FailureKind, Label, MessageKind, Reply, escape},
+    protocol::{Bounce, Code, FailureKind, Label, Reply, escape},
     store::{Attempt, Claim, Content, Digest, DropOnDisk, Key, NewFile, NewMessage},
     telemetry::Topic,
     text::quoted,
@@ -63,10 +63,8 @@ impl Once {
         context: &SinkContext,
         arrived: &[Arrived],
     ) -> Result<(Option<Claim>, Option<usize>), Reply> {
-        let kind = match self.target {
-            Target::App(_) => MessageKind::Message,
-            Target::Call(_) => MessageKind::Call,
-            _ => return Ok((None, None)),
+        let Some(kind) = self.target.delivers().filter(|&kind| can_be_overtaken(kind)) else {
+            return Ok((None, None));
         };
         let attempt_of = |(place, Arrived { label, key, digest, .. }): (usize, &Arrived)| {
             Some((place, Attempt { key: *key, number: label.attempt?, hash: digest.hash }))

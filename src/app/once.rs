@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     engine::{Answer, bad_message, check_no_body, noted, queue_full, read_label},
-    protocol::{Code, FailureKind, Label, Origin, Reply, Timestamp, Verb, Via},
+    protocol::{Code, FailureKind, Label, MessageKind, Origin, Reply, Timestamp, Verb, Via},
     store::{Content, Digest, Disk, DiskError, DropOnDisk, Key, Part, QueueKey, Store, new_id},
     transport::BoxFuture,
 };
@@ -48,6 +48,18 @@ type TakeEnvelope =
     dyn Fn(DropOnDisk<Content>, Digest) -> BoxFuture<Result<(), Reply>> + Send + Sync;
 
 impl Target {
+    /// The kind of the messages that end here. None end in a queue.
+    pub(super) fn delivers(&self) -> Option<MessageKind> {
+        match self {
+            Self::App(_) => Some(MessageKind::Message),
+            Self::Call(_) => Some(MessageKind::Call),
+            Self::Reports => Some(MessageKind::Report),
+            Self::Answers => Some(MessageKind::Answer),
+            Self::Envelopes(_) => Some(MessageKind::Envelope),
+            Self::Queue(_) => None,
+        }
+    }
+
     /// Whether many messages share their syncs.
     pub(super) fn takes_batches(&self) -> bool {
         matches!(self, Self::Queue(_) | Self::App(App::Inbox { .. } | App::Discard))

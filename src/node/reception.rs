@@ -7,6 +7,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     protocol::{Finding, Name, PublicKey, Report},
+    store::Claim,
     transport::Stream,
 };
 
@@ -17,8 +18,8 @@ pub(super) enum Visitor {
     Guest(PublicKey, Stream),
     /// Out of an envelope of the owner's. The error says why the node does not run it.
     View(String, oneshot::Sender<Result<(), String>>),
-    /// What that member has made of a view that was carried to it.
-    ViewReceipt(Name, Finding),
+    /// What that member has made of the views that were carried to it, and the claim on their queue.
+    ViewReceipt(Name, Vec<Finding>, Claim),
 }
 
 pub(super) struct Reception {

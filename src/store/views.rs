@@ -6,9 +6,10 @@ use super::{
     Store,
     envelopes::CARRIER,
     error::StoreError,
+    ids::{Claim, Key},
     queue::{QueueKey, find},
 };
-use crate::protocol::{MessageKind, Name};
+use crate::protocol::{MessageKind, Name, Reply};
 
 /// The id of a view as a message.
 #[derive(Default)]
@@ -37,6 +38,13 @@ pub(crate) struct WaitingView {
 impl Store {
     pub(crate) fn view_queue(&self, member: &Name) -> QueueKey {
         QueueKey::between(&self.folder.node, member, MessageKind::View)
+    }
+
+    /// Is held from a receipt until the owner has noted it. In between, the view neither waits nor
+    /// is known to run, and would be queued again.
+    pub(crate) async fn claim_view_queue(&self, member: &Name) -> Result<Claim, Reply> {
+        let QueueKey { origin, destination, kind, .. } = self.view_queue(member);
+        self.claim(vec![Key::of_queue(&origin, &destination, kind)]).await
     }
 
     pub(crate) async fn waiting_view(

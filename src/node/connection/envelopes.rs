@@ -12,7 +12,10 @@ use tokio::{
 
 use super::opener::Opener;
 use crate::{
-    engine::{Route, Verdict, bad_message, check_view, has_expired, is_for_later, not_now},
+    engine::{
+        Route, Verdict, bad_message, can_be_overtaken, check_view, has_expired, is_for_later,
+        not_now,
+    },
     identity::Keyring,
     node::{config::RuntimeConfig, forwarder::lane, reception::Visitor, state::Node},
     protocol::{
@@ -113,7 +116,7 @@ impl Recipient<'_> {
         if !live.is_empty() {
             check_view(manifest, &self.keyring.owner, self.node.newest_view.load(Relaxed))?;
         }
-        if matches!(manifest.kind, MessageKind::Message | MessageKind::Call) {
+        if can_be_overtaken(manifest.kind) {
             self.store.note_lapses(manifest, is_live).await.map_err(|error| error.refusal())?;
         }
         let mut outcomes = self.deliver(manifest, live).await?.into_iter();
@@ -212,12 +215,14 @@ impl Recipient<'_> {
             let shown = printable(destination.as_bytes(), 200);
             // Only a queue that ends at the node which has signed this is looked at.
             let queue = QueueKey { destination, origin, end: end.clone(), kind };
+            let view_claim = match kind {
+                MessageKind::View => Some(self.store.claim_view_queue(end).await?),
+                _ => None,
+            };
             let news = self.store.settle(queue, findings).await.map_err(|error| error.refusal())?;
             let count = news.iter().filter(|finding| finding.fate == Fate::Delivered).count();
-            if kind == MessageKind::View {
-                for finding in news {
-                    self.node.receive(Visitor::ViewReceipt(end.clone(), finding));
-                }
+            if let Some(claim) = view_claim {
+                self.node.receive(Visitor::ViewReceipt(end.clone(), news, claim));
             } else if count > 0 {
                 let event =
                     format!("{end} has confirmed {} for {shown}", counted(count, "message"));

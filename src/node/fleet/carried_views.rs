@@ -25,6 +25,7 @@ impl Office {
         else {
             return;
         };
+        let Ok(_claim) = store.claim_view_queue(name).await else { return };
         let is_needed = {
             let ledger = self.ledger.borrow();
             let has_it = ledger.entry(&plan, name).is_some_and(|entry| {

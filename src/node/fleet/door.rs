@@ -36,8 +36,10 @@ impl Office {
                     }
                     _ => Ok(()),
                 },
-                Visitor::ViewReceipt(name, finding) => {
-                    self.note_view_receipt(&name, finding);
+                Visitor::ViewReceipt(name, findings, _claim) => {
+                    for finding in findings {
+                        self.note_view_receipt(&name, finding);
+                    }
                     Ok(())
                 }
                 Visitor::View(..) => Ok(()),
