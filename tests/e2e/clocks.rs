@@ -8,17 +8,22 @@ const STORES: &str =
     "nodes.A.store = 'a'\nnodes.B.store = 'b'\nnodes.C.store = 'c'\nnodes.C.app.inbox = 'in'";
 const LONG_AGO: &str = "-50y";
 
-/// Sets the clock of the nodes that [`up_with_clock`] has started, to this far from the real one.
-fn set_clock(lab: &Lab, offset: &str) {
+/// Sets the clock of the nodes that [`start_with_clock`] has started, to this far from the real one.
+pub(crate) fn set_clock(lab: &Lab, offset: &str) {
     lab.write("clock.new", offset);
     fs::rename(lab.path("clock.new"), lab.path("clock")).unwrap();
 }
 
-fn up_with_clock(lab: &Lab, node: &str) -> Process {
+/// Runs `outernet up` with these `arguments`.
+pub(crate) fn start_with_clock(lab: &Lab, arguments: &str) -> Process {
     lab.start(&format!(
         "export LD_PRELOAD=$(ls /usr/lib/*/faketime/libfaketimeMT.so.1) FAKETIME_TIMESTAMP_FILE=$PWD/clock \
-         FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1; exec outernet up net.toml --node {node}"
+         FAKETIME_NO_CACHE=1 FAKETIME_DONT_FAKE_MONOTONIC=1; exec outernet up {arguments}"
     ))
+}
+
+fn up_with_clock(lab: &Lab, node: &str) -> Process {
+    start_with_clock(lab, &format!("net.toml --node {node}"))
 }
 
 /// Waits until the store has noted its clocks again, which it does at its first chore after a step.

@@ -5,6 +5,7 @@ use rusqlite::{Connection, OpenFlags};
 use serde_json::Value;
 
 use crate::{
+    clocks::{set_clock, start_with_clock},
     manual::blocks,
     support::{Fleet, Lab, Process, eventually, in_repository},
 };
@@ -224,6 +225,33 @@ fn an_envelope_that_a_relay_loses_is_handed_over_again_unless_its_message_was_dr
     hq.stop().exits(0);
     visit(&fleet, "a");
     assert_eq!(lab.list("a/in/HQ"), ["kept"]);
+}
+
+#[test]
+#[ignore = "needs faketime; run with --ignored"]
+fn a_message_that_has_expired_in_its_envelope_does_not_follow_a_later_one() {
+    let lab = Lab::new();
+    let fleet = Fleet::on_loopback(&lab);
+    let (hq, _relay) = with_devices_off(&fleet, &["a"]);
+    fleet.edit(|file| file.replace("[nodes.HQ]", "[nodes.HQ]\naddress = '@0'"));
+    fleet.at_hq("apply").exits(0);
+    for (words, name) in [("hold hold=10m", "early"), ("hold", "late")] {
+        let message = format!("DATA id={name} name={name}\ntext.\n");
+        lab.session_with(0, words, "a/files").ask(message, &["102"]);
+    }
+    wait_until_carried(&fleet, "HQ");
+    hq.stop().exits(0);
+
+    set_clock(&lab, "+1h");
+    let _device = start_with_clock(&lab, "--home a");
+    eventually("the later one arrives", || lab.path("a/in/HQ/late").exists());
+
+    // By HQ's clock the first still has time, so HQ offers it again.
+    let _hq = fleet.up("HQ");
+    eventually("HQ gives it up", || states(&fleet, "HQ") == ["undeliverable"]);
+    let verdict = fleet.queue("HQ")[0]["verdict"].to_string();
+    assert!(verdict.contains("a later message has gone ahead of it"), "{verdict}");
+    assert_eq!(lab.list("a/in/HQ"), ["late"]);
 }
 
 #[test]
