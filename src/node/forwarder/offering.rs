@@ -68,7 +68,7 @@ impl Worker {
                 Err(refusal) => refusal,
             };
             let verdict = Verdict(&refusal).to_string();
-            match NextTry::after(mode, &refusal) {
+            match NextTry::after(key.kind, mode, &refusal) {
                 NextTry::AtOnce(_)
                     if config.keyring().is_some() && needs_envelope(key.kind, &refusal) =>
                 {
