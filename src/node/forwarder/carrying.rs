@@ -147,16 +147,17 @@ impl Handover<'_> {
             sent
         };
         let noting = async move {
-            let mut lasts = Vec::new();
+            let (mut lasts, mut has_noted) = (Vec::new(), false);
             while confirmed.recv_many(&mut lasts, WINDOW.messages).await > 0 {
                 store.note_carried(std::mem::take(&mut lasts), carrier).await?;
+                has_noted = true;
             }
-            Ok::<_, StoreError>(())
+            Ok::<_, StoreError>(has_noted)
         };
         // An envelope that is being sealed is finished and kept, whatever becomes of the session.
         let (sent, fed, noted) = tokio::join!(biased; sending, self.feed(seq, feed), noting);
         tries.slow_start = pipeline.slow_start;
-        noted?;
+        tries.was_cut_short = noted? && sent.is_err();
         let unsealed = fed?;
         if let (Err(ClientError::Message(error)), Some(envelope)) =
             (&sent, pipeline.unanswered.front())

@@ -6,7 +6,7 @@
 mod carrying;
 mod offering;
 
-use std::{collections::HashSet, future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{collections::HashSet, future::pending, mem, pin::pin, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
@@ -86,6 +86,8 @@ struct Tries {
     slow_start: SlowStart,
     /// The oldest envelope, and since when its relay has lacked it.
     missing: Option<(i64, Instant)>,
+    /// The latest try has handed some envelopes over before it failed, so its pause is short.
+    was_cut_short: bool,
 }
 
 /// How a try has ended.
@@ -223,8 +225,10 @@ impl Worker {
                 self.log_failure(&error);
                 (Tried::Stuck, i64::MAX)
             });
-            if tried == Tried::Moved {
+            if mem::take(&mut tries.was_cut_short) || tried == Tried::Moved {
                 pauses = NextTry::pauses();
+            }
+            if tried == Tried::Moved {
                 continue;
             }
             let to_expiry =
