@@ -40,8 +40,8 @@ impl Store {
         QueueKey::between(&self.folder.node, member, MessageKind::View)
     }
 
-    /// Is held from a receipt until the owner has noted it. In between, the view neither waits nor
-    /// is known to run, and would be queued again.
+    /// Is held while a view leaves its queue, until the owner has noted that it runs. In between it
+    /// seems to be missing, and would be queued again.
     pub(crate) async fn claim_view_queue(&self, member: &Name) -> Result<Claim, Reply> {
         let QueueKey { origin, destination, kind, .. } = self.view_queue(member);
         self.claim(vec![Key::of_queue(&origin, &destination, kind)]).await

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 use super::{former::has_link, owner::Office, talk::Refusal};
 use crate::{
     protocol::{Fate, Finding, Name, Port},
-    store::ViewId,
+    store::{Claim, ViewId},
     telemetry::Topic,
     text::printable,
 };
@@ -25,7 +25,7 @@ impl Office {
         else {
             return;
         };
-        let Ok(_claim) = store.claim_view_queue(name).await else { return };
+        let Some(_claim) = self.claim_view_queue(name).await else { return };
         let is_needed = {
             let ledger = self.ledger.borrow();
             let has_it = ledger.entry(&plan, name).is_some_and(|entry| {
@@ -56,6 +56,10 @@ impl Office {
             let event = format!("cannot queue the view of {name}: {refusal}");
             self.node.context.log.warn(Topic::Store, Port::LOCAL, event);
         }
+    }
+
+    pub(super) async fn claim_view_queue(&self, name: &Name) -> Option<Claim> {
+        self.node.config().store.clone()?.claim_view_queue(name).await.ok()
     }
 
     pub(super) async fn has_queued_view(&self, name: &Name) -> bool {

@@ -138,10 +138,12 @@ impl Office {
                 say(&mut stream, &Order::Take(plan.signed_view(name, &self.own.key))).await?;
                 state = hear(&mut stream, SMALL).await?;
             }
+            let claim = if is_carried { self.claim_view_queue(name).await } else { None };
             if is_carried && state.number >= plan.members.serial {
                 self.drop_queued_view(name).await;
             }
             self.note_state(&plan, name, key, state);
+            drop(claim);
             // Only a relay asks, and the answer takes a look at every member.
             let is_settled = plan.is_relay(name) && self.is_settled();
             let time = self.node.config().store.as_ref().map(|store| store.wall_time());
