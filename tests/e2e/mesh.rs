@@ -272,6 +272,27 @@ fn a_reload_of_a_device_is_no_outage_at_its_hub() {
 }
 
 #[test]
+fn a_reload_leaves_open_a_control_connection_that_has_yet_to_be_answered() {
+    let file = |heartbeat| {
+        let limits = format!("limits = {{ heartbeat = '{heartbeat}m', connect_timeout = '1m' }}");
+        chain(2, &format!("nodes.B.outbound = true\n{limits}"))
+    };
+    let lab = Lab::with(&file(10));
+    let (hub, device) = (lab.mock(2), lab.up_node("B"));
+    let mut old = hub.accept();
+    old.hear(&["LINK:B:1 control 600000*"]);
+    lab.set_network(&file(11));
+    device.reload(1);
+    let mut new = hub.accept();
+    new.hear(&["LINK:B:1 control 660000*"]);
+    new.say("BEAT\nSPARE 1\n");
+    hub.accept().hear(&["LINK:B:1 spare"]);
+
+    old.stream().set_nonblocking(true).unwrap();
+    assert_eq!(old.stream().peek(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+}
+
+#[test]
 fn a_to_that_meets_a_dead_spare_takes_another() {
     let lab = Lab::chain(2, "nodes.B.outbound = true\nlimits.connect_timeout = '1s'");
     let _hub = lab.up_node("A");

@@ -143,14 +143,20 @@ pub(super) async fn beat(
     if node.context.shutdown.is_draining() {
         write_line(ControlLine::Bye, stream.queue());
         stream.flush_now();
-    } else if peer.config().spec.dials == Dials::ThisEnd {
-        // After a reload. The neighbour would take a close for an outage, so this stays open until
-        // the next control connection replaces it.
-        let wait = heartbeat.interval().min(peer.config().limits.connect_timeout);
-        let replaced = async move { while stream.decode(ControlLine::decode).await.is_ok() {} };
-        node.context.shutdown.spawn(async move { _ = timeout(wait, replaced).await });
     }
+    linger(link, stream, heartbeat.interval());
     Ended::Stopped
+}
+
+/// For a control connection that a reload has stopped. The neighbour of an `outbound` node would take
+/// its close for an outage, so it stays open until the next one replaces it.
+pub(super) fn linger(link: &Link, mut stream: BufferedStream, interval: Duration) {
+    let (shutdown, config) = (&link.node.context.shutdown, link.peer.config());
+    if config.spec.dials == Dials::ThisEnd && !shutdown.is_draining() {
+        let wait = interval.min(config.limits.connect_timeout);
+        let replaced = async move { while stream.decode(ControlLine::decode).await.is_ok() {} };
+        shutdown.spawn(async move { _ = timeout(wait, replaced).await });
+    }
 }
 
 #[cfg(test)]

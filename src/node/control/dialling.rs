@@ -11,7 +11,7 @@ use tokio::{
 
 use super::{
     Link,
-    beating::{Duties, Ended, beat},
+    beating::{Duties, Ended, beat, linger},
 };
 use crate::{
     engine::{Backoff, Failure, Heartbeat, LinkState},
@@ -40,12 +40,20 @@ pub(super) async fn keep_up(link: Link) {
             idle: peer.config().limits.idle_beat(),
         };
         let (start, was_silent) = (Instant::now(), peer.health.state().refusal().is_some());
+        let mut unanswered = None;
         let greeted = tokio::select! {
             biased;
-            () = stop.cancelled() => return,
+            () = stop.cancelled() => {
+                // The neighbour may have taken it already.
+                if let Some(stream) = unanswered {
+                    linger(&link, stream, interval);
+                }
+                return;
+            }
             () = peer.health.redial.notified(), if was_silent => continue,
-            greeted = Box::pin(greet(&link, purpose)) => greeted,
+            greeted = Box::pin(greet(&link, purpose, &mut unanswered)) => greeted,
         };
+        drop(unanswered);
         match greeted {
             Ok(Some(stream)) => match watch(&link, stream, interval).await {
                 Ended::Stopped => return,
@@ -105,12 +113,17 @@ async fn dial(link: &Link, purpose: Purpose) -> Result<BufferedStream, Failure> 
 }
 
 /// `None` for a neighbour that keeps no heartbeat: a released node, or somebody's own proxy.
-async fn greet(link: &Link, purpose: Purpose) -> Result<Option<BufferedStream>, Failure> {
-    let (mut stream, config) = (dial(link, purpose).await?, link.peer.config());
+/// The connection is in `unanswered` meanwhile, so that it outlives a greeting that is cancelled.
+async fn greet(
+    link: &Link,
+    purpose: Purpose,
+    unanswered: &mut Option<BufferedStream>,
+) -> Result<Option<BufferedStream>, Failure> {
+    let (stream, config) = (unanswered.insert(dial(link, purpose).await?), link.peer.config());
     let answer = stream.decode(Greeting::decode_answer);
     let answer =
         within(config.limits.connect_timeout, "no answer", answer).await.map_err(lost)??;
-    let Some(reply) = answer else { return Ok(Some(stream)) };
+    let Some(reply) = answer else { return Ok(unanswered.take()) };
     let refused = |why: &str| Err(Failure::Connect(why.trim_start_matches("-- ").into()));
     match reply.code {
         Code::OverLimit => Err(Failure::OverLimit),
