@@ -3,8 +3,10 @@
 use std::{
     fs,
     io::{Read, Write},
+    net::TcpListener,
     os::unix::{fs::MetadataExt, process::CommandExt},
     sync::Arc,
+    thread,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -282,11 +284,16 @@ fn a_peer_whose_clock_is_days_behind_is_named_as_the_cause() {
         .unwrap()
         .with_client_cert_verifier(verifier.build().unwrap())
         .with_single_cert(vec![certificate("certs/B.crt")], key);
-    let server = ServerConnection::new(server.unwrap().into()).unwrap();
-    let (far, mut sender) = (lab.mock(11), lab.connect(0));
+    let (server, far) = (Arc::new(server.unwrap()), TcpListener::bind(lab.address(11)).unwrap());
+    // A dials for its control connection too, and either dial may come first.
+    thread::spawn(move || {
+        for socket in far.incoming().flatten() {
+            let connection = ServerConnection::new(server.clone()).unwrap();
+            _ = StreamOwned::new(connection, socket).read_exact(&mut [0]);
+        }
+    });
+    let mut sender = lab.connect(0);
     sender.ask("VIA:\nTO:B\n", &["100"]);
-    let mut accepted = StreamOwned::new(server, far.accept().0.into_inner());
-    accepted.read_exact(&mut [0]).unwrap_err();
     sender.hear(&[&format!("400 A:2 -- TLS: {cause}*")]);
 }
 
