@@ -18,9 +18,10 @@ mod sender;
 mod two_way;
 mod world;
 
-use std::{collections::BTreeMap, env, ops::Range, panic, time::Duration};
+use std::{collections::BTreeMap, env, ops::Range, panic, thread, time::Duration};
 
 use fastrand::Rng;
+use parking_lot::Mutex;
 use tokio::{
     runtime::Builder,
     task::JoinSet,
@@ -197,15 +198,28 @@ fn run_sealed_seeds<F: Future<Output = Tally>>(simulate: fn(Rng) -> F, outcomes:
     }
 }
 
+/// Shares the seeds out among the cores.
 #[expect(clippy::print_stdout, reason = "the figures of a long run are its result")]
 fn run_range<F: Future<Output = Tally>>(seeds: Range<u64>, simulate: fn(Rng) -> F) -> Tally {
-    let mut tally = Tally::new();
-    for seed in seeds.clone() {
-        let run = panic::catch_unwind(|| run(seed, simulate));
-        let run =
-            run.unwrap_or_else(|_| panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1));
-        run.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
-    }
+    let (left, tally) = (Mutex::new(seeds.clone()), Mutex::new(Tally::new()));
+    let next_seed = || left.lock().next();
+    let work = || {
+        while let Some(seed) = next_seed() {
+            let Ok(counts) = panic::catch_unwind(|| run(seed, simulate)) else {
+                *left.lock() = 0..0;
+                panic!("repeat this with OUTERNET_SEEDS={seed}..{}", seed + 1);
+            };
+            for (what, count) in counts {
+                *tally.lock().entry(what).or_default() += count;
+            }
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 0..thread::available_parallelism().unwrap().get() {
+            scope.spawn(work);
+        }
+    });
+    let tally = tally.into_inner();
     println!("seeds {seeds:?}: {tally:#?}");
     tally
 }
