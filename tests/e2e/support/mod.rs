@@ -58,7 +58,9 @@ pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let start = Instant::now();
     while !holds() {
         assert!(start.elapsed() < TIMEOUT, "it never came true that {what}");
-        thread::sleep(Duration::from_millis(5));
+        // A look often starts a process, and must leave the cores to those that it waits for.
+        let pause = start.elapsed() / 10;
+        thread::sleep(pause.clamp(Duration::from_millis(1), Duration::from_millis(50)));
     }
 }
 
