@@ -99,11 +99,12 @@ fn a_node_that_dies_at_any_point_of_an_answer_gives_255() {
             let mut nodes = Vec::from(["A", "B", "C"].map(|name| lab.up_node(name)));
             eventually("C can be reached", || lab.run("outernet trace C").status == Some(0));
             // The program ends, with status 0, only after the node has gone.
-            lab.write("script", format!("head -c {bytes} /dev/zero; : > ready{round}; until test -e go{round}; do sleep 0.05; done"));
+            let wait = format!("while test -e ready{round}; do sleep 0.05; done");
+            lab.write("script", format!("head -c {bytes} /dev/zero; : > ready{round}; {wait}"));
             let call = Process::spawn(lab.shell("exec outernet call C/run script > /dev/null"));
             eventually("the program runs", || lab.path(&format!("ready{round}")).exists());
             drop(nodes.remove([1, 0, 2, 1][round]));
-            lab.write(&format!("go{round}"), "");
+            std::fs::remove_file(lab.path(&format!("ready{round}"))).unwrap();
             call.wait().fails(255, &["any output is incomplete"]);
         }
     }
