@@ -125,6 +125,13 @@ fn build_static_binary() -> PathBuf {
         "target",
     ]);
     cargo.env("RUSTFLAGS", "-C target-feature=+crt-static").current_dir(in_repository(""));
+    // A test inherits these from cargo, and ring is built again whenever they change.
+    for (name, _) in std::env::vars_os() {
+        let name = name.to_string_lossy();
+        if name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_") {
+            cargo.env_remove(&*name);
+        }
+    }
     assert!(cargo.status().unwrap().success());
     in_repository(&format!("target/{target}/release/outernet"))
 }
