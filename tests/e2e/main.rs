@@ -17,6 +17,7 @@ mod dishonest_relay;
 mod disks;
 mod examples;
 mod exits;
+mod expiry;
 mod faults;
 mod files;
 mod fleet;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::{
-    certificates::{DAY, authority_until, in_seconds, reissue},
+    expiry::{DAY, authority_until, in_seconds, reissue},
     security::{TLS, certified},
     support::{Lab, chain, eventually},
 };
