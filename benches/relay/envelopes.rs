@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use crate::{
     client::random_bytes,
     store::{is, pipeline, with_id},
-    support::{Fleet, Forwarder, Lab, Process, eventually},
+    support::{Fleet, Forwarder, Lab, Process, TIMEOUT, eventually},
     table::{self, Sample, interleave, interleave_present},
     work::MIB,
 };
@@ -65,12 +65,13 @@ fn queue_at(lab: &Lab, offset: u16) -> Vec<usize> {
     line.unwrap_or_default().split_whitespace().map(|number| number.parse().unwrap()).collect()
 }
 
-/// Looks seldom enough to leave the cores to the nodes.
+/// Looks seldom enough to leave the cores to the nodes. The pause is fixed, since it is timed too.
 fn until(mut holds: impl FnMut() -> bool) {
-    eventually("the leg is over", || {
-        sleep(Duration::from_millis(15));
-        holds()
-    });
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < TIMEOUT, "the leg never ended");
+        sleep(Duration::from_millis(20));
+    }
 }
 
 /// Queues the load at `@0` for C, and gives the number of messages.
