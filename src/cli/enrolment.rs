@@ -1,5 +1,7 @@
 //! `outernet invite`, `remove` and `apply`: the changes that the running owner makes to its fleet.
 
+use std::time::Duration;
+
 use serde_json::json;
 
 use super::{Failure, home_option::HomeOption, output};
@@ -8,7 +10,7 @@ use crate::{
     node::fleet::{Command, Denial, Outcome, Request, ask_owner},
     protocol::Name,
     routing::short_name,
-    text::{counted, printable},
+    text::{counted, parse_duration, printable},
 };
 
 #[derive(clap::Args)]
@@ -22,8 +24,8 @@ pub(super) struct Invite {
     #[arg(long = "group", value_name = "GROUP", value_parser = short_name)]
     groups: Vec<Name>,
     /// How long the tokens can be used
-    #[arg(long, value_name = "TIME", default_value = "1day")]
-    expires: humantime::Duration,
+    #[arg(long, value_name = "TIME", default_value = "1day", value_parser = parse_duration)]
+    expires: Duration,
     /// Invite a member again, and end its old key
     #[arg(long)]
     replace: bool,
@@ -62,7 +64,7 @@ pub(super) struct Apply {
 impl Invite {
     pub(super) async fn run(self) -> Result<(), Failure> {
         let Self { names, groups, expires, replace: replaces, .. } = self;
-        let request = InviteRequest { names, groups, lifetime: expires.into(), replaces };
+        let request = InviteRequest { names, groups, lifetime: expires, replaces };
         let outcome = ask(&self.home, Command::Invite(request), self.force).await?;
         let line = |(name, token): &(Name, String)| {
             if self.json {
@@ -79,7 +81,8 @@ impl Invite {
         }
         if !self.json {
             output::note(format_args!(
-                "Each token works once, within {expires}, so keep it secret. `{}` shows who has joined.",
+                "Each token works once, within {}, so keep it secret. `{}` shows who has joined.",
+                humantime::format_duration(expires),
                 self.home.command("status")
             ));
         }

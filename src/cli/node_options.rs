@@ -11,7 +11,7 @@ use super::{Failure, home_option::HomeOption};
 use crate::{
     Client, ClientError,
     client::{Address, PathTimeout},
-    text::describe,
+    text::{describe, parse_duration},
 };
 
 const DEFAULT_PORT: u16 = 7100;
@@ -23,8 +23,8 @@ pub(super) struct NodeOptions {
     #[arg(long, value_name = "ADDR", env = "OUTERNET_VIA")]
     via: Option<Address>,
     /// The longest wait for a reply, such as 30s [default: 11m]
-    #[arg(long, value_name = "TIME")]
-    timeout: Option<humantime::Duration>,
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
     #[command(flatten)]
     home: HomeOption,
 }
@@ -55,13 +55,13 @@ impl NodeOptions {
                 SocketAddr::from((Ipv6Addr::LOCALHOST, DEFAULT_PORT)).into(),
             ));
         }
-        self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout.into()));
+        self.timeout.into_iter().for_each(|timeout| client.set_timeout(timeout));
         client
     }
 
     pub(super) fn client_with_default_timeout(&self, timeout: Duration) -> Client {
         let mut client = self.client();
-        client.set_timeout(self.timeout.map_or(timeout, Into::into));
+        client.set_timeout(self.timeout.unwrap_or(timeout));
         client
     }
 

@@ -14,7 +14,7 @@ use crate::{
     Network,
     lab::tester::{Outcome, Place, Settings, Trial, test_program, test_server},
     replay::Format,
-    text::describe,
+    text::{describe, parse_duration},
 };
 
 #[derive(clap::Args)]
@@ -38,8 +38,8 @@ pub(super) struct Test {
     #[arg(long, value_name = "N", default_value_t = 100)]
     cases: usize,
     /// The longest wait for one run of a program, or for one command of a server
-    #[arg(long, value_name = "TIME", default_value = "5s")]
-    timeout: humantime::Duration,
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+    timeout: Duration,
     /// Go on after a failure, and give a score
     #[arg(long)]
     all: bool,
@@ -99,7 +99,7 @@ impl Test {
     }
 
     async fn test(&self) -> Result<Outcome, Failure> {
-        let timeout = Duration::from(self.timeout).min(Duration::from_secs(24 * 3600));
+        let timeout = self.timeout.min(Duration::from_secs(24 * 3600));
         let settings =
             Settings { seed: self.seed, cases: self.cases, timeout, tries_all: self.all };
         let tried = |trial: &Trial| {

@@ -8,7 +8,7 @@ use serde::{
     de::{self, Error as _, Visitor},
 };
 
-use crate::{engine::Heartbeat, protocol::Name};
+use crate::{engine::Heartbeat, protocol::Name, text::parse_duration};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
@@ -179,7 +179,7 @@ pub(super) fn duration_in<'de, D: Deserializer<'de>>(
     expected: &str,
 ) -> Result<Duration, D::Error> {
     let text = String::deserialize(value).ok();
-    let duration = text.and_then(|text| humantime::parse_duration(&text).ok());
+    let duration = text.and_then(|text| parse_duration(&text).ok());
     let wrong = || D::Error::custom(format_args!("expected {expected}"));
     duration.filter(|duration| range.contains(duration)).ok_or_else(wrong)
 }

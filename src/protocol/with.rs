@@ -3,7 +3,7 @@
 use std::{fmt, mem, time::Duration};
 
 use super::{down::DownLinks, kind::MessageKind, label::Timestamp, name::Name, origin::Origin};
-use crate::text::quoted;
+use crate::text::{parse_duration, quoted};
 
 /// In `WITH` it proposes that both ends leave their link's TLS, and in the reply it agrees.
 pub(super) const TLS_OFF: &str = "tls=off";
@@ -106,7 +106,7 @@ impl With {
             if let Some(mode) = modes.into_iter().find(|mode| mode.word() == text) {
                 with.set_mode(mode)?;
             } else if let Some(time) = text.strip_prefix("hold=") {
-                let time = humantime::parse_duration(time).ok().filter(|time| !time.is_zero());
+                let time = parse_duration(time).ok().filter(|time| !time.is_zero());
                 with.custody_mut().hold = Some(time.ok_or_else(|| BadWord::NoTime(quoted(word)))?);
                 with.set_mode(Mode::Hold)?;
             } else if MessageKind::Call.word() == Some(text) {

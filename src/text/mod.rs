@@ -1,10 +1,12 @@
 //! Text from people: files as they are saved, errors that point into them, and safe display.
 
+mod duration;
 mod source;
 mod unexpected;
 
 use std::{fmt::Write, io};
 
+pub(crate) use duration::parse_duration;
 pub use source::FileError;
 pub(crate) use source::Source;
 pub(crate) use unexpected::{Unexpected, is_invisible};

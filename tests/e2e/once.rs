@@ -85,6 +85,10 @@ fn a_session_with_ids_needs_a_store_at_its_end_and_others_see_nothing_new() {
         "WITH:hold=soon\nTO:C\n",
         &["404 -- A needs a time such as 3d in `hold=soon`", "404*"],
     );
+    lab.connect(0).ask(
+        "WITH:hold=18446744073709551615s1000ms\nTO:C\n",
+        &["404 -- A needs a time such as 3d in *", "404*"],
+    );
     assert_eq!(lab.inbox("in"), ["plain"]);
 }
 

@@ -6,7 +6,7 @@ mod one_by_one;
 mod pipelined;
 mod report;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 pub(super) use input::{is_stdin, keep_stdin, open_message};
 
@@ -16,15 +16,15 @@ use super::{
     node_options::NodeOptions,
     output,
 };
-use crate::protocol::Name;
+use crate::{protocol::Name, text::parse_duration};
 
 #[derive(clap::Args, Clone)]
 pub(super) struct Send {
     #[command(flatten)]
     node: NodeOptions,
     /// Try again and resume, until there has been no progress for this long, such as 10m
-    #[arg(long, value_name = "TIME")]
-    retry: Option<humantime::Duration>,
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    retry: Option<Duration>,
     /// Succeed once a store on the way has the message
     #[arg(long)]
     queue: bool,

@@ -56,7 +56,7 @@ impl Send {
         }
         let options = SendOptions {
             queue: self.queue,
-            retry: self.retry.map_or(Duration::ZERO, Into::into),
+            retry: self.retry.unwrap_or(Duration::ZERO),
             may_drop_ids: !self.queue && self.id.is_none(),
             ..SendOptions::default()
         };
