@@ -327,6 +327,13 @@ fn a_line_that_is_damaged_at_any_byte_passes_the_checks() {
 }
 
 #[test]
+fn the_longest_times_to_hold_can_be_passed_on() {
+    for words in ["hold=584y", "hold=585y", "hold=2211004d4d", "hold=18446744073709551615s"] {
+        with(words.as_bytes());
+    }
+}
+
+#[test]
 fn a_network_file_that_is_damaged_at_any_byte_passes_the_checks() {
     check_damaged(network, include_bytes!("../config/queue.toml"));
     check_damaged(network, include_bytes!("../config/ring.toml"));

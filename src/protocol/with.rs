@@ -8,6 +8,9 @@ use crate::text::{parse_duration, quoted};
 /// In `WITH` it proposes that both ends leave their link's TLS, and in the reply it agrees.
 pub(super) const TLS_OFF: &str = "tls=off";
 
+/// The most milliseconds that the next node can read, which make 584 years.
+const LONGEST_HOLD_MS: u128 = u64::MAX as u128 / 1_000_000;
+
 /// Who is at the other end of a connection, which decides whose words are believed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Caller {
@@ -184,7 +187,7 @@ impl fmt::Display for With {
         match (self.mode, hold) {
             (Mode::Messages, _) => {}
             (Mode::Hold, Some(time)) => {
-                word(format_args!("hold={}ms", time.as_millis().clamp(1, u64::MAX.into())))?;
+                word(format_args!("hold={}ms", time.as_millis().clamp(1, LONGEST_HOLD_MS)))?;
             }
             (mode, _) => word(format_args!("{}", mode.word()))?,
         }
