@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use humantime::DurationError;
 
-/// The terms are added up here, because humantime panics if they make exactly 2^64 seconds.
+/// The terms are first added up here, because humantime panics if they make exactly 2^64 seconds.
 pub(crate) fn parse_duration(text: &str) -> Result<Duration, DurationError> {
     let (mut total, mut rest) = (Duration::ZERO, text);
     loop {
@@ -15,7 +15,8 @@ pub(crate) fn parse_duration(text: &str) -> Result<Duration, DurationError> {
         let time = humantime::parse_duration(term)?;
         total = total.checked_add(time).ok_or(DurationError::NumberOverflow)?;
         if rest.is_empty() {
-            return Ok(total);
+            // Only the whole text shows whether a term may lack its unit.
+            return humantime::parse_duration(text);
         }
     }
 }
@@ -30,7 +31,7 @@ mod tests {
         {
             assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
         }
-        for text in ["", "soon", "5", "1h30", "1h-3m", "1é2s"] {
+        for text in ["", "soon", "5", "1h30", "1h0", "1h-3m", "1é2s"] {
             assert!(parse_duration(text).is_err(), "{text}");
         }
     }
