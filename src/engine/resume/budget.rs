@@ -11,8 +11,9 @@ pub(crate) const FREE_WINDOW: usize = 64 * 1024;
 /// The most that one direction of a stream holds.
 pub(crate) const LARGEST_WINDOW: usize = 16 * 1024 * 1024;
 
-/// What a new tunnel is offered unasked, while the budget has twelve times as much left.
-pub(crate) const HEAD_START: usize = 4 * 1024 * 1024;
+/// What a new tunnel is offered unasked, while the budget has six times as much left.
+/// It fills a path of 80 MiB/s with a round trip of 100 ms.
+pub(crate) const HEAD_START: usize = 8 * 1024 * 1024;
 
 /// One direction takes at most one in so many of the bytes that the others have left.
 const PARTS: usize = 4;
@@ -45,7 +46,7 @@ impl Share {
     }
 
     pub(super) fn can_spare_head_start(&self) -> bool {
-        self.budget.0.load(Relaxed) >= 12 * HEAD_START
+        self.budget.0.load(Relaxed) >= 6 * HEAD_START
     }
 
     /// Goes on holding `held` bytes, and takes room for up to `wanted` in all, or gives back what is

@@ -66,17 +66,17 @@ fn the_window_opens_in_one_round_trip_and_an_idle_stream_gives_it_back() {
 
 #[test]
 fn a_tunnel_has_a_head_start_while_the_budget_is_ample() {
-    let budget = WindowBudget::new(14 * HEAD_START);
+    let budget = WindowBudget::new(8 * HEAD_START);
     let mut pairs = [(); 5].map(|()| pair(&budget));
     for (first, last) in &mut pairs {
         last.on_session(Mode::Stream);
         pass(last, first);
     }
-    assert!(budget.left() > 11 * HEAD_START);
-    let (first, last) = &mut pairs[4];
-    assert_eq!(round_trip(first, last), FREE_WINDOW);
+    assert!(budget.left() > 5 * HEAD_START);
     let (first, last) = &mut pairs[0];
     assert_eq!(round_trip(first, last), HEAD_START);
+    let (first, last) = &mut pairs[4];
+    assert_eq!(round_trip(first, last), FREE_WINDOW);
 
     let before = budget.left();
     let (first, last) = &mut pairs[1];
